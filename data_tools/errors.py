@@ -1,0 +1,25 @@
+"""Errors that are reported as one message, without a traceback."""
+
+import sys
+from collections.abc import Callable
+
+
+class UserError(Exception):
+    """A problem that the user can fix. The message names the file, the place and the cause."""
+
+
+class BadSample(UserError):
+    """One unusable sample. The rest of its dataset may be fine, so a budget can let it be skipped."""
+
+
+def describe(error: UserError | OSError) -> str:
+    if isinstance(error, OSError) and error.filename:
+        return f"error: {error.filename}: {error.strerror}"
+    return f"error: {error}"
+
+
+def run_command(command: Callable[[], object]) -> None:
+    try:
+        command()
+    except (UserError, OSError) as error:
+        sys.exit(describe(error))

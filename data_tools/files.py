@@ -1,0 +1,161 @@
+"""Read files as people save them, and write files that appear whole or not at all."""
+
+import codecs
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TextIO
+
+import yaml
+
+from data_tools.errors import UserError
+
+MAX_SETTINGS_BYTES = 16 << 20
+MAX_NESTING = 32
+MAX_SETTINGS_VALUES = 1_000_000
+
+
+def is_utf16(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+
+
+@contextmanager
+def open_text(path: Path) -> Iterator[TextIO]:
+    """Open UTF-8 or UTF-16 text with any line ending, with or without a byte-order mark."""
+    try:
+        with path.open(encoding="utf-16" if is_utf16(path) else "utf-8-sig") as file:
+            yield file
+    except UnicodeDecodeError as error:
+        near = error.object[max(0, error.start - 20) : error.end + 20]
+        raise UserError(f"{path}: not UTF-8 text near {near!r}; save the file as UTF-8") from None
+
+
+def text_lines(path: Path) -> Iterator[tuple[int, str]]:
+    """Each line that is not blank, with its number from 1."""
+    with open_text(path) as file:
+        for number, line in enumerate(file, 1):
+            if stripped := line.strip():
+                yield number, stripped
+
+
+class _UniqueKeyLoader(yaml.SafeLoader):
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if str(key.value) in seen:
+                raise yaml.MarkedYAMLError(problem=f"{key.value!r} is set twice", problem_mark=key.start_mark)
+            seen.add(str(key.value))
+        return super().construct_mapping(node, deep)
+
+
+def parse_yaml(text: str, origin: object) -> Any:
+    try:
+        value = yaml.load(text, _UniqueKeyLoader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise UserError(f"{origin}{line}: invalid YAML: {error.problem}") from None
+    except (yaml.YAMLError, ValueError) as error:
+        raise UserError(f"{origin}: invalid YAML: {error}") from None
+    except RecursionError:
+        raise UserError(f"{origin}: nested more than {MAX_NESTING} levels deep") from None
+    check_nesting(value, origin)
+    return value
+
+
+def parse_json(text: str, origin: object) -> Any:
+    def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        mapping: dict[str, Any] = {}
+        for key, value in pairs:
+            if mapping.setdefault(key, value) != value and value == value:
+                raise UserError(f"{origin}: {key!r} is set twice")
+        return mapping
+
+    try:
+        value = json.loads(text, object_pairs_hook=unique)
+    except ValueError as error:
+        raise UserError(f"{origin}: invalid JSON: {error}") from None
+    except RecursionError:
+        raise UserError(f"{origin}: nested more than {MAX_NESTING} levels deep") from None
+    check_nesting(value, origin)
+    return value
+
+
+def check_nesting(value: Any, origin: object) -> None:
+    """Also counts values, because YAML aliases can expand a short file without bound."""
+    level, seen = [value], 0
+    for _ in range(MAX_NESTING + 1):
+        containers = [item for item in level if isinstance(item, dict | list)]
+        if not containers:
+            return
+        seen += sum(map(len, containers))
+        if seen > MAX_SETTINGS_VALUES:
+            raise UserError(f"{origin}: holds more than {MAX_SETTINGS_VALUES:,} values")
+        level = [child for item in containers for child in (item.values() if isinstance(item, dict) else item)]
+    raise UserError(f"{origin}: nested more than {MAX_NESTING} levels deep")
+
+
+def read_settings(path: Path) -> dict[str, Any]:
+    """A small JSON or YAML file whose top level maps keys to values."""
+    if path.stat().st_size > MAX_SETTINGS_BYTES:
+        raise UserError(f"{path}: larger than the {MAX_SETTINGS_BYTES >> 20} MiB limit for a settings file")
+    with open_text(path) as file:
+        text = file.read()
+    settings = parse_json(text, path) if path.suffix.lower() == ".json" else parse_yaml(text, path)
+    if not isinstance(settings, dict):
+        raise UserError(f"{path}: expected keys and values at the top level")
+    return settings
+
+
+def check_format(header: dict[str, Any], name: str, newest: int, path: Path) -> None:
+    if header.get("format") != name or not isinstance(header.get("version"), int):
+        raise UserError(f"{path}: not a {name} file")
+    if header["version"] > newest:
+        raise UserError(
+            f"{path}: format version {header['version']} is newer than this release reads ({newest}); "
+            "upgrade ds-train"
+        )
+
+
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def write_atomically(path: Path, text: str) -> None:
+    partial = path.with_name(f".{path.name}.partial")
+    partial.write_text(text, encoding="utf-8")
+    sync(partial)
+    partial.replace(path)
+    sync(path.parent)
+
+
+@contextmanager
+def new_folder(out: Path, marker: str, overwrite: bool = False) -> Iterator[Path]:
+    """Yield a scratch folder that becomes `out` if the block succeeds.
+
+    `overwrite` only replaces a folder that holds `marker`, so a mistyped path cannot delete other files.
+    """
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        if not (out / marker).is_file():
+            raise UserError(f"{out}: already exists and holds other files; name a new folder")
+        if not overwrite:
+            raise UserError(f"{out}: already exists; name a new folder, or pass --overwrite")
+    out = out.resolve()
+    scratch = out.with_name(f".{out.name}.partial-{os.getpid()}")
+    replaced = out.with_name(f".{out.name}.replaced-{os.getpid()}")
+    scratch.mkdir(parents=True)
+    try:
+        yield scratch
+        if out.exists():
+            out.rename(replaced)
+        scratch.rename(out)
+        shutil.rmtree(replaced, ignore_errors=True)
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)

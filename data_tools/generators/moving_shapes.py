@@ -1,0 +1,117 @@
+"""Clips of two moving shapes, each with a caption and a question that only the frames can answer."""
+
+import io
+import math
+import random
+from dataclasses import dataclass
+
+import numpy as np
+from PIL import Image, ImageDraw
+
+from data_tools.record import Record, Source
+
+WIDTH, HEIGHT, FRAMES = 80, 64, 8
+COLOURS = {
+    "red": (220, 40, 40),
+    "green": (40, 190, 60),
+    "blue": (50, 80, 230),
+    "yellow": (235, 225, 50),
+    "cyan": (50, 215, 220),
+    "purple": (170, 60, 210),
+    "orange": (240, 140, 30),
+    "white": (235, 235, 235),
+}
+# The corners of each outline, as distances from the centre at equal angles.
+OUTLINES = {"circle": [1.0] * 24, "square": [1.2] * 4, "triangle": [1.3] * 3, "star": [1.35, 0.55] * 5}
+DIRECTIONS = {"left": (-1, 0), "right": (1, 0), "up": (0, -1), "down": (0, 1)}
+ANSWERS = [*COLOURS, *OUTLINES, *DIRECTIONS]
+_SUPERSAMPLING = 2
+
+
+@dataclass(frozen=True)
+class _Shape:
+    colour: str
+    outline: str
+    direction: str
+    fill: tuple[int, ...]
+    # Where the shape is halfway through the clip.
+    centre: tuple[float, float]
+    radius: float
+    angle: float
+    travel: float
+
+    def corners(self, time: float) -> list[tuple[float, float]]:
+        step_x, step_y = DIRECTIONS[self.direction]
+        x = self.centre[0] + step_x * self.travel * (time - 0.5)
+        y = self.centre[1] + step_y * self.travel * (time - 0.5)
+        distances = OUTLINES[self.outline]
+        angles = [self.angle + math.tau * corner / len(distances) for corner in range(len(distances))]
+        return [
+            (x + self.radius * distance * math.cos(angle), y + self.radius * distance * math.sin(angle))
+            for distance, angle in zip(distances, angles, strict=True)
+        ]
+
+    def __str__(self) -> str:
+        article = "an" if self.colour[0] in "aeiou" else "a"
+        return f"{article} {self.colour} {self.outline} moves {self.direction}"
+
+
+def source(split: str, count: int, seed: int) -> Source[str]:
+    names = ((f"{split}-{seed}-{number:06d}", FRAMES * 2048) for number in range(count))
+    return Source(count, names, make_clip, {"answers": ANSWERS})
+
+
+def make_clip(name: str) -> Record:
+    rng = random.Random(name)
+    shapes = _choose_shapes(rng)
+    ground = _ground(rng)
+    frames = [("jpg", _draw(ground, shapes, frame / (FRAMES - 1))) for frame in range(FRAMES)]
+    caption = " and ".join(map(str, rng.sample(shapes, 2)))
+    asked = rng.choice(shapes)
+    question, answer = rng.choice(
+        [
+            (f"what colour is the {asked.outline}?", asked.colour),
+            (f"what shape is {asked.colour}?", asked.outline),
+            (f"which way does the {asked.colour} {asked.outline} move?", asked.direction),
+        ]
+    )
+    annotation = {"caption": caption, "question": question, "answer": ANSWERS.index(answer)}
+    return Record({"id": name}, frames, [annotation], samples=[0])
+
+
+def _choose_shapes(rng: random.Random) -> list[_Shape]:
+    while True:
+        centres = [(rng.uniform(20, WIDTH - 20), rng.uniform(16, HEIGHT - 16)) for _ in range(2)]
+        if math.dist(*centres) > 20:
+            break
+    return [
+        _Shape(
+            colour,
+            outline,
+            rng.choice(list(DIRECTIONS)),
+            fill=tuple(channel + rng.randint(-15, 15) for channel in COLOURS[colour]),
+            centre=centre,
+            radius=rng.uniform(7, 11),
+            angle=rng.uniform(0, math.tau),
+            travel=rng.uniform(18, 28),
+        )
+        for colour, outline, centre in zip(
+            rng.sample(list(COLOURS), 2), rng.sample(list(OUTLINES), 2), centres, strict=True
+        )
+    ]
+
+
+def _ground(rng: random.Random) -> Image.Image:
+    blotches = np.array([rng.randint(20, 80) for _ in range(4 * 5 * 3)], np.uint8).reshape(4, 5, 3)
+    size = (WIDTH * _SUPERSAMPLING, HEIGHT * _SUPERSAMPLING)
+    return Image.fromarray(blotches).resize(size, Image.Resampling.BILINEAR)
+
+
+def _draw(ground: Image.Image, shapes: list[_Shape], time: float) -> bytes:
+    frame = ground.copy()
+    for shape in shapes:
+        corners = [(x * _SUPERSAMPLING, y * _SUPERSAMPLING) for x, y in shape.corners(time)]
+        ImageDraw.Draw(frame).polygon(corners, fill=shape.fill)
+    encoded = io.BytesIO()
+    frame.reduce(_SUPERSAMPLING).save(encoded, "JPEG", quality=85)
+    return encoded.getvalue()

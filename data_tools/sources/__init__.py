@@ -1,0 +1,1 @@
+"""Input layouts that `ds-shard pack` reads."""

@@ -1,0 +1,91 @@
+"""`txt_<name>.json`: split → id → captions for pretraining, or split → records for downstream tasks."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from data_tools.errors import UserError
+from data_tools.sources.tsv.catalog import Catalog
+from data_tools.sources.tsv.json_stream import Section, sections
+
+_ANSWER_NAMES = ("ans2label", "vocab")
+
+
+def add_caption_json(
+    catalog: Catalog, path: Path, split: str | None, tsvs: Sequence[Path], all_captions: bool
+) -> None:
+    catalog.captions = path
+    splits = []
+    with sections(path) as found:
+        for section in found:
+            if section.name in _ANSWER_NAMES:
+                catalog.attributes["answers"] = _answers(section, path)
+            elif next(section.entries, None):
+                splits.append(section.name)
+    split = _choose_split(path, splits, split, tsvs)
+    with sections(path) as found:
+        section = next(section for section in found if section.name == split)
+        # A downstream TSV holds the videos of every split, so its other rows are not missing anything.
+        catalog.listed = section.is_list
+        for key, value in section.entries:
+            if section.is_list:
+                _add_record(catalog, value, f"{path}, {split} record {key + 1}")
+                continue
+            captions = value if isinstance(value, list) else [value]
+            texts = [caption_text(caption, f"{path}, {split} id {key!r}") for caption in captions]
+            for position, text in enumerate(filter(None, texts)):
+                catalog.add_annotation(key.strip(), {"caption": text}, all_captions or position == 0)
+
+
+def caption_text(caption: Any, place: str) -> str:
+    """A string, or a list of sentences to join. Empty if there is no caption."""
+    sentences = caption if isinstance(caption, list) else [caption or ""]
+    if not all(isinstance(sentence, str) for sentence in sentences):
+        raise UserError(f"{place}: a caption must be text, not {str(caption)[:60]}")
+    return " ".join(sentence.strip() for sentence in sentences).strip()
+
+
+def id_text(value: Any) -> str:
+    return str(int(value) if isinstance(value, float) and value.is_integer() else value).strip()
+
+
+def _choose_split(path: Path, splits: list[str], asked: str | None, tsvs: Sequence[Path]) -> str:
+    if asked:
+        matches = [asked] if asked in splits else [name for name in splits if name.lower() == asked.lower()]
+    elif len(splits) == 1:
+        matches = splits
+    else:
+        words = [re.split(r"[^a-z0-9]+", tsv.stem.lower()) for tsv in tsvs]
+        matches = [name for name in splits if all(name.lower() in stem for stem in words)]
+    if len(matches) != 1:
+        problem = f"has no captions under {asked!r}" if asked else "does not say which split to pack"
+        raise UserError(f"{path}: {problem}; pass --split with one of: {', '.join(splits) or '(none found)'}")
+    return matches[0]
+
+
+def _answers(section: Section, path: Path) -> list[str]:
+    labels = [(key, name) if section.is_list else (name, key) for key, name in section.entries]
+    names = {id_text(label): str(name) for label, name in labels}
+    if set(names) != {str(label) for label in range(len(labels))}:
+        raise UserError(f"{path}: {section.name!r} must number its answers from 0 without gaps or repeats")
+    return [names[str(label)] for label in range(len(labels))]
+
+
+def _add_record(catalog: Catalog, record: Any, place: str) -> None:
+    if not isinstance(record, dict) or record.get("video") is None or not {"caption", "question"} & set(record):
+        raise UserError(f"{place}: expected an object with 'video', and 'caption' or 'question'")
+    key = id_text(record.pop("video"))
+    if "id" in record:
+        record["annotation_id"] = record.pop("id")  # `id` is the video's.
+    for name in {"caption", "question"} & set(record):
+        record[name] = caption_text(record[name], place)
+    if "question" in record:
+        answer = id_text(record.get("answer"))
+        if not re.fullmatch(r"-?\d{1,9}", answer):
+            raise UserError(f"{place}: 'answer' must be an integer, not {record.get('answer')!r}")
+        record["answer"] = int(answer)
+    if record.get("caption") or record.get("question"):
+        catalog.add_annotation(key, record, is_sample=True)
+    else:
+        catalog.skip("no caption", f"{place}: the text for {key!r} is empty")

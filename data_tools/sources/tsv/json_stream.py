@@ -1,0 +1,77 @@
+"""Walk a JSON file of any size one entry at a time."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TextIO
+
+import ijson
+
+from data_tools.errors import UserError
+from data_tools.files import MAX_NESTING, open_text
+
+
+class Section:
+    """The value of one top-level key. Its entries are built one by one, as they are asked for."""
+
+    def __init__(self, name: str, events: Iterator[tuple[str, Any]], path: Path) -> None:
+        self.name, self._events, self._path = name, events, path
+        self._opening, _ = next(events)
+        self.is_list = self._opening == "start_array"
+        self.entries = self._entries()
+
+    def _entries(self) -> Iterator[tuple[Any, Any]]:
+        """Key and value of a mapping's entries, or position and value of a list's."""
+        if self._opening not in ("start_map", "start_array"):
+            return
+        for position, (event, value) in enumerate(self._events):
+            if event in ("end_map", "end_array"):
+                return
+            yield (position, self._build(event, value)) if self.is_list else (value, self._build(*next(self._events)))
+
+    def _build(self, event: str, value: Any) -> Any:
+        builder, depth = ijson.ObjectBuilder(), 0
+        while True:
+            builder.event(event, value)
+            depth += (event in ("start_map", "start_array")) - (event in ("end_map", "end_array"))
+            if not depth:
+                return builder.value
+            if depth > MAX_NESTING:
+                raise UserError(f"{self._path}: {self.name!r} is nested more than {MAX_NESTING} levels deep")
+            event, value = next(self._events)
+
+
+class _Utf8:
+    """Re-encodes text for the parser, and counts lines for its errors."""
+
+    def __init__(self, file: TextIO) -> None:
+        self._file, self.lines = file, (1, 1)
+
+    def read(self, size: int) -> bytes:
+        if text := self._file.read(size):
+            self.lines = (self.lines[1], self.lines[1] + text.count("\n"))
+        return text.encode()
+
+
+@contextmanager
+def sections(path: Path) -> Iterator[Iterator[Section]]:
+    with open_text(path) as file:
+        stream = _Utf8(file)
+        try:
+            yield _sections(ijson.basic_parse(stream, use_float=True), path)
+        except ijson.JSONError as error:
+            message = error.args[0].decode(errors="replace") if isinstance(error.args[0], bytes) else str(error)
+            first, last = stream.lines
+            place = f"line {first}" if first == last else f"lines {first}–{last}"
+            raise UserError(f"{path}, {place}: invalid JSON: {message.strip()}") from None
+
+
+def _sections(events: Iterator[tuple[str, Any]], path: Path) -> Iterator[Section]:
+    if next(events)[0] != "start_map":
+        raise UserError(f"{path}: expected a JSON object at the top level")
+    for event, name in events:
+        if event == "map_key":
+            section = Section(name, events, path)
+            yield section
+            for _ in section.entries:
+                pass

@@ -1,0 +1,146 @@
+"""A YAML file that names row-aligned TSVs of frames, captions and labels."""
+
+import csv
+import difflib
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from data_tools.errors import UserError
+from data_tools.files import parse_json, read_settings, text_lines
+from data_tools.sources.tsv.caption_json import caption_text, id_text
+from data_tools.sources.tsv.catalog import Catalog, position_key
+from data_tools.sources.tsv.json_stream import sections
+
+_KEYS = ("img", "caption", "label", "caption_linelist", "linelist", "caption_coco_format", "composite")
+
+
+def add_yaml_set(catalog: Catalog, path: Path, all_captions: bool) -> None:
+    names = _Names(path)
+    frame_files = names.tsvs("img")
+    if not frame_files:
+        raise UserError(f"{path}: no 'img' key names the TSV of frames")
+    for tsv in frame_files:
+        catalog.add_frames(tsv, by_position=True)
+
+    line_list = names.file("caption_linelist") or names.file("linelist")
+    catalog.listed = line_list is not None
+    catalog.captions = path if names.tsvs("caption") else None
+    for key, value, place in _aligned(catalog, names, "caption"):
+        for position, caption in enumerate(_captions(value, place)):
+            is_sample = not line_list and bool(caption["caption"]) and (all_captions or position == 0)
+            catalog.add_annotation(key, caption, is_sample)
+    for key, value, _ in _aligned(catalog, names, "label"):
+        catalog.add_field(key, "label", value)
+    if line_list:
+        _add_line_list(catalog, line_list, names.composite)
+    if references := names.file("caption_coco_format"):
+        _add_references(catalog, references)
+
+
+class _Names:
+    """The files that the YAML names, relative to its folder."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.settings = {str(key).lower(): value for key, value in read_settings(path).items()}
+        # Other tools keep their own keys here, so only a near miss of one of ours is refused.
+        for key in self.settings.keys() - _KEYS:
+            near = difflib.get_close_matches(key, set(_KEYS) - self.settings.keys(), 1, cutoff=0.85)
+            if near:
+                raise UserError(f"{path}: unknown key {key!r}; did you mean {near[0]!r}?")
+        self.composite = str(self.settings.get("composite")).lower() in ("true", "yes", "1")
+
+    def file(self, key: str) -> Path | None:
+        return self._find(self.settings[key], key, self.path.parent) if self.settings.get(key) else None
+
+    def tsvs(self, key: str) -> list[Path]:
+        if isinstance(self.settings.get(key), list):
+            if not self.composite:
+                raise UserError(f"{self.path}: {key!r} is a list, which needs 'composite: true'")
+            return [self._find(name, key, self.path.parent) for name in self.settings[key]]
+        if not (file := self.file(key)):
+            return []
+        return [self._find(name, key, file.parent) for _, name in text_lines(file)] if self.composite else [file]
+
+    def _find(self, name: Any, key: str, beside: Path) -> Path:
+        if not isinstance(name, str) or len(name) > 4096 or "\t" in name:
+            raise UserError(f"{self.path}: {key!r} must name a file (with 'composite: true', a list of files)")
+        for folder in (beside, self.path.parent, Path()):
+            if (found := folder / name.strip().replace("\\", "/")).is_file():
+                return found
+        raise UserError(f"{self.path}: {key!r} names {name!r}, which is not in {beside}")
+
+
+def _aligned(catalog: Catalog, names: _Names, key: str) -> Iterator[tuple[str, Any, str]]:
+    """The catalog key, JSON value and place of each row of a TSV that runs beside the frames."""
+    tsvs = names.tsvs(key)
+    if tsvs and len(tsvs) != len(catalog.files):
+        raise UserError(f"{names.path}: {key!r} names {len(tsvs)} files, but 'img' names {len(catalog.files)}")
+    for file, tsv in enumerate(tsvs):
+        frames, row = catalog.files[file].path, -1
+        for row, (number, line) in enumerate(text_lines(tsv)):
+            place = f"{tsv}, line {number}"
+            source_id, value = _id_and_text(line)
+            expected = catalog.id_of(position_key(file, row))
+            if source_id != expected:
+                other = "does not exist" if expected is None else f"has id {expected!r}"
+                raise UserError(f"{place}: has id {source_id[:60]!r}, but row {row + 1} of {frames} {other}")
+            yield position_key(file, row), parse_json(value, place) if value else [], place
+        if catalog.id_of(position_key(file, row + 1)) is not None:
+            raise UserError(f"{tsv}: ends after {row + 1} rows, but {frames} has more")
+
+
+def _id_and_text(line: str) -> tuple[str, str]:
+    source_id, _, rest = line.partition("\t")
+    text = rest.strip().partition("\t")[0]
+    if text.startswith(('"[', '"{')):  # Quoted by a spreadsheet or a CSV writer.
+        csv.field_size_limit(max(csv.field_size_limit(), len(text)))
+        text = next(csv.reader([text], delimiter="\t"))[0]
+    return source_id.strip().strip('"'), text
+
+
+def _captions(value: Any, place: str) -> list[dict[str, Any]]:
+    if isinstance(value, dict):
+        value = value.get("captions", [value])
+    if not isinstance(value, list):
+        raise UserError(f"{place}: expected a list of objects with 'caption', or an object with 'captions'")
+    captions = []
+    for entry in value:
+        caption = dict(entry) if isinstance(entry, dict) else {"caption": entry}
+        if "caption" not in caption:
+            raise UserError(f"{place}: an object has no 'caption'")
+        if "id" in caption:
+            caption["annotation_id"] = caption.pop("id")
+        captions.append({**caption, "caption": caption_text(caption["caption"], place)})
+    return captions
+
+
+def _add_line_list(catalog: Catalog, path: Path, composite: bool) -> None:
+    form = "file index, row and caption index" if composite else "row and caption index"
+    for number, line in text_lines(path):
+        place = f"{path}, line {number}"
+        cells = re.findall(r'[^\s,;"]+', line)
+        if not cells:
+            continue
+        if not all(cell.isdecimal() and len(cell) < 18 for cell in cells) or len(cells) - composite not in (1, 2):
+            raise UserError(f"{place}: expected the {form}, counted from 0, not {line[:60]!r}")
+        file, row, caption, *_ = *([] if composite else [0]), *map(int, cells), 0
+        key = position_key(file, row)
+        if catalog.id_of(key) is None:
+            raise UserError(f"{place}: there is no row {row}" + (f" in file {file}" if composite else ""))
+        if not catalog.captions:
+            catalog.want(key)
+        elif not catalog.use_annotation(key, caption):
+            raise UserError(f"{place}: row {row} has no caption {caption}")
+
+
+def _add_references(catalog: Catalog, path: Path) -> None:
+    with sections(path) as found:
+        for section in found:
+            for position, entry in section.entries if section.name == "annotations" else ():
+                place = f"{path}, annotation {position}"
+                if not isinstance(entry, dict) or not {"image_id", "caption"} <= set(entry):
+                    raise UserError(f"{place}: expected 'image_id' and 'caption'")
+                catalog.add_reference(id_text(entry["image_id"]), caption_text(entry["caption"], place))

@@ -1,0 +1,1 @@
+"""DeepSpeed presets and built-in recipes, installed as package data."""
