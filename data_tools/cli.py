@@ -100,8 +100,14 @@ def info(
         opened.files.check(shard)
     size = sum(shard.bytes for shard in content.shards)
     if as_json:
-        facts = {name: getattr(content, name) for name in ("samples", "records", "groups", "fields", "skipped")}
-        print(json.dumps({**facts, "shards": len(content.shards), "bytes": size, "fingerprint": content.fingerprint}))
+        facts = {
+            name: getattr(content, name) for name in ("samples", "records", "groups", "fields", "skipped")
+        }
+        print(
+            json.dumps(
+                {**facts, "shards": len(content.shards), "bytes": size, "fingerprint": content.fingerprint}
+            )
+        )
         return
     print(dataset)
     print(f"  samples  {content.samples:,} ({_counts(content.groups)})")
@@ -119,7 +125,9 @@ def _counts(counts: dict[str, int]) -> str:
 def _write(source: Source[Any], folder: Path, options: PackOptions) -> None:
     console = Console(stderr=True)
     # No refresh thread: worker processes are forked while the bar is showing.
-    with Progress(console=console, transient=True, auto_refresh=False, disable=not console.is_terminal) as bar:
+    with Progress(
+        console=console, transient=True, auto_refresh=False, disable=not console.is_terminal
+    ) as bar:
         packing = bar.add_task("Packing", total=source.count)
         write_dataset(source, folder, options, lambda done: bar.update(packing, advance=done, refresh=True))
 

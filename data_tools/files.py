@@ -94,7 +94,9 @@ def check_nesting(value: Any, origin: object) -> None:
         seen += sum(map(len, containers))
         if seen > MAX_SETTINGS_VALUES:
             raise UserError(f"{origin}: holds more than {MAX_SETTINGS_VALUES:,} values")
-        level = [child for item in containers for child in (item.values() if isinstance(item, dict) else item)]
+        level = [
+            child for item in containers for child in (item.values() if isinstance(item, dict) else item)
+        ]
     raise UserError(f"{origin}: nested more than {MAX_NESTING} levels deep")
 
 

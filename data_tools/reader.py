@@ -55,11 +55,12 @@ class Sample:
 
     def __init__(self, dataset: Dataset, row: int) -> None:
         self.dataset, self.row = dataset, row
-        first, count, self._annotation = dataset.rows.item(row)
+        # `record` is equal for rows that share their members.
+        self.record, count, self._annotation = dataset.rows.item(row)
         names = dataset.manifest.members
         self._members: dict[str, tuple[int, int, int]] = {
             names[name]: (shard, offset, size)
-            for shard, name, offset, size in dataset.members[first : first + count].tolist()
+            for shard, name, offset, size in dataset.members[self.record : self.record + count].tolist()
         }
 
     @property

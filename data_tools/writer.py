@@ -43,7 +43,9 @@ def write_dataset(
     manifest = Manifest(attributes=source.attributes)
     index, skipped, fields = IndexWriter(folder), _SkipLog(folder / SKIPPED), Counter[str]()
     skipped.extend(source.skipped)
-    with closing(ordered_map(_write_shard, _plan_shards(source, folder, options), options.workers)) as results:
+    with closing(
+        ordered_map(_write_shard, _plan_shards(source, folder, options), options.workers)
+    ) as results:
         for shard, bad in results:
             allowed = options.skip_bad - skipped.counts[BAD_ROW]
             if len(bad) > allowed:

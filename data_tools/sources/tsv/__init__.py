@@ -35,7 +35,9 @@ def open_tsv(
             if captions:
                 add_caption_json(catalog, captions, split, paths, all_captions)
             elif split or all_captions:
-                raise UserError("--split and --all-captions choose from a caption file; name it with --captions")
+                raise UserError(
+                    "--split and --all-captions choose from a caption file; name it with --captions"
+                )
             for path in paths:
                 catalog.add_frames(path)
         yield catalog.source(seed)

@@ -73,7 +73,11 @@ def _answers(section: Section, path: Path) -> list[str]:
 
 
 def _add_record(catalog: Catalog, record: Any, place: str) -> None:
-    if not isinstance(record, dict) or record.get("video") is None or not {"caption", "question"} & set(record):
+    if (
+        not isinstance(record, dict)
+        or record.get("video") is None
+        or not {"caption", "question"} & set(record)
+    ):
         raise UserError(f"{place}: expected an object with 'video', and 'caption' or 'question'")
     key = id_text(record.pop("video"))
     if "id" in record:

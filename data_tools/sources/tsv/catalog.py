@@ -8,7 +8,6 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from data_tools.errors import UserError
 from data_tools.record import Skip, Source
 from data_tools.sources.tsv import rows
 from data_tools.sources.tsv.frames import FrameFile, Ticket, load_record
@@ -80,7 +79,9 @@ class Catalog:
     def _rename_rows(self, id_map: Path) -> None:
         """Caption files use the map's ids, which need not be those of column 1."""
         file, offsets = len(self.files) - 1, rows.read_id_map(id_map)
-        starts = {offset for (offset,) in self._db.execute("SELECT offset FROM frames WHERE file = ?", (file,))}
+        starts = {
+            offset for (offset,) in self._db.execute("SELECT offset FROM frames WHERE file = ?", (file,))
+        }
         if stale := next((name for name, offset in offsets.items() if offset not in starts), None):
             log.warning("%s: no row starts where %r points; ignoring this stale map", id_map, stale)
             return
@@ -140,7 +141,14 @@ class Catalog:
             annotations = query("SELECT json, uses FROM annotations WHERE key = ? ORDER BY position", (key,))
             duplicate_of = None if first == (file, number) else self._describe(*first)
             ticket = Ticket(
-                self.files[file], number, offset, size, source_id, duplicate_of, fields, annotations.fetchall()
+                self.files[file],
+                number,
+                offset,
+                size,
+                source_id,
+                duplicate_of,
+                fields,
+                annotations.fetchall(),
             )
             yield ticket, size * 3 // 4
 
@@ -150,7 +158,9 @@ class Catalog:
     def _skipped(self) -> Iterator[Skip]:
         yield from (Skip(*skip) for skip in self._db.execute("SELECT * FROM skips"))
         if self.captions and not self.listed:
-            for file, number, name in self._db.execute("SELECT file, number, id FROM frames WHERE key NOT IN wanted"):
+            for file, number, name in self._db.execute(
+                "SELECT file, number, id FROM frames WHERE key NOT IN wanted"
+            ):
                 yield Skip("no caption", f"{self._describe(file, number)}: id {name!r} has no caption")
         for (key,) in self._db.execute("SELECT key FROM wanted WHERE key NOT IN (SELECT key FROM frames)"):
             yield Skip("no frames", f"{self.captions}: id {key!r} is in no TSV row")

@@ -27,7 +27,11 @@ class Section:
         for position, (event, value) in enumerate(self._events):
             if event in ("end_map", "end_array"):
                 return
-            yield (position, self._build(event, value)) if self.is_list else (value, self._build(*next(self._events)))
+            yield (
+                (position, self._build(event, value))
+                if self.is_list
+                else (value, self._build(*next(self._events)))
+            )
 
     def _build(self, event: str, value: Any) -> Any:
         builder, depth = ijson.ObjectBuilder(), 0
@@ -60,7 +64,9 @@ def sections(path: Path) -> Iterator[Iterator[Section]]:
         try:
             yield _sections(ijson.basic_parse(stream, use_float=True), path)
         except ijson.JSONError as error:
-            message = error.args[0].decode(errors="replace") if isinstance(error.args[0], bytes) else str(error)
+            message = (
+                error.args[0].decode(errors="replace") if isinstance(error.args[0], bytes) else str(error)
+            )
             first, last = stream.lines
             place = f"line {first}" if first == last else f"lines {first}–{last}"
             raise UserError(f"{path}, {place}: invalid JSON: {message.strip()}") from None

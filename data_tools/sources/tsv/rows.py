@@ -110,7 +110,9 @@ def _probe(path: Path, index: Path, spans: list[tuple[int, tuple[int, int]]]) ->
     rows, end_of_file = [], path.stat().st_size
     with path.open("rb") as file:
         for number, (start, stop) in spans:
-            stale = StaleIndex(f"{index}, row {number}: byte {start:,} does not start the next row of {path.name}")
+            stale = StaleIndex(
+                f"{index}, row {number}: byte {start:,} does not start the next row of {path.name}"
+            )
             if not start < stop <= min(end_of_file, start + MAX_ROW_BYTES) or (number == 1 and start):
                 raise stale
             # The last row is read whole, to notice rows appended since the index was written.

@@ -62,11 +62,15 @@ class _Names:
             return [self._find(name, key, self.path.parent) for name in self.settings[key]]
         if not (file := self.file(key)):
             return []
-        return [self._find(name, key, file.parent) for _, name in text_lines(file)] if self.composite else [file]
+        return (
+            [self._find(name, key, file.parent) for _, name in text_lines(file)] if self.composite else [file]
+        )
 
     def _find(self, name: Any, key: str, beside: Path) -> Path:
         if not isinstance(name, str) or len(name) > 4096 or "\t" in name:
-            raise UserError(f"{self.path}: {key!r} must name a file (with 'composite: true', a list of files)")
+            raise UserError(
+                f"{self.path}: {key!r} must name a file (with 'composite: true', a list of files)"
+            )
         for folder in (beside, self.path.parent, Path()):
             if (found := folder / name.strip().replace("\\", "/")).is_file():
                 return found
@@ -77,7 +81,9 @@ def _aligned(catalog: Catalog, names: _Names, key: str) -> Iterator[tuple[str, A
     """The catalog key, JSON value and place of each row of a TSV that runs beside the frames."""
     tsvs = names.tsvs(key)
     if tsvs and len(tsvs) != len(catalog.files):
-        raise UserError(f"{names.path}: {key!r} names {len(tsvs)} files, but 'img' names {len(catalog.files)}")
+        raise UserError(
+            f"{names.path}: {key!r} names {len(tsvs)} files, but 'img' names {len(catalog.files)}"
+        )
     for file, tsv in enumerate(tsvs):
         frames, row = catalog.files[file].path, -1
         for row, (number, line) in enumerate(text_lines(tsv)):
@@ -124,7 +130,10 @@ def _add_line_list(catalog: Catalog, path: Path, composite: bool) -> None:
         cells = re.findall(r'[^\s,;"]+', line)
         if not cells:
             continue
-        if not all(cell.isdecimal() and len(cell) < 18 for cell in cells) or len(cells) - composite not in (1, 2):
+        if not all(cell.isdecimal() and len(cell) < 18 for cell in cells) or len(cells) - composite not in (
+            1,
+            2,
+        ):
             raise UserError(f"{place}: expected the {form}, counted from 0, not {line[:60]!r}")
         file, row, caption, *_ = *([] if composite else [0]), *map(int, cells), 0
         key = position_key(file, row)

@@ -1,0 +1,230 @@
+"""The keys that every recipe takes. A task's recipe adds its own sections."""
+
+import math
+import os
+import re
+from fractions import Fraction
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PlainValidator,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, validate_default=True)
+
+
+def _absolute(path: Any) -> Path:
+    if isinstance(path, bool) or not isinstance(path, str | int | Path) or not str(path).strip():
+        raise ValueError("must be a path")
+    if "://" in str(path):
+        raise ValueError("must be a local path, not a URL")
+    return Path(os.path.abspath(Path(str(path)).expanduser()))  # noqa: PTH100 (links stay unresolved)
+
+
+def _interval(value: Any) -> int | str:
+    text = str(value).strip().lower()
+    if text.isdecimal():
+        return int(text)
+    if text == "dataset":
+        return text
+    if epochs := re.fullmatch(r"([1-9]\d*)? *epochs?", text):
+        return f"{epochs[1] or 1} epochs"
+    raise ValueError("must be a number of steps, 'epoch', 'N epochs' or 'dataset' (0 means only at the end)")
+
+
+def _steps_or_share(value: float) -> float:
+    if value >= 1 and not value.is_integer():
+        raise ValueError("must be a share of the run below 1, or a whole number of steps")
+    return value
+
+
+def name_datasets(value: Any) -> Any:
+    """Write a path, a list of paths or a mapping from names as `{name: {"path": ...}}`."""
+    if isinstance(value, dict) and not isinstance(value.get("path"), str | Path):
+        return {
+            str(name): entry if isinstance(entry, dict) else {"path": entry} for name, entry in value.items()
+        }
+    entries = [] if value is None else value if isinstance(value, list) else [value]
+    entries = [dict(entry) if isinstance(entry, dict) else {"path": entry} for entry in entries]
+    paths = [Path(str(entry.get("path"))).absolute() for entry in entries]
+    short = [path.name for path in paths]
+    named: dict[str, Any] = {}
+    for position, (entry, path) in enumerate(zip(entries, paths, strict=True), 1):
+        name = str(entry.pop("name", path.name if short.count(path.name) == 1 else "-".join(path.parts[-2:])))
+        named[f"{name}-{position}" if name in named else name] = entry
+    return named
+
+
+def _listed(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else [] if value is None else [value]
+
+
+LocalPath = Annotated[Path, BeforeValidator(_absolute)]
+Interval = Annotated[int | str, PlainValidator(_interval)]
+Probability = Annotated[float, Field(ge=0, lt=1)]
+# Lets a single value stand for a list of one.
+OneOrMore = BeforeValidator(_listed)
+
+
+class DatasetEntry(Section):
+    path: LocalPath
+    weight: PositiveFloat | None = None
+
+
+Datasets = Annotated[dict[str, DatasetEntry], BeforeValidator(name_datasets)]
+
+
+class Data(Section):
+    train: Datasets = Field(default_factory=dict)
+    val: Datasets = Field(default_factory=dict)
+    mix: Literal["weighted", "sequential"] = "weighted"
+    workers: NonNegativeInt = 4
+    lanes: PositiveInt | None = None
+    max_bad_samples: NonNegativeInt = 100
+
+    @model_validator(mode="after")
+    def _check_weights(self) -> Self:
+        weighted = [entry.weight is not None for entry in self.train.values()]
+        if any(weighted) and self.mix == "sequential":
+            raise ValueError("data.mix=sequential visits each dataset once per epoch, so it takes no weights")
+        if any(weighted) and not all(weighted):
+            raise ValueError("give a weight to every dataset in data.train, or to none")
+        return self
+
+
+class Train(Section):
+    steps: PositiveInt | None = None
+    epochs: PositiveFloat | None = None
+    global_batch: PositiveInt
+    micro_batch: PositiveInt
+    checkpoint_activations: bool = False
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if (self.steps is None) == (self.epochs is None):
+            raise ValueError("set exactly one of train.steps and train.epochs")
+        if self.global_batch % self.micro_batch:
+            raise ValueError(
+                f"train.global_batch ({self.global_batch}) must be a multiple of "
+                f"train.micro_batch ({self.micro_batch})"
+            )
+        return self
+
+    @property
+    def micro_batches(self) -> int:
+        return self.global_batch // self.micro_batch
+
+    def accumulation(self, world: int) -> int:
+        return math.ceil(self.micro_batches / world)
+
+    def total_steps(self, steps_per_epoch: int) -> int:
+        return self.steps or math.ceil(Fraction(str(self.epochs)) * steps_per_epoch)
+
+
+class Optim(Section):
+    lr: PositiveFloat
+    betas: tuple[Probability, Probability] = (0.9, 0.999)
+    eps: PositiveFloat = 1e-8
+    weight_decay: NonNegativeFloat = 0.0
+    clip: NonNegativeFloat = 0.0
+    schedule: Literal["linear", "cosine", "step", "constant"] = "linear"
+    warmup: Annotated[NonNegativeFloat, AfterValidator(_steps_or_share)] = 0
+    min_lr: NonNegativeFloat = 0.0
+    milestones: Annotated[
+        tuple[Annotated[PositiveFloat, AfterValidator(_steps_or_share)], ...], OneOrMore
+    ] = ()
+    gamma: PositiveFloat = 0.1
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if bool(self.milestones) != (self.schedule == "step"):
+            raise ValueError("optim.schedule=step and optim.milestones go together")
+        return self
+
+
+class Init(Section):
+    weights: LocalPath | None = None
+    replace: Annotated[tuple[str, ...], OneOrMore] = ()
+
+
+class Run(Section):
+    dir: LocalPath
+    seed: int = 0
+    stop_after: PositiveInt | None = None
+    max_nonfinite_steps: PositiveInt = 10
+    deterministic: bool = False
+
+
+class Checkpoint(Section):
+    every: Interval = 1000
+    keep: PositiveInt = 2
+
+
+class Eval(Section):
+    every: Interval = "epoch"
+    micro_batch: PositiveInt | None = None
+    gather: bool = True
+
+
+class Log(Section):
+    every: Interval = 1
+    tensorboard: bool = True
+    wandb: Literal["disabled", "offline", "online"] = "disabled"
+    wandb_project: str = "ds-train"
+
+
+class Recipe(Section):
+    # Keys that may change when a run resumes, because the loss curve does not depend on them.
+    free_keys: ClassVar[tuple[str, ...]] = (
+        "checkpoint",
+        "data.max_bad_samples",
+        "data.train",  # Compared by content instead, so that datasets can move.
+        "data.val",
+        "data.workers",
+        "deepspeed",
+        "eval",
+        "init",
+        "log",
+        "run.deterministic",
+        "run.dir",
+        "run.max_nonfinite_steps",
+        "run.stop_after",
+        "train.checkpoint_activations",
+    )
+
+    task: str
+    data: Data = Data()
+    train: Train
+    optim: Optim
+    init: Init = Init()
+    deepspeed: str = "zero1"
+    precision: Literal["fp32", "bf16", "fp16"] = "fp32"
+    run: Run
+    checkpoint: Checkpoint = Checkpoint()
+    eval: Eval = Eval()
+    log: Log = Log()
+
+    @model_validator(mode="after")
+    def _check_lanes(self) -> Self:
+        if self.train.global_batch % self.lanes:
+            raise ValueError(
+                f"train.global_batch ({self.train.global_batch}) must be a multiple of data.lanes ({self.lanes})"
+            )
+        return self
+
+    @property
+    def lanes(self) -> int:
+        return self.data.lanes or self.train.micro_batches

@@ -1,0 +1,1 @@
+"""From shards to micro-batches: order, mixture, loader and transforms."""

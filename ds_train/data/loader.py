@@ -1,0 +1,174 @@
+"""Decode micro-batches in worker processes. What a micro-batch holds never depends on who loads it."""
+
+import warnings
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
+from itertools import chain, islice
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader
+
+from data_tools.errors import BadSample, UserError
+from data_tools.reader import Dataset
+from ds_train.data.mixture import Mixture
+from ds_train.runtime.ranks import Ranks
+from ds_train.seeds import derive_seed
+from ds_train.task import Batch, Context, Engine
+
+_STAND_IN_TRIES = 256
+
+
+@dataclass(frozen=True)
+class Job:
+    dataset: int
+    rows: list[int]
+    context: Context
+    # With a row, seeds that sample's augmentation and masking.
+    sample_seed: int
+    # Seeds the micro-batch's own choices and its dropout.
+    seed: int
+    # A copy of another rank's job, run only to keep in step.
+    is_filler: bool = False
+
+
+@dataclass
+class MicroBatch:
+    job: Job
+    batch: Batch
+    counts: dict[str, float]
+    # The rows that count: none in a filler, and none that failed to decode.
+    rows: list[int]
+    bad_samples: list[dict[str, Any]]
+
+    @property
+    def weight(self) -> float:
+        return 1.0 if self.rows else 0.0
+
+    def on(self, device: torch.device) -> Batch:
+        return {
+            name: value.to(device, non_blocking=True) if isinstance(value, torch.Tensor) else value
+            for name, value in self.batch.items()
+        }
+
+    def pin_memory(self) -> "MicroBatch":
+        """Called by DataLoader's pinning thread."""
+        tensors = {name: value for name, value in self.batch.items() if isinstance(value, torch.Tensor)}
+        return replace(
+            self, batch={**self.batch, **{name: value.pin_memory() for name, value in tensors.items()}}
+        )
+
+
+def share(count: int, ranks: Ranks) -> list[tuple[int, bool]]:
+    """This rank's positions among `count` micro-batches, and whether each is a filler."""
+    rounds = -(-count // ranks.world)
+    return [(at % count, at >= count) for at in range(ranks.rank, rounds * ranks.world, ranks.world)]
+
+
+def step_jobs(mixture: Mixture, step: int, ranks: Ranks) -> list[Job]:
+    stream, stream_step = mixture.draw(step)
+    done, recipe = step - 1, mixture.recipe
+    context = Context(True, stream.group, done / mixture.steps_per_epoch, done / mixture.total_steps)
+    sample_seed = derive_seed(stream.order.seed, "samples", stream_step // stream.order.steps_per_epoch)
+    return [
+        Job(
+            stream.dataset,
+            stream.rows(stream_step, at),
+            context,
+            sample_seed,
+            derive_seed(recipe.run.seed, step, at),
+            is_filler,
+        )
+        for at, is_filler in share(recipe.train.micro_batches, ranks)
+    ]
+
+
+def training_batches(
+    engine: Engine[Any], mixture: Mixture, steps: range, ranks: Ranks
+) -> Generator[list[MicroBatch], None, None]:
+    """This rank's micro-batches, one list per step."""
+    accumulation = mixture.recipe.train.accumulation(ranks.world)
+    jobs = chain.from_iterable(step_jobs(mixture, step, ranks) for step in steps)
+    workers = mixture.recipe.data.workers
+    with closing(load(engine, mixture.datasets, jobs, workers, ranks.device, ahead=accumulation)) as batches:
+        for _ in steps:
+            yield list(islice(batches, accumulation))
+
+
+def load(
+    engine: Engine[Any],
+    datasets: Sequence[Dataset],
+    jobs: Iterable[Job],
+    workers: int,
+    device: torch.device,
+    ahead: int = 1,
+) -> Generator[MicroBatch, None, None]:
+    """Micro-batches in the order of their jobs. Workers keep at least `ahead` of them ready."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "This DataLoader will create")  # It would repeat on every rank.
+        results: Iterator[MicroBatch | Exception] = iter(
+            DataLoader(
+                _Decoder(engine, datasets),
+                batch_size=None,
+                sampler=jobs,
+                collate_fn=_unchanged,
+                num_workers=workers,
+                prefetch_factor=1 + -(-ahead // workers) if workers else None,
+                pin_memory=device.type == "cuda",
+            )
+        )
+    for result in results:
+        if isinstance(result, Exception):
+            raise result
+        yield result
+
+
+def _unchanged(result: Any) -> Any:
+    return result
+
+
+class _Decoder(torch.utils.data.Dataset[Any]):
+    def __init__(self, engine: Engine[Any], datasets: Sequence[Dataset]) -> None:
+        self.engine, self.datasets = engine, datasets
+
+    def __getitem__(self, job: Job) -> MicroBatch | Exception:
+        try:
+            return self._decode(job)
+        except (UserError, OSError) as error:
+            return error  # Raised in a worker, it would reach the user wrapped in a traceback.
+
+    def _decode(self, job: Job) -> MicroBatch:
+        dataset = self.datasets[job.dataset]
+        examples, rows, bad_samples = [], [], []
+        for row in job.rows:
+            try:
+                examples.append(self._prepare(job, row))
+                rows.append(row)
+            except BadSample as error:
+                place = dataset[row].locate()
+                bad_samples.append({"dataset": dataset.manifest.fingerprint, **place, "error": str(error)})
+        batch = self.engine.collate(
+            examples or [self._stand_in(job)], np.random.default_rng(job.seed), job.context
+        )
+        if job.is_filler:
+            rows, bad_samples = [], []
+        return MicroBatch(job, batch, self.engine.counts(batch), rows, bad_samples)
+
+    def _prepare(self, job: Job, row: int) -> Any:
+        rng = np.random.default_rng(derive_seed(job.sample_seed, row))
+        return self.engine.prepare(self.datasets[job.dataset][row], rng, job.context)
+
+    def _stand_in(self, job: Job) -> Any:
+        """Any good sample, to run at zero weight when none of a micro-batch's own decodes."""
+        dataset = self.datasets[job.dataset]
+        rows = dataset.groups[job.context.group]
+        for row in rows[:: -(-len(rows) // _STAND_IN_TRIES)]:
+            try:
+                return self._prepare(job, row)
+            except BadSample as error:
+                cause = error
+        raise UserError(
+            f"{dataset.path}: none of its {job.context.group} that were tried can be used: {cause}"
+        )

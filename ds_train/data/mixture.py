@@ -1,0 +1,114 @@
+"""Which stream each optimizer step draws from. A stream is one kind of sample from one dataset."""
+
+import logging
+import math
+from bisect import bisect_right
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from fractions import Fraction
+from itertools import accumulate
+
+from data_tools.errors import UserError
+from data_tools.reader import Dataset
+from ds_train.config import Recipe
+from ds_train.data.order import StreamOrder
+from ds_train.seeds import derive_seed
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Stream:
+    name: str
+    dataset: int
+    group: str
+    first_row: int
+    micro_batch: int
+    order: StreamOrder
+
+    def rows(self, step: int, micro_batch: int) -> list[int]:
+        slots = range(micro_batch * self.micro_batch, (micro_batch + 1) * self.micro_batch)
+        return [self.first_row + row for row in self.order.rows(step, slots)]
+
+
+class Mixture:
+    """Steps count from 1. An epoch has as many steps as the streams have whole batches."""
+
+    def __init__(
+        self,
+        recipe: Recipe,
+        datasets: Mapping[str, Dataset],
+        micro_batch: Callable[[str, int], int] = lambda group, usual: usual,
+    ) -> None:
+        self.recipe, self.datasets = recipe, list(datasets.values())
+        self.streams: list[Stream] = []
+        self._shares: list[Fraction] = []
+        for position, name in enumerate(datasets):
+            streams = self._streams(name, position, micro_batch)
+            lengths = [stream.order.steps_per_epoch for stream in streams]
+            weight = Fraction(str(recipe.data.train[name].weight or sum(lengths)))
+            self.streams += streams
+            self._shares += [weight * length / sum(lengths) for length in lengths]
+        self._starts = [0, *accumulate(stream.order.steps_per_epoch for stream in self.streams)]
+        self.steps_per_epoch = self._starts[-1]
+        self.total_steps = recipe.train.total_steps(self.steps_per_epoch)
+
+    def _streams(self, name: str, position: int, micro_batch: Callable[[str, int], int]) -> list[Stream]:
+        recipe, dataset = self.recipe, self.datasets[position]
+        streams, too_small = [], []
+        for group, rows in dataset.groups.items():
+            size = micro_batch(group, recipe.train.micro_batch)
+            batch = size * recipe.train.micro_batches
+            if batch % recipe.lanes:
+                raise UserError(f"data.lanes ({recipe.lanes}) must divide the batch of {group} ({batch})")
+            if len(rows) < batch:
+                too_small.append(f"its {len(rows)} {group} do not fill one global batch of {batch}")
+                continue
+            seed = derive_seed(recipe.run.seed, dataset.manifest.fingerprint, group)
+            label = name if len(dataset.groups) == 1 else f"{name}/{group}"
+            streams.append(
+                Stream(
+                    label,
+                    position,
+                    group,
+                    rows.start,
+                    size,
+                    StreamOrder(len(rows), batch, recipe.lanes, seed),
+                )
+            )
+        if not streams:
+            raise UserError(f"{dataset.path}: {' and '.join(too_small)}; lower train.global_batch")
+        for problem in too_small:
+            log.warning("%s: %s, so they are not used", dataset.path, problem)
+        return streams
+
+    def draw(self, step: int) -> tuple[Stream, int]:
+        """The stream of this step, and how many steps that stream has had before it."""
+        done = step - 1
+        if self.recipe.data.mix == "sequential":
+            epoch, within = divmod(done, self.steps_per_epoch)
+            at = bisect_right(self._starts, within) - 1
+            stream = self.streams[at]
+            return stream, epoch * stream.order.steps_per_epoch + within - self._starts[at]
+        # Each stream in turn takes its share, evenly spaced, of the steps that earlier streams left.
+        remaining = sum(self._shares)
+        for at, stream in enumerate(self.streams):
+            share = self._shares[at] / remaining
+            phase = Fraction(derive_seed(self.recipe.run.seed, "mixture", at) % 1024, 1024)
+            taken = math.floor(done * share + phase)
+            if math.floor((done + 1) * share + phase) > taken:
+                return stream, taken
+            done, remaining = done - taken, remaining - self._shares[at]
+        raise AssertionError("the last stream takes every step that is left")
+
+    def is_due(self, every: int | str, step: int) -> bool:
+        """Whether an interval of the recipe ends at this step. The run's last step ends them all."""
+        if step == self.total_steps:
+            return True
+        if isinstance(every, int):
+            return every > 0 and step % every == 0
+        if every != "dataset":
+            return step % (int(every.split()[0]) * self.steps_per_epoch) == 0
+        stream, before = self.draw(step)
+        last = [other for other in self.streams if other.dataset == stream.dataset][-1]
+        return stream is last and (before + 1) % stream.order.steps_per_epoch == 0

@@ -1,0 +1,8 @@
+"""Every random draw in a run starts from a seed derived here, never from a generator's history."""
+
+import hashlib
+
+
+def derive_seed(*parts: int | str) -> int:
+    digest = hashlib.blake2b("\0".join(map(str, parts)).encode(), digest_size=8).digest()
+    return int.from_bytes(digest, "little") >> 1
