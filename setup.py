@@ -17,6 +17,7 @@ setup(
         "ijson>=3.2,<4",
         "numpy>=2.0,<3",
         "pillow>=11",
+        "psutil>=5.9",
         "pydantic>=2.7,<3",
         "pyyaml>=6,<7",
         "rich>=13",

@@ -1,0 +1,1 @@
+"""Save, resume, read and export checkpoints."""

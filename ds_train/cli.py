@@ -1,0 +1,113 @@
+"""ds-train. Heavy imports wait until a command needs them, so mistakes and --help answer at once."""
+
+import json
+import logging
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ds_train.checkpoint.folder import SavedModel
+from ds_train.recipe import built_in_recipes, dump_recipe, load_recipe
+from ds_train.registry import engine_type
+from ds_train.run import Run
+from ds_train.runtime import launch
+
+app = typer.Typer(
+    help="Train vision and multimodal models with DeepSpeed: the same run on any hardware.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+Saved = Annotated[Path, typer.Argument(metavar="RUN_OR_EXPORT", help="A run, a checkpoint or an export.")]
+Settings = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", show_default=False)]
+
+
+@app.command()
+def train(
+    recipe: Annotated[str, typer.Argument(help="A YAML file, or a name from `ds-train recipes`.")],
+    overrides: Settings = None,
+    ranks: Annotated[
+        int | None,
+        typer.Option(min=1, help="Ranks to start on this machine.", show_default="one per GPU, or 1"),
+    ] = None,
+) -> None:
+    """Train. Running the same command again resumes."""
+    loaded = load_recipe(recipe, overrides or [])
+    if not launch.is_rank():
+        devices = launch.choose_devices(ranks)
+        Run(loaded).check(len(devices))
+        launch.become_launcher(devices, ["train", recipe, *(overrides or [])])
+
+    from ds_train import trainer
+    from ds_train.runtime.ranks import Ranks
+
+    launch.check_world(ranks)
+    with Ranks.join(loaded.run.deterministic) as joined:
+        trainer.train(loaded, engine_type(loaded.task), joined)
+
+
+@app.command("eval")
+def evaluate(
+    saved: Saved,
+    overrides: Settings = None,
+    out: Annotated[Path | None, typer.Option(help="Also write the results to this JSON file.")] = None,
+) -> None:
+    """Print the metrics of each dataset in data.val, as JSON."""
+    model = SavedModel.find(saved)
+
+    from ds_train.inference import evaluate_saved
+    from ds_train.runtime.ranks import Ranks
+    from ds_train.tracking.metrics_file import finite_or_none
+
+    with Ranks.join() as ranks:
+        results = json.dumps(finite_or_none(evaluate_saved(model, overrides or [], ranks)), indent=2)
+        if ranks.is_first:
+            print(results)
+            if out:
+                out.write_text(results + "\n")
+
+
+@app.command()
+def predict(saved: Saved, options: Settings = None) -> None:
+    """Print predictions as JSON lines. Each task has its own keys, such as text="..." data=DATASET."""
+    model = SavedModel.find(saved)
+
+    from ds_train.inference import predict_saved
+    from ds_train.runtime.ranks import Ranks
+
+    with Ranks.join() as ranks:
+        for prediction in predict_saved(model, options or [], ranks):
+            if ranks.is_first:
+                print(json.dumps(prediction))
+
+
+@app.command()
+def recipes(
+    name: Annotated[str | None, typer.Argument(help="Print this recipe with every key.")] = None,
+    overrides: Settings = None,
+) -> None:
+    """List the built-in recipes, or print one in full."""
+    if name:
+        print(dump_recipe(load_recipe(name, overrides or [])), end="")
+        return
+    for built_in, path in built_in_recipes().items():
+        print(f"{built_in:30} {path.read_text(encoding='utf-8').splitlines()[0].removeprefix('# ')}")
+
+
+class _Messages(logging.StreamHandler):
+    def emit(self, record: logging.LogRecord) -> None:
+        # sys.stderr is looked up each time, because the progress bar redirects it.
+        prefix = "warning: " if record.levelno >= logging.WARNING else ""
+        print(prefix + record.getMessage(), file=sys.stderr, flush=True)
+
+
+def main() -> None:
+    log = logging.getLogger("ds_train")
+    log.addHandler(_Messages())
+    log.setLevel(logging.INFO if launch.rank() == 0 else logging.ERROR)
+    log.propagate = False
+    arguments = [argument for argument in sys.argv[1:] if not argument.startswith("--local_rank=")]
+    launch.run_reporting_once(lambda: app(arguments, prog_name="ds-train"))

@@ -1,0 +1,92 @@
+"""Evaluation that counts each sample once, in fixed micro-batches with fixed seeds, on any number of ranks."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from data_tools.reader import Dataset
+from ds_train.data.loader import Job, MicroBatch, load, share
+from ds_train.data.order import Permutation
+from ds_train.runtime.ranks import Ranks
+from ds_train.seeds import derive_seed
+from ds_train.tally import Tally, add_totals, weighted_means
+from ds_train.task import Batch, Context, Engine, Result
+
+Report = Callable[[list[dict[str, Any]]], None]
+
+
+class DatasetPass:
+    """The core's `task.Evaluation`. `report` hears of samples that failed to decode."""
+
+    def __init__(
+        self, engine: Engine[Any], model: nn.Module, dataset: Dataset, ranks: Ranks, report: Report
+    ) -> None:
+        self.engine, self.model, self.dataset, self.ranks, self.report = engine, model, dataset, ranks, report
+
+    def losses(self) -> dict[str, float]:
+        """Every rank makes the same number of passes, so this also works on a partitioned model."""
+        totals: dict[str, tuple[float, float]] = {}
+        weights: dict[str, float] = {}
+        for group, rows in self.dataset.groups.items():
+            # Stored neighbours may be captions of one video, which would make poor negatives.
+            order = Permutation(len(rows), derive_seed("evaluation"))
+            jobs, tally = self._jobs(group, [rows[at] for at in order]), Tally()
+            own = [replace(jobs[at], is_filler=is_filler) for at, is_filler in share(len(jobs), self.ranks)]
+            for batch in self._load(own):
+                tally.add(self.engine.losses(self.model, batch.on(self.ranks.device)), batch)
+            merged = tally.merge(self.ranks)
+            self.report(merged.bad_samples)
+            weights.update(self.engine.weights(Context(False, group)))
+            add_totals(totals, merged.totals)
+        return weighted_means(totals, weights)
+
+    def map(self, function: Callable[[Batch], Result], rows: Sequence[int]) -> list[tuple[list[int], Result]]:
+        jobs = [
+            job
+            for group, members in self.dataset.groups.items()
+            for job in self._jobs(group, [row for row in rows if row in members])
+        ]
+        own = range(self.ranks.rank, len(jobs), self.ranks.world)
+        results, bad_samples = {}, []
+        for position, batch in zip(own, self._load([jobs[at] for at in own]), strict=True):
+            bad_samples += batch.bad_samples
+            if batch.rows:
+                results[position] = (batch.rows, function(batch.on(self.ranks.device)))
+        parts = self.ranks.gather((results, bad_samples))
+        self.report([sample for _, samples in parts for sample in samples])
+        merged = {position: result for part, _ in parts for position, result in part.items()}
+        return [merged[position] for position in sorted(merged)]
+
+    def _jobs(self, group: str, rows: list[int]) -> list[Job]:
+        recipe = self.engine.recipe
+        size = self.engine.micro_batch(group, recipe.eval.micro_batch or recipe.train.micro_batch)
+        template = Job(0, [], Context(False, group), sample_seed=derive_seed("evaluation"), seed=0)
+        return [
+            replace(template, rows=rows[start : start + size], seed=derive_seed("evaluation", group, start))
+            for start in range(0, len(rows), size)
+        ]
+
+    def _load(self, jobs: list[Job]) -> Iterator[MicroBatch]:
+        workers = min(self.engine.recipe.data.workers, len(jobs))
+        for batch in load(self.engine, [self.dataset], jobs, workers, self.ranks.device):
+            self.ranks.seed_torch(batch.job.seed)
+            yield batch
+
+
+@torch.no_grad()
+def evaluate(
+    engine: Engine[Any],
+    model: nn.Module,
+    datasets: Mapping[str, Dataset],
+    ranks: Ranks,
+    report: Report,
+    losses_only: bool = False,
+) -> dict[str, dict[str, float]]:
+    """The metrics of each named dataset."""
+    passes = {name: DatasetPass(engine, model, dataset, ranks, report) for name, dataset in datasets.items()}
+    return {
+        name: one.losses() if losses_only else engine.evaluate(model, one) for name, one in passes.items()
+    }

@@ -1,0 +1,1 @@
+"""Ranks, the launcher and the DeepSpeed engine."""

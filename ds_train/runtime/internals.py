@@ -1,0 +1,104 @@
+"""Every use of DeepSpeed's private names. tests/runtime/test_internals.py checks each assumption."""
+
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+import deepspeed
+import torch
+from torch import Tensor, nn
+
+_SCALER_STATE = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
+
+
+def prepare_deepspeed(device: torch.device) -> None:
+    # DeepSpeed's use of older collectives is nothing that a user can act on.
+    warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
+    if device.type == "cpu":
+        # Otherwise start-up compiles a shared-memory collective, and fails where there is no compiler.
+        deepspeed.ops.__compatible_ops__ = {}
+        # torch runs fp16 on any CPU, if slowly; DeepSpeed only allows it where oneDNN does.
+        deepspeed.get_accelerator().is_fp16_supported = lambda: True
+
+
+def full_shape(tensor: Tensor) -> tuple[int, ...]:
+    return tuple(getattr(tensor, "ds_shape", tensor.shape))
+
+
+@dataclass(frozen=True)
+class Fragment:
+    """The stretch of one parameter that this rank's optimizer owns."""
+
+    # The tensor that AdamW sees, and where the stretch lies in it.
+    flat: Tensor
+    offset: int
+    # Where the stretch lies in the flattened parameter.
+    start: int
+    size: int
+
+    def of(self, tensor: Tensor) -> Tensor:
+        """The stretch within `flat`, or within a tensor laid out like it."""
+        return tensor.detach().view(-1).narrow(0, self.offset, self.size)
+
+
+def optimized_tensors(engine: Any, adamw: torch.optim.Optimizer) -> list[tuple[int, Tensor]]:
+    """Each tensor that AdamW steps on this rank, with the position of its parameter group."""
+    if engine.zero_optimization_stage() == 3:
+        flats = engine.optimizer.fp32_partitioned_groups_flat
+        return [(engine.optimizer.sub_group_to_group_id[at], flat) for at, flat in enumerate(flats)]
+    return [(at, tensor) for at, group in enumerate(adamw.param_groups) for tensor in group["params"]]
+
+
+def owned_fragment(engine: Any, adamw: torch.optim.Optimizer, parameter: Any) -> Fragment | None:
+    stage = engine.zero_optimization_stage()
+    if not parameter.requires_grad:
+        return None
+    if stage == 0:
+        return Fragment(parameter, 0, 0, parameter.numel())
+    if stage == 3:
+        zero = engine.optimizer
+        sub_group, offset, _ = zero.grad_position[zero.get_param_id(parameter)]
+        return Fragment(zero.fp32_partitioned_groups_flat[sub_group], offset, *_partition(parameter))
+    if (mapping := parameter._hp_mapping) is None:
+        return None
+    flat = adamw.param_groups[mapping.param_group_index]["params"][0]
+    inside = mapping.lp_fragment_address
+    return Fragment(flat, mapping.hp_fragment_address.start, inside.start, inside.numel)
+
+
+def _partition(parameter: Any) -> tuple[int, int]:
+    """Start and size of this rank's part of a ZeRO-3 parameter, without its padding."""
+    length = parameter.ds_tensor.ds_numel
+    start = min(length * torch.distributed.get_rank(), parameter.ds_numel)
+    return start, min(length, parameter.ds_numel - start)
+
+
+def set_working_copy(parameter: nn.Parameter, value: Tensor) -> None:
+    """Set the weights that the forward pass uses. Under ZeRO-3 that is only this rank's part."""
+    if (part := getattr(parameter, "ds_tensor", None)) is None:
+        parameter.data.copy_(value)
+        return
+    start, size = _partition(parameter)
+    part.data[:size].copy_(value.view(-1)[start : start + size])
+    part.data[size:].zero_()
+
+
+def loss_scaler_state(engine: Any) -> dict[str, float]:
+    scaler = engine.optimizer.loss_scaler
+    return {name: getattr(scaler, name) for name in _SCALER_STATE if hasattr(scaler, name)}
+
+
+def restore_loss_scaler(engine: Any, state: dict[str, float]) -> None:
+    if engine.optimizer.loss_scaler.dynamic:
+        for name in state.keys() & _SCALER_STATE:
+            setattr(engine.optimizer.loss_scaler, name, state[name])
+
+
+def keep_running_at_minimum_scale(engine: Any) -> None:
+    """DeepSpeed would raise there; the trainer counts those steps as non-finite instead."""
+    engine.optimizer.loss_scaler.raise_error_at_min_scale = False
+
+
+def loss_scale_can_fall(engine: Any) -> bool:
+    scaler = engine.optimizer.loss_scaler
+    return scaler.dynamic and scaler.cur_scale > scaler.min_scale

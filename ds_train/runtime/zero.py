@@ -1,0 +1,192 @@
+"""A task's model under DeepSpeed, behaving alike at every ZeRO stage."""
+
+import logging
+import math
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+
+if not torch.cuda.device_count():
+    os.environ.setdefault("DS_ACCELERATOR", "cpu")  # Said before the import, or every rank warns.
+
+import deepspeed
+from pydantic import ValidationError
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from data_tools.errors import UserError
+from ds_train.checkpoint.zero_reader import AdamState
+from ds_train.optim import Optimizer
+from ds_train.runtime import internals
+from ds_train.runtime.ds_config import resolve_deepspeed
+from ds_train.runtime.ranks import DTYPES, Ranks
+from ds_train.task import Engine
+from ds_train.tensors import StoredTensor
+from ds_train.weights import initial_value, load_buffers
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Update:
+    grad_norm: float
+    skipped: Literal["non-finite gradient", "loss scale overflow"] | None
+    loss_scale: float | None = None
+
+
+class ZeroEngine:
+    def __init__(self, engine: Engine[Any], ranks: Ranks, total_steps: int) -> None:
+        self._engine, self._recipe = engine, engine.recipe
+        config = resolve_deepspeed(self._recipe, ranks.world, total_steps)
+        self.stage: int = config["zero_optimization"]["stage"]
+        self._is_fp16 = self._recipe.precision == "fp16"
+
+        internals.prepare_deepspeed(ranks.device)
+        deepspeed.init_distributed(torch.distributed.get_backend(), verbose=False)
+        self._validate(config)
+        self.module = self._build(config)
+        self.shapes = {
+            name: internals.full_shape(value)
+            for name, value in self.module.state_dict(keep_vars=True).items()
+        }
+        self.optimizer = Optimizer(self.module, engine.parameter_group, self._recipe.optim, total_steps)
+        self.model = deepspeed.initialize(model=self.module, optimizer=self.optimizer.adamw, config=config)[0]
+        if self._is_fp16:
+            internals.keep_running_at_minimum_scale(self.model)
+        # Created now and not at the first step, so that every checkpoint has them and resuming can fill them.
+        for _, tensor in internals.optimized_tensors(self.model, self.optimizer.adamw):
+            moments = {name: torch.zeros_like(tensor) for name in ("exp_avg", "exp_avg_sq")}
+            self.optimizer.adamw.state[tensor] = {"step": torch.zeros((), device=tensor.device), **moments}
+        size = sum(math.prod(internals.full_shape(parameter)) for parameter in self.module.parameters())
+        log.info(
+            "%s parameters in %s, ZeRO-%d on %d × %s",
+            f"{size:,}",
+            self._recipe.precision,
+            self.stage,
+            ranks.world,
+            ranks.device.type,
+        )
+
+    def _validate(self, config: dict[str, Any]) -> None:
+        try:
+            deepspeed.DeepSpeedConfig(config)
+        except ValidationError as error:
+            problems = (
+                f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}" for problem in error.errors()
+            )
+            raise UserError(f"{self._recipe.deepspeed}: DeepSpeed refuses {'; '.join(problems)}") from None
+        except (AssertionError, ValueError, TypeError) as error:
+            raise UserError(f"{self._recipe.deepspeed}: DeepSpeed refuses it: {error}") from None
+
+    def _build(self, config: dict[str, Any]) -> nn.Module:
+        dtype = DTYPES[self._recipe.precision]
+        with (
+            deepspeed.zero.Init(config_dict_or_path=config, dtype=dtype) if self.stage == 3 else nullcontext()
+        ):
+            module = self._engine.build_model()
+        if self._recipe.train.checkpoint_activations:
+            for block in self._engine.blocks(module):
+                block.forward = partial(checkpoint, block.forward, use_reentrant=False)
+        return module.train()
+
+    def load_weights(self, stored: Mapping[str, StoredTensor]) -> None:
+        """Set every parameter, one at a time, so that no rank holds a second copy of the model.
+
+        Masters get the fp32 values themselves; DeepSpeed would have started them from 16-bit weights.
+        """
+        for name, parameter in self.module.named_parameters():
+            value = initial_value(self._engine, stored, name, self.shapes[name])
+            internals.set_working_copy(parameter, value)
+            if owned := internals.owned_fragment(self.model, self.optimizer.adamw, parameter):
+                owned.of(owned.flat).copy_(value.view(-1)[owned.start : owned.start + owned.size])
+        load_buffers(self.module, stored)
+
+    def load_optimizer(
+        self, saved: Mapping[str, AdamState], loss_scaler: dict[str, float], step: int
+    ) -> None:
+        adamw = self.optimizer.adamw
+        for group, tensor in internals.optimized_tensors(self.model, adamw):
+            adamw.state[tensor]["step"].fill_(saved[self.optimizer.names[group][0]].step)
+        for name, parameter in self.module.named_parameters():
+            if (owned := internals.owned_fragment(self.model, adamw, parameter)) and owned.size:
+                for key, moment in saved[name].moments.items():
+                    values = moment.read(owned.start, owned.start + owned.size)
+                    owned.of(adamw.state[owned.flat][key]).copy_(torch.tensor(values))
+        if self._is_fp16:
+            internals.restore_loss_scaler(self.model, loss_scaler)
+        self.model.global_steps = step
+
+    @property
+    def loss_scaler(self) -> dict[str, float]:
+        return internals.loss_scaler_state(self.model) if self._is_fp16 else {}
+
+    def backward(self, loss: Tensor) -> None:
+        self.model.backward(loss, scale_wrt_gas=False)
+
+    def next_micro_batch(self) -> None:
+        self.model.step()  # Between accumulation boundaries this only counts.
+
+    def step(self) -> Update:
+        """Clip and apply the accumulated gradients, unless they are not finite."""
+        if self.stage == 0:
+            return self._step_unpartitioned()
+        may_be_overflow = self._is_fp16 and internals.loss_scale_can_fall(self.model)
+        scale = self.model.optimizer.loss_scale if self._is_fp16 else None
+        self.model.step()
+        if self.model.was_step_applied():
+            return Update(float(self.model.get_global_grad_norm()), None, scale)
+        return Update(math.inf, "loss scale overflow" if may_be_overflow else "non-finite gradient", scale)
+
+    def _step_unpartitioned(self) -> Update:
+        """At stage 0, DeepSpeed would write non-finite gradients into the weights."""
+        parameters = [parameter for parameter in self.module.parameters() if parameter.grad is not None]
+        norm = nn.utils.get_total_norm(
+            [parameter.grad for parameter in parameters if parameter.grad is not None]
+        )
+        finite = bool(norm.isfinite())
+        if not finite:
+            self.optimizer.move_only([])
+        elif self._recipe.optim.clip:
+            nn.utils.clip_grads_with_norm_(parameters, self._recipe.optim.clip, norm)
+        self.model.step()
+        return Update(float(norm), None if finite else "non-finite gradient")
+
+    @contextmanager
+    def evaluating(self, gather: bool) -> Iterator[nn.Module]:
+        """The model in evaluation mode. Without `gather`, ZeRO-3 ranks must call it in step."""
+        self.model.eval()
+        if self.stage < 3:
+            yield self.module
+        else:
+            yield self._gathered_copy() if gather else self.model
+        self.model.train()
+
+    def _gathered_copy(self) -> nn.Module:
+        """A plain module without ZeRO's hooks, so that each rank can call it as often as it likes."""
+        with torch.device("meta"):
+            copy = self._engine.build_model()
+        self.model.empty_partition_cache()
+        for (_, original), (_, twin) in zip(
+            self.module.named_parameters(), copy.named_parameters(), strict=True
+        ):
+            with deepspeed.zero.GatheredParameters(original):
+                torch.utils.swap_tensors(twin, nn.Parameter(original.detach().clone(), requires_grad=False))
+        for name, buffer in self.module.named_buffers(remove_duplicate=False):
+            owner, _, attribute = name.rpartition(".")
+            setattr(copy.get_submodule(owner), attribute, buffer)
+        return copy.eval()
+
+    def save(self, folder: Path) -> None:
+        """Write DeepSpeed's native checkpoint files into `folder`."""
+        # At stage 0 nothing else says which parameter each optimizer state belongs to.
+        names = {"parameter_names": self.optimizer.names}
+        self.model.save_checkpoint(str(folder.parent), folder.name, client_state=names, save_latest=False)
+
+    def close(self) -> None:
+        self.model.destroy()

@@ -1,0 +1,66 @@
+"""Add up losses and measures over micro-batches, then over ranks, with one read from the device."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ds_train.data.loader import MicroBatch
+from ds_train.runtime.ranks import Ranks
+from ds_train.task import Outcome
+
+
+@dataclass
+class Merged:
+    totals: dict[str, tuple[float, float]]
+    samples: int
+    bad_samples: list[dict[str, Any]]
+    finite: bool
+
+
+class Tally:
+    def __init__(self) -> None:
+        self._pairs: dict[str, list[Any]] = {}
+        self._samples = 0
+        self._bad_samples: list[dict[str, Any]] = []
+        self._not_finite: Any = 0
+
+    def add(self, outcome: Outcome, micro_batch: MicroBatch) -> None:
+        terms = {term: (total, micro_batch.counts[term]) for term, total in outcome.sums.items()}
+        for name, (total, count) in {**terms, **outcome.measures}.items():
+            pair = self._pairs.setdefault(name, [0, 0])
+            if micro_batch.weight:
+                pair[0], pair[1] = pair[0] + total.detach().double(), pair[1] + count
+        self._samples += len(micro_batch.rows)
+        self._bad_samples += micro_batch.bad_samples
+
+    def add_finiteness(self, tensors: Iterable[Tensor]) -> None:
+        self._not_finite += sum((~tensor.isfinite()).sum() for tensor in tensors)
+
+    def merge(self, ranks: Ranks) -> Merged:
+        names = sorted(self._pairs)
+        values = [self._samples, len(self._bad_samples), self._not_finite]
+        values += [value for name in names for value in self._pairs[name]]
+        stacked = torch.stack([ranks.tensor(value) for value in values])
+        samples, bad, not_finite, *flat = ranks.sum(stacked).tolist()
+        bad_samples = [sample for part in ranks.gather(self._bad_samples) for sample in part] if bad else []
+        totals = dict(zip(names, zip(flat[::2], flat[1::2], strict=True), strict=True))
+        return Merged(totals, int(samples), bad_samples, finite=not not_finite)
+
+
+def add_totals(totals: dict[str, Any], more: Mapping[str, tuple[float, float]]) -> None:
+    for name, (total, count) in more.items():
+        total_before, count_before = totals.get(name, (0.0, 0.0))
+        totals[name] = (total_before + total, count_before + count)
+
+
+def weighted_means(
+    totals: Mapping[str, tuple[float, float]], weights: Mapping[str, float]
+) -> dict[str, float]:
+    """`loss`, `loss/<term>` and each measure. A term with no count adds nothing and is not reported."""
+    means = {name: total / count for name, (total, count) in totals.items() if count}
+    terms = {term: means.pop(term) for term in weights if term in means}
+    loss = sum((weights[term] * mean for term, mean in terms.items()), 0.0)
+    return {"loss": loss, **{f"loss/{term}": mean for term, mean in terms.items()}, **means}

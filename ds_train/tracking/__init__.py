@@ -1,0 +1,1 @@
+"""Where a run reports: metrics.jsonl, the terminal, TensorBoard and wandb."""

@@ -1,0 +1,133 @@
+"""Turn what happens in a run into rows of metrics. Every rank keeps the epoch's totals; rank 0 writes."""
+
+import logging
+import math
+from contextlib import AbstractContextManager
+from typing import Any
+
+from data_tools.errors import BadSample
+from ds_train.data.mixture import Mixture
+from ds_train.objective import StepResult
+from ds_train.run import METRICS, Run
+from ds_train.runtime.ranks import Ranks
+from ds_train.state import RunState
+from ds_train.tally import add_totals, weighted_means
+from ds_train.tracking.metrics_file import MetricsFile
+from ds_train.tracking.progress import ProgressDisplay, Speed
+from ds_train.tracking.trackers import start_trackers
+
+log = logging.getLogger(__name__)
+
+
+class Journal:
+    def __init__(self, run: Run, mixture: Mixture, state: RunState, ranks: Ranks) -> None:
+        self._recipe, self._mixture, self._state, self._writes = run.recipe, mixture, state, ranks.is_first
+        if self._writes:
+            self._announce(ranks.world)
+            self._file = MetricsFile(run.folder / METRICS, state.step)
+            self._trackers = start_trackers(run.recipe, run.id, state.step + 1)
+            self._display = ProgressDisplay(mixture.total_steps)
+        self._speed = Speed()
+
+    def _announce(self, world: int) -> None:
+        train, mixture = self._recipe.train, self._mixture
+        log.info(
+            "%d steps (%d per epoch), each of %d micro-batches of %d",
+            *(mixture.total_steps, mixture.steps_per_epoch, train.micro_batches, train.micro_batch),
+        )
+        if wasted := 1 - train.micro_batches / (train.accumulation(world) * world):
+            log.warning(
+                "%d ranks do not divide %d micro-batches, so %.0f%% of the work goes to fillers",
+                *(world, train.micro_batches, 100 * wasted),
+            )
+
+    def step(self, result: StepResult) -> None:
+        state, mixture = self._state, self._mixture
+        self._speed.step(result.samples)
+        if not result.skipped:
+            add_totals(state.epoch_totals, result.totals)
+            state.epoch_weights.update(result.weights)
+        if self._writes:
+            means = result.means
+            if result.skipped or mixture.is_due(self._recipe.log.every, state.step):
+                self._write(self._training_row(result, means))
+            self._display.show(state.step, means["loss"], self._speed)
+        if state.step % mixture.steps_per_epoch == 0:
+            if state.epoch_totals:
+                self._write(_prefixed("epoch_mean", weighted_means(state.epoch_totals, state.epoch_weights)))
+            state.epoch_totals, state.epoch_weights = {}, {}
+
+    def _training_row(self, result: StepResult, means: dict[str, float]) -> dict[str, Any]:
+        state, (stream, stream_step) = self._state, self._mixture.draw(self._state.step)
+        row: dict[str, Any] = {
+            **means,
+            **_prefixed("lr", result.rates),
+            "grad_norm": result.grad_norm,
+            "samples_per_second": self._speed.samples_per_second,
+            "epoch": state.step / self._mixture.steps_per_epoch,
+            "stream": stream.name,
+            "nonfinite_steps": state.nonfinite_steps,
+        }
+        if len(self._mixture.streams) > 1:
+            row.update(_prefixed(f"stream/{stream.name}", means))
+        if result.loss_scale:
+            row.update(loss_scale=result.loss_scale, overflow_steps=state.overflow_steps)
+        if result.skipped:
+            row["skipped"] = result.skipped
+        if result.skipped and result.skipped != "loss scale overflow":
+            rows = [
+                at
+                for part in range(self._recipe.train.micro_batches)
+                for at in stream.rows(stream_step, part)
+            ]
+            row["samples"] = [self._identify(stream.dataset, at) for at in rows]
+            log.warning("step %d skipped: %s; %s lists its samples", state.step, result.skipped, METRICS)
+        return row
+
+    def _identify(self, dataset: int, row: int) -> dict[str, Any]:
+        sample = self._mixture.datasets[dataset][row]
+        try:
+            return {**sample.locate(), "id": sample.fields.get("id")}
+        except BadSample:
+            return sample.locate()
+
+    def evaluation(self, results: dict[str, dict[str, float]]) -> None:
+        for name, metrics in results.items():
+            self._write(_prefixed(f"eval/{name}", metrics))
+            figures = "  ".join(f"{metric} {value:.4g}" for metric, value in metrics.items())
+            log.info("step %d, %s: %s", self._state.step, name, figures)
+
+    def bad_sample(self, sample: dict[str, Any]) -> None:
+        self._write({"bad_sample": sample})
+        log.warning("left out %(key)s in %(shard)s: %(error)s", sample)
+
+    def pause(self) -> AbstractContextManager[None]:
+        """For time that is not training."""
+        return self._speed.paused()
+
+    def _write(self, row: dict[str, Any]) -> None:
+        if not self._writes:
+            return
+        self._file.write({"step": self._state.step, **row})
+        scalars = {
+            key: value
+            for key, value in row.items()
+            if isinstance(value, int | float) and math.isfinite(value)
+        }
+        for tracker in self._trackers if scalars else ():
+            tracker.log(self._state.step, scalars)
+
+    def flush(self) -> None:
+        if self._writes:
+            self._file.sync()
+
+    def close(self) -> None:
+        if self._writes:
+            self._display.close()
+            self._file.close()
+            for tracker in self._trackers:
+                tracker.close()
+
+
+def _prefixed(prefix: str, values: dict[str, float]) -> dict[str, float]:
+    return {f"{prefix}/{name}": value for name, value in values.items()}

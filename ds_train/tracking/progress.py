@@ -1,0 +1,68 @@
+"""A progress bar on a terminal, and plain lines anywhere else."""
+
+import time
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn
+
+_SECONDS_PER_LINE = 10.0
+_SECONDS_PER_REDRAW = 0.2
+
+
+class Speed:
+    """Throughput over recent steps, leaving out evaluation and saving."""
+
+    def __init__(self) -> None:
+        self._recent: deque[tuple[float, int]] = deque(maxlen=20)
+        self._last = time.perf_counter()
+
+    def step(self, samples: int) -> None:
+        now = time.perf_counter()
+        self._recent.append((now - self._last, samples))
+        self._last = now
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        self._last += time.perf_counter() - start
+
+    @property
+    def seconds_per_step(self) -> float:
+        return sum(seconds for seconds, _ in self._recent) / len(self._recent)
+
+    @property
+    def samples_per_second(self) -> float:
+        return sum(samples for _, samples in self._recent) / len(self._recent) / self.seconds_per_step
+
+
+class ProgressDisplay:
+    def __init__(self, total: int, console: Console | None = None) -> None:
+        self._total, self._console = total, console or Console(stderr=True)
+        self._shown_at = float("-inf")
+        # No refresh thread: loader workers are forked while the bar is showing.
+        columns = TextColumn("{task.description}"), BarColumn(), TextColumn("{task.fields[figures]}")
+        self._bar = Progress(*columns, console=self._console, auto_refresh=False)
+        self._task = self._bar.add_task("", total=total, figures="")
+
+    def show(self, step: int, loss: float, speed: Speed) -> None:
+        wait = _SECONDS_PER_REDRAW if self._console.is_terminal else _SECONDS_PER_LINE
+        if time.monotonic() - self._shown_at < wait and step < self._total:
+            return
+        self._shown_at = time.monotonic()
+        left = timedelta(seconds=round((self._total - step) * speed.seconds_per_step))
+        place = f"step {step}/{self._total}"
+        figures = f"loss {loss:.4f}  {speed.samples_per_second:.1f} samples/s  {left} left"
+        if self._console.is_terminal:
+            self._bar.start()
+            self._bar.update(self._task, completed=step, description=place, figures=figures, refresh=True)
+        else:
+            print(f"{place}  {figures}", file=self._console.file, flush=True)
+
+    def close(self) -> None:
+        if self._console.is_terminal:
+            self._bar.stop()

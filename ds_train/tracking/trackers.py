@@ -1,0 +1,132 @@
+"""TensorBoard and wandb, each on its own thread, so that neither can hold up or stop training."""
+
+import importlib
+import logging
+import netrc
+import os
+import queue
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import Protocol
+from urllib.parse import urlparse
+
+from ds_train.config import Recipe
+
+log = logging.getLogger(__name__)
+
+_BACKLOG = 10_000
+
+
+class Tracker(Protocol):
+    def log(self, step: int, scalars: dict[str, float]) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class TensorBoard:
+    def __init__(self, folder: Path, first_step: int) -> None:
+        from torch.utils.tensorboard import SummaryWriter
+
+        # purge_step hides what a killed job logged after its last checkpoint.
+        self._writer = SummaryWriter(str(folder / "tensorboard"), purge_step=first_step, flush_secs=30)
+
+    def log(self, step: int, scalars: dict[str, float]) -> None:
+        for name, value in scalars.items():
+            self._writer.add_scalar(name, value, step)
+
+    def close(self) -> None:
+        self._writer.close()
+
+
+class Wandb:
+    def __init__(self, recipe: Recipe, run_id: str) -> None:
+        import wandb
+
+        online = recipe.log.wandb == "online" and os.environ.get("WANDB_MODE") not in ("offline", "dryrun")
+        if online and not _has_wandb_key():
+            log.warning("wandb has no API key, so it logs offline; run `wandb login`, then `wandb sync`")
+            online = False
+        # wandb's hardware probes query cloud metadata servers, which an offline run must not do.
+        probes = dict.fromkeys(("x_disable_stats", "x_disable_meta", "x_disable_machine_info"), not online)
+        self._run = wandb.init(
+            project=recipe.log.wandb_project,
+            name=recipe.run.dir.name,
+            id=run_id,
+            resume="allow" if online else None,
+            mode="online" if online else "offline",
+            dir=recipe.run.dir,
+            config=recipe.model_dump(mode="json"),
+            settings=wandb.Settings(console="off", silent=True, **probes),
+        )
+        # wandb's own step cannot go back, as a resumed run's does.
+        self._run.define_metric("*", step_metric="step")
+
+    def log(self, step: int, scalars: dict[str, float]) -> None:
+        self._run.log({"step": step, **scalars})
+
+    def close(self) -> None:
+        self._run.finish()
+
+
+def _has_wandb_key() -> bool:
+    """Without one, wandb would ask for it at the terminal."""
+    if os.environ.get("WANDB_API_KEY") or os.environ.get("WANDB_IDENTITY_TOKEN_FILE"):
+        return True
+    host = urlparse(os.environ.get("WANDB_BASE_URL", "https://api.wandb.ai")).netloc
+    try:
+        return netrc.netrc(os.environ.get("NETRC")).authenticators(host) is not None
+    except (OSError, netrc.NetrcParseError):
+        return False
+
+
+class Background:
+    """Feeds one tracker. If it fails or falls far behind, training goes on without it."""
+
+    def __init__(self, name: str, start: Callable[[], Tracker]) -> None:
+        self._name = name
+        self._rows: queue.SimpleQueue[tuple[int, dict[str, float]] | None] = queue.SimpleQueue()
+        self._given_up = False
+        self._thread = threading.Thread(target=self._serve, args=(start,), name=name, daemon=True)
+        self._thread.start()
+
+    def _serve(self, start: Callable[[], Tracker]) -> None:
+        try:
+            tracker = start()
+            while row := self._rows.get():
+                tracker.log(*row)
+            tracker.close()
+        except Exception as error:
+            self._give_up(f"failed ({error})")
+
+    def _give_up(self, cause: str) -> None:
+        self._given_up = True
+        log.warning("%s %s; training goes on without it, and metrics.jsonl has everything", self._name, cause)
+
+    def log(self, step: int, scalars: dict[str, float]) -> None:
+        if not self._given_up and self._rows.qsize() >= _BACKLOG:
+            self._give_up("is not keeping up")
+        if not self._given_up:
+            self._rows.put((step, scalars))
+
+    def close(self, timeout: float = 60.0) -> None:
+        self._rows.put(None)
+        self._thread.join(timeout)
+        if self._thread.is_alive():
+            log.warning("%s did not finish within %.0f s; metrics.jsonl has everything", self._name, timeout)
+
+
+def start_trackers(recipe: Recipe, run_id: str, first_step: int) -> list[Background]:
+    wanted: dict[str, Callable[[], Tracker]] = {}
+    if recipe.log.tensorboard:
+        wanted["torch.utils.tensorboard"] = lambda: TensorBoard(recipe.run.dir, first_step)
+    if recipe.log.wandb != "disabled" and os.environ.get("WANDB_MODE") != "disabled":
+        wanted["wandb"] = lambda: Wandb(recipe, run_id)
+    trackers = []
+    for module, start in wanted.items():
+        try:
+            importlib.import_module(module)  # Here, so that no loader worker is forked in mid-import.
+            trackers.append(Background(module.rpartition(".")[2], start))
+        except Exception as error:
+            log.warning("%s does not import (%s); training goes on without it", module, error)
+    return trackers

@@ -1,0 +1,113 @@
+"""Decide where each parameter's first value comes from: a file, or the seed and its name."""
+
+import logging
+from collections.abc import Iterable, Mapping
+from fnmatch import fnmatchcase
+from typing import Any
+
+import torch
+from torch import nn
+
+from data_tools.errors import UserError
+from ds_train.checkpoint.folder import SavedModel
+from ds_train.checkpoint.tensor_files import open_tensors
+from ds_train.seeds import derive_seed
+from ds_train.task import Engine, WeightFile
+from ds_train.tensors import StoredTensor
+
+log = logging.getLogger(__name__)
+
+Shapes = Mapping[str, tuple[int, ...]]
+_LISTED_KEYS = 20
+
+
+def starting_weights(engine: Engine[Any], shapes: Shapes) -> dict[str, StoredTensor]:
+    """The tensors that files supply for a new run. Nothing is read yet."""
+    init = engine.recipe.init
+    weights: dict[str, StoredTensor] = {}
+    if init.weights:
+        parent = SavedModel.find(init.weights)
+        offers = [(parent.path, parent.weights(), ("",))]
+    else:
+        offers = [(file.path, _open(file), file.covers) for file in engine.pretrained()]
+    parts = {_part(name) for name in shapes}
+    for path, tensors, covers in offers:
+        if unused := sorted({_part(name) for name in tensors} - parts):
+            log.info("%s: this model has no %s, so those weights are left out", path, " or ".join(unused))
+        kept = {name: tensors[name] for name in _not_replaced(tensors, init.replace) if _part(name) in parts}
+        wanted = {
+            name: shapes[name] for name in _not_replaced(shapes, init.replace) if name.startswith(covers)
+        }
+        check_fit(
+            path, kept, wanted, "To start some of them afresh, such as a new head, list them in init.replace."
+        )
+        weights.update(kept)
+    return weights
+
+
+def _open(file: WeightFile) -> dict[str, StoredTensor]:
+    if not file.path.is_file():
+        raise UserError(
+            f"{file.path}: no such file. It must supply {', '.join(f'{prefix}*' for prefix in file.covers)}. "
+            f"Point {file.key} at it, or set {file.key}=null to start those weights at random."
+        )
+    return file.convert(open_tensors(file.path))
+
+
+def _part(name: str) -> str:
+    return name.partition(".")[0]
+
+
+def _not_replaced(names: Iterable[str], patterns: tuple[str, ...]) -> list[str]:
+    patterns += tuple(f"{pattern}.*" for pattern in patterns)
+    return [name for name in names if not any(fnmatchcase(name, pattern) for pattern in patterns)]
+
+
+def check_fit(origin: object, tensors: Mapping[str, StoredTensor], shapes: Shapes, remedy: str = "") -> None:
+    problems = {
+        "missing from the file": [name for name in shapes if name not in tensors],
+        "of another shape": [
+            f"{name}: {list(tensors[name].shape)} in the file, {list(shape)} in the model"
+            for name, shape in shapes.items()
+            if name in tensors and tensors[name].shape != shape
+        ],
+        "not in the model": [name for name in tensors if name not in shapes],
+    }
+    lines = []
+    for cause, names in problems.items():
+        if names:
+            lines += [f"  {len(names)} {cause}:", *(f"    {name}" for name in names[:_LISTED_KEYS])]
+            lines += [f"    and {len(names) - _LISTED_KEYS} more"] if len(names) > _LISTED_KEYS else []
+    if lines:
+        raise UserError("\n".join([f"{origin}: its tensors do not fit the model", *lines, remedy]).rstrip())
+
+
+def initial_value(
+    engine: Engine[Any], stored: Mapping[str, StoredTensor], name: str, shape: tuple[int, ...]
+) -> torch.Tensor:
+    if name in stored:
+        return torch.tensor(stored[name].whole())
+    tensor = torch.empty(shape, dtype=torch.float32)
+    generator = torch.Generator().manual_seed(derive_seed(engine.recipe.run.seed, "weights", name))
+    engine.initialize(name, tensor, generator)
+    return tensor
+
+
+def shapes_of(model: nn.Module) -> dict[str, tuple[int, ...]]:
+    return {name: tuple(tensor.shape) for name, tensor in model.state_dict().items()}
+
+
+def whole_model(engine: Engine[Any], stored: Mapping[str, StoredTensor]) -> nn.Module:
+    """An ordinary model with these weights, for use without DeepSpeed."""
+    model = engine.build_model()
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            parameter.copy_(initial_value(engine, stored, name, tuple(parameter.shape)))
+    load_buffers(model, stored)
+    return model
+
+
+def load_buffers(model: nn.Module, stored: Mapping[str, StoredTensor]) -> None:
+    for name, buffer in model.named_buffers():
+        if name in stored:
+            buffer.copy_(torch.tensor(stored[name].whole()))
