@@ -1,0 +1,78 @@
+"""What a video-text model needs besides its weights: BERT's sizes, the tokenizer, and a QA model's answers."""
+
+import json
+import shutil
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from transformers.models.bert.configuration_bert import BertConfig
+
+from data_tools.errors import BadSample, UserError
+from data_tools.files import read_settings
+from data_tools.reader import Dataset
+from ds_train.engines.video_text import text
+from ds_train.engines.video_text.config import VideoTextRecipe
+
+ANSWERS = "answers.json"
+_VOCABULARY_ROWS = 4096
+_BERT_KEYS = (
+    "vocab_size",
+    "hidden_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+    "intermediate_size",
+    "hidden_act",
+    "max_position_embeddings",
+    "type_vocab_size",
+    "layer_norm_eps",
+    "pad_token_id",
+)
+
+
+def write_assets(
+    recipe: VideoTextRecipe, datasets: Sequence[Dataset], folder: Path, inherited: Path | None
+) -> None:
+    if inherited:
+        for name in (text.BERT_CONFIG, text.TOKENIZER):
+            shutil.copyfile(inherited / name, folder / name)
+    elif recipe.model.text.pretrained:
+        text.copy_pretrained(recipe.model.text.pretrained, folder)
+    else:
+        texts = (sentence for dataset in datasets for sentence in _sentences(dataset))
+        text.build_from_texts(recipe.model.text, texts, folder)
+    if recipe.objective.kind == "qa":
+        (folder / ANSWERS).write_text(json.dumps({"answers": answers_of(datasets[0])}))
+
+
+def _sentences(dataset: Dataset) -> Iterator[str]:
+    for row in range(0, len(dataset), -(-len(dataset) // _VOCABULARY_ROWS)):
+        yield from (sentence for name in ("caption", "question") if (sentence := text_of(dataset, row, name)))
+
+
+def text_of(dataset: Dataset, row: int, field: str) -> str:
+    """Empty if the row has no such text. The loader reports damaged rows."""
+    try:
+        return str(dataset[row].fields.get(field) or "")
+    except BadSample:
+        return ""
+
+
+def answers_of(dataset: Dataset) -> list[str]:
+    if not dataset.manifest.attributes.get("answers"):
+        raise UserError(
+            f"{dataset.path}: has no list of answers; open-ended QA needs 'ans2label' or 'vocab' when packing"
+        )
+    return dataset.manifest.attributes["answers"]
+
+
+def read_answers(assets: Path) -> list[str]:
+    return read_settings(assets / ANSWERS)["answers"]
+
+
+def read_bert_config(assets: Path, dropout: float) -> Any:
+    stored = read_settings(assets / text.BERT_CONFIG)
+    sizes = {key: stored[key] for key in _BERT_KEYS if key in stored}
+    return BertConfig(
+        **sizes, hidden_dropout_prob=dropout, attention_probs_dropout_prob=dropout, attn_implementation="sdpa"
+    )

@@ -1,0 +1,99 @@
+"""The recipe keys of the video-text task."""
+
+import math
+from typing import ClassVar, Literal, Self
+
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
+
+from ds_train.config import LocalPath, Probability, Recipe, Section
+from ds_train.models.swin_sizes import SwinName
+
+# Rows of the learned embeddings, as in the published model.
+MAX_FRAMES, MAX_CELLS = 6, 196
+
+
+class VideoModel(Section):
+    size: SwinName = "base"
+    weights: LocalPath | None = None
+    drop_path: Probability = 0.2
+    lr_scale: NonNegativeFloat = 1.0
+
+
+class TextModel(Section):
+    pretrained: str | None = "google-bert/bert-base-uncased"
+    dropout: Probability = 0.1
+    # These size a BERT that starts from scratch. A pretrained one brings its own.
+    width: PositiveInt = 768
+    layers: PositiveInt = 12
+    heads: PositiveInt = 12
+    max_words: PositiveInt = 2000
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.width % self.heads:
+            raise ValueError(
+                f"model.text.width ({self.width}) must be a multiple of model.text.heads ({self.heads})"
+            )
+        return self
+
+
+class Model(Section):
+    video: VideoModel = VideoModel()
+    text: TextModel = TextModel()
+    variant: Literal["task-specific", "unified"] = "task-specific"
+    weights: LocalPath | None = None
+    init_std: PositiveFloat = 0.02
+
+
+class Inputs(Section):
+    frames: int = Field(4, ge=1, le=MAX_FRAMES)
+    size: int = Field(224, ge=32, le=32 * math.isqrt(MAX_CELLS))
+    crop: Literal["frame", "clip", "pad"] = "frame"
+    text_tokens: int = Field(32, ge=3)
+    multi_clip: bool = False
+
+
+class Objective(Section):
+    kind: Literal["pretrain", "retrieval", "qa"] = "pretrain"
+    mask_probability: float = Field(0.15, ge=0, le=1)
+    mlm_weight: NonNegativeFloat = 1.0
+    vtm_weight: NonNegativeFloat = 1.0
+    candidates: int = Field(4, ge=2)
+    temperature: PositiveFloat = 0.05
+
+
+class VideoTextRecipe(Recipe):
+    free_keys: ClassVar[tuple[str, ...]] = (
+        *Recipe.free_keys,
+        "inputs.multi_clip",
+        "model.text.pretrained",
+        "model.video.weights",
+        "model.weights",
+    )
+
+    model: Model = Model()
+    inputs: Inputs = Inputs()
+    objective: Objective = Objective()
+
+    @model_validator(mode="after")
+    def _check_objective(self) -> Self:
+        objective = self.objective
+        if objective.kind == "pretrain" and not objective.mlm_weight and not objective.vtm_weight:
+            raise ValueError(
+                "objective.mlm_weight and objective.vtm_weight are both 0, so nothing would train"
+            )
+        matches = objective.kind == "retrieval" or (objective.kind == "pretrain" and objective.vtm_weight)
+        if matches and self.train.micro_batch < 2:
+            raise ValueError(
+                "matching takes its negatives from the micro-batch, so train.micro_batch must be 2 or more"
+            )
+        return self
+
+
+class PredictOptions(Section):
+    text: str = Field(min_length=1)
+    data: LocalPath | None = None
+    top: PositiveInt = 10
+
+
+RECIPE = VideoTextRecipe

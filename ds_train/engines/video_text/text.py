@@ -1,0 +1,123 @@
+"""BERT's configuration and WordPiece tokenizer: fetched or built once, then kept with the run."""
+
+import json
+import shutil
+import string
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from huggingface_hub import errors, hf_hub_download
+from tokenizers import BertWordPieceTokenizer, Tokenizer
+from tokenizers.normalizers import BertNormalizer
+from tokenizers.pre_tokenizers import BertPreTokenizer
+
+from data_tools.errors import UserError
+from data_tools.files import read_settings
+from ds_train.engines.video_text.config import TextModel
+from ds_train.task import Batch
+
+BERT_CONFIG, TOKENIZER = "bert.json", "tokenizer.json"
+_SPECIAL = ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]")
+
+
+def pretrained_file(model: str, *names: str) -> Path:
+    """The first of `names` that a local folder or a Hugging Face model has."""
+    folder = Path(model).expanduser()
+    if not folder.is_dir() and model.startswith(("/", ".", "~")):
+        raise UserError(f"model.text.pretrained: there is no folder {model}")
+    for name in names:
+        if folder.is_dir():
+            if (folder / name).is_file():
+                return folder / name
+            continue
+        try:
+            return Path(hf_hub_download(model, name))
+        except errors.RemoteEntryNotFoundError:
+            continue
+        except (OSError, ValueError, errors.HfHubHTTPError) as error:
+            cause = str(error).strip().splitlines()[0]
+            raise UserError(f"model.text.pretrained: cannot fetch {name} of {model!r}: {cause}") from None
+    raise UserError(f"model.text.pretrained: {model} has no {' or '.join(names)}")
+
+
+def copy_pretrained(model: str, folder: Path) -> None:
+    config = pretrained_file(model, "config.json")
+    if (kind := read_settings(config).get("model_type", "bert")) != "bert":
+        raise UserError(f"model.text.pretrained: {model} is a {kind} model, not a BERT")
+    shutil.copyfile(config, folder / BERT_CONFIG)
+    vocabulary = pretrained_file(model, TOKENIZER, "vocab.txt")
+    if vocabulary.name == TOKENIZER:
+        shutil.copyfile(vocabulary, folder / TOKENIZER)
+    else:
+        BertWordPieceTokenizer(str(vocabulary)).save(str(folder / TOKENIZER))
+
+
+def build_from_texts(config: TextModel, texts: Iterable[str], folder: Path) -> None:
+    """The commonest words, with single characters to spell the rest. No download is needed."""
+    normalizer, splitter = BertNormalizer(), BertPreTokenizer()
+    counts = Counter(
+        word for text in texts for word, _ in splitter.pre_tokenize_str(normalizer.normalize_str(text))
+    )
+    words = sorted(counts, key=lambda word: (-counts[word], word))[: config.max_words]
+    letters = string.ascii_lowercase + string.digits
+    pieces = [
+        *_SPECIAL,
+        "true",
+        "false",
+        *letters,
+        *string.punctuation,
+        *(f"##{letter}" for letter in letters),
+        *words,
+    ]
+    vocabulary = {piece: number for number, piece in enumerate(dict.fromkeys(pieces))}
+    BertWordPieceTokenizer(vocabulary).save(str(folder / TOKENIZER))
+    sizes = {
+        "vocab_size": len(vocabulary),
+        "hidden_size": config.width,
+        "num_hidden_layers": config.layers,
+        "num_attention_heads": config.heads,
+        "intermediate_size": 4 * config.width,
+    }
+    (folder / BERT_CONFIG).write_text(json.dumps(sizes, indent=1) + "\n")
+
+
+class Texts:
+    def __init__(self, assets: Path, length: int, unified: bool) -> None:
+        try:
+            self._tokenizer: Any = Tokenizer.from_str((assets / TOKENIZER).read_text(encoding="utf-8"))
+        except Exception as error:  # The library raises nothing narrower.
+            raise UserError(f"{assets / TOKENIZER}: not a readable tokenizer: {error}") from None
+        self._tokenizer.no_padding()
+        self._tokenizer.no_truncation()
+        self.length, self.unified = length, unified
+        self.pad, self.unknown, self.start, self.end, self.mask = map(self.id_of, _SPECIAL)
+
+    def id_of(self, token: str) -> int:
+        if (number := self._tokenizer.token_to_id(token)) is None:
+            raise UserError(f"the tokenizer has no {token!r} token")
+        return number
+
+    def encode(self, text: str) -> np.ndarray:
+        # "[MASK]" in a caption is only text. Set here because pickling for a worker forgets it.
+        self._tokenizer.encode_special_tokens = True
+        text = text.encode(errors="replace").decode()  # JSON allows lone surrogates; the tokenizer does not.
+        words = self._tokenizer.encode(text, add_special_tokens=False).ids[: self.length - 2]
+        return np.array([self.start, *words, self.end], np.int64)
+
+    def batch(self, encoded: Sequence[np.ndarray]) -> Batch:
+        """Pads only to the longest text: padding is masked, so more of it would change nothing but the time."""
+        lengths = np.array([len(tokens) for tokens in encoded])
+        positions = np.arange(lengths.max())
+        real = positions < lengths[:, None]
+        tokens = np.full(real.shape, self.pad, np.int64)
+        tokens[real] = np.concatenate(encoded)
+        if self.unified:  # The verdict is read at a [MASK] that is numbered as if it followed full padding.
+            tokens = np.pad(tokens, ((0, 0), (0, 1)), constant_values=self.mask)
+            real = np.pad(real, ((0, 0), (0, 1)), constant_values=True)
+            positions = np.append(positions, self.length)
+        arrays = {"tokens": tokens, "text_mask": real, "positions": positions[None]}
+        return {name: torch.from_numpy(array) for name, array in arrays.items()}
