@@ -221,7 +221,8 @@ class Recipe(Section):
     def _check_lanes(self) -> Self:
         if self.train.global_batch % self.lanes:
             raise ValueError(
-                f"train.global_batch ({self.train.global_batch}) must be a multiple of data.lanes ({self.lanes})"
+                f"train.global_batch ({self.train.global_batch}) must be a multiple of "
+                f"data.lanes ({self.lanes})"
             )
         return self
 

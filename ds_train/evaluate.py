@@ -1,4 +1,4 @@
-"""Evaluation that counts each sample once, in fixed micro-batches with fixed seeds, on any number of ranks."""
+"""Evaluation that counts each sample once, in fixed micro-batches with fixed seeds."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace

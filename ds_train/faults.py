@@ -22,7 +22,7 @@ class Faults:
             self.record({key: sample[key] for key in ("shard", "key", "row", "error")})
             if len(known) > self.recipe.data.max_bad_samples:
                 raise UserError(
-                    f"{len(known)} samples could not be used, which is more than data.max_bad_samples allows. "
+                    f"{len(known)} samples could not be used, more than data.max_bad_samples allows. "
                     f"The last is {sample['key']} in {sample['shard']}: {sample['error']}"
                 )
 
@@ -38,7 +38,7 @@ class Faults:
     def stop_if_diverged(self) -> None:
         if self.state.nonfinite_in_a_row >= self.recipe.run.max_nonfinite_steps:
             raise UserError(
-                f"stopped at step {self.state.step}: {self.state.nonfinite_in_a_row} steps in a row had a non-finite "
-                "loss or gradient (run.max_nonfinite_steps). None of them reached the weights, and metrics.jsonl "
-                "lists their samples. Check those, or try a lower optim.lr or a wider precision."
+                f"stopped at step {self.state.step}: {self.state.nonfinite_in_a_row} steps in a row had a "
+                "non-finite loss or gradient (run.max_nonfinite_steps). None reached the weights. Check "
+                "their samples in metrics.jsonl, or try a lower optim.lr or a wider precision."
             )

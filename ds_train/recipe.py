@@ -57,7 +57,7 @@ def run_identity(recipe: Recipe) -> dict[str, Any]:
 
 
 def split_overrides(overrides: Sequence[str]) -> dict[str, str]:
-    pairs = {}
+    pairs: dict[str, str] = {}
     for override in overrides:
         key, equals, text = override.partition("=")
         if not equals or not key:

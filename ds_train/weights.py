@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -25,6 +26,7 @@ def starting_weights(engine: Engine[Any], shapes: Shapes) -> dict[str, StoredTen
     """The tensors that files supply for a new run. Nothing is read yet."""
     init = engine.recipe.init
     weights: dict[str, StoredTensor] = {}
+    offers: list[tuple[Path, dict[str, StoredTensor], tuple[str, ...]]]
     if init.weights:
         parent = SavedModel.find(init.weights)
         offers = [(parent.path, parent.weights(), ("",))]

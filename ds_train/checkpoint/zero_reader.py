@@ -30,7 +30,7 @@ class _Slice:
 
 
 class ZeroCheckpoint:
-    """`weights` holds fp32 masters, frozen and tied parameters, and buffers. `adam` holds trained ones' state."""
+    """`weights` has fp32 masters, frozen and tied parameters, and buffers. `adam` has the trained ones."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder

@@ -12,7 +12,7 @@ _MASK64 = (1 << 64) - 1
 
 
 class Permutation:
-    """A seeded shuffle of range(size) that stores nothing: a Feistel network, walked until it lands in range."""
+    """A seeded shuffle of range(size) that stores nothing: a Feistel network with cycle walking."""
 
     def __init__(self, size: int, seed: int) -> None:
         self.size = size

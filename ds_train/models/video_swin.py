@@ -152,7 +152,7 @@ class WindowAttention(nn.Module):
     def _attend(self, windows: Tensor, bias: Tensor) -> Tensor:
         batch, count, tokens, channels = windows.shape
         parts = self.qkv(windows).view(batch * count, tokens, 3, self.heads, -1).permute(2, 0, 3, 1, 4)
-        # Fused kernels take four axes. Windows with masks of their own join the heads, so no mask is repeated.
+        # Fused kernels take four axes. Windows with their own masks join the heads, so none is repeated.
         query, key, value = (part.reshape(-1, len(bias) * self.heads, *part.shape[2:]) for part in parts)
         attended = functional.scaled_dot_product_attention(query, key, value, bias.flatten(0, 1)[None])
         attended = attended.reshape(batch, count, self.heads, tokens, -1).transpose(2, 3)

@@ -35,9 +35,8 @@ _UNSUPPORTED = {
 def resolve_deepspeed(recipe: Recipe, world: int, total_steps: int) -> dict[str, Any]:
     path = PRESETS.get(recipe.deepspeed, Path(recipe.deepspeed).expanduser())
     if not path.is_file():
-        raise UserError(
-            f"deepspeed={recipe.deepspeed} is neither a file nor a preset; {suggest(recipe.deepspeed, PRESETS)}"
-        )
+        hint = suggest(recipe.deepspeed, PRESETS)
+        raise UserError(f"deepspeed={recipe.deepspeed} is neither a file nor a preset; {hint}")
     config = _Config(path, _without_auto(read_settings(path)))
     if "bfloat16" in config.tree:
         config.tree.setdefault("bf16", config.tree.pop("bfloat16"))

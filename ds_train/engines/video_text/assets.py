@@ -1,4 +1,4 @@
-"""What a video-text model needs besides its weights: BERT's sizes, the tokenizer, and a QA model's answers."""
+"""What the model needs besides its weights: BERT's sizes, the tokenizer, and a QA model's answers."""
 
 import json
 import shutil

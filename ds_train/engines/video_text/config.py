@@ -42,23 +42,24 @@ class Model(Section):
     text: TextModel = TextModel()
     variant: Literal["task-specific", "unified"] = "task-specific"
     weights: LocalPath | None = None
-    init_std: PositiveFloat = 0.02
+    # Of weight matrices. 0.02 suits wide layers; with null it follows each layer's width.
+    init_std: PositiveFloat | None = 0.02
 
 
 class Inputs(Section):
-    frames: int = Field(4, ge=1, le=MAX_FRAMES)
-    size: int = Field(224, ge=32, le=32 * math.isqrt(MAX_CELLS))
+    frames: int = Field(default=4, ge=1, le=MAX_FRAMES)
+    size: int = Field(default=224, ge=32, le=32 * math.isqrt(MAX_CELLS))
     crop: Literal["frame", "clip", "pad"] = "frame"
-    text_tokens: int = Field(32, ge=3)
+    text_tokens: int = Field(default=32, ge=3)
     multi_clip: bool = False
 
 
 class Objective(Section):
     kind: Literal["pretrain", "retrieval", "qa"] = "pretrain"
-    mask_probability: float = Field(0.15, ge=0, le=1)
+    mask_probability: float = Field(default=0.15, ge=0, le=1)
     mlm_weight: NonNegativeFloat = 1.0
     vtm_weight: NonNegativeFloat = 1.0
-    candidates: int = Field(4, ge=2)
+    candidates: int = Field(default=4, ge=2)
     temperature: PositiveFloat = 0.05
 
 

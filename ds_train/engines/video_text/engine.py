@@ -1,4 +1,4 @@
-"""The video-text engine: pretraining with MLM and VTM, and fine-tuning for retrieval or question answering."""
+"""The video-text engine: pretraining with MLM and VTM, and fine-tuning for retrieval or QA."""
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
@@ -51,7 +51,7 @@ class VideoTextEngine(Engine[VideoTextRecipe]):
 
     def initialize(self, name: str, tensor: Tensor, generator: torch.Generator) -> None:
         if name.endswith("weight") and tensor.ndim > 1:
-            tensor.normal_(0.0, self.recipe.model.init_std, generator=generator)
+            tensor.normal_(0.0, self.recipe.model.init_std or tensor[0].numel() ** -0.5, generator=generator)
         else:
             super().initialize(name, tensor, generator)
 

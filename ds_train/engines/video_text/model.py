@@ -42,7 +42,7 @@ class VideoEncoder(nn.Module):
 
 
 class ReadoutLayer(bert.BertLayer):
-    """BERT's last layer, computed only from position `start` on, because no head reads the video positions."""
+    """BERT's last layer, computed only from position `start` on: no head reads the video positions."""
 
     def forward(self, hidden: Tensor, mask: Tensor, start: int) -> Tensor:
         attention, kept = self.attention.self, hidden[:, start:]

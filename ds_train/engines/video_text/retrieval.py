@@ -1,4 +1,4 @@
-"""Score texts against every video of a dataset. Each video is encoded once, and its tokens stay on the device."""
+"""Score texts against every video of a dataset. A video is encoded once and stays on the device."""
 
 from collections.abc import Callable, Sequence
 

@@ -109,7 +109,7 @@ class Texts:
         return np.array([self.start, *words, self.end], np.int64)
 
     def batch(self, encoded: Sequence[np.ndarray]) -> Batch:
-        """Pads only to the longest text: padding is masked, so more of it would change nothing but the time."""
+        """Pads only to the longest text: padding is masked, so more of it would only cost time."""
         lengths = np.array([len(tokens) for tokens in encoded])
         positions = np.arange(lengths.max())
         real = positions < lengths[:, None]

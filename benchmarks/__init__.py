@@ -1,0 +1,1 @@
+"""Speed against fair baselines, measured side by side. Run `python -m benchmarks`."""

@@ -1,0 +1,64 @@
+"""The trainer's step against a bare DeepSpeed loop, with the same model and preloaded batches. One rank."""
+
+import sys
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+import deepspeed
+import torch
+
+from benchmarks.timing import Comparison, race
+from ds_train.data.loader import training_batches
+from ds_train.engines.video_text.engine import VideoTextEngine
+from ds_train.recipe import load_recipe
+from ds_train.runtime.ds_config import resolve_deepspeed
+from ds_train.runtime.ranks import Ranks
+from ds_train.trainer import Trainer
+from ds_train.weights import whole_model
+
+_ROUNDS = 100
+
+
+def _wait_for_all(ranks: Ranks) -> None:
+    ranks.sum(ranks.tensor(0)).item()
+
+
+def compare(folder: Path, ranks: Ranks) -> Comparison:
+    """Everything that a real step does is on: metrics.jsonl, TensorBoard and the progress display."""
+    settings = [f"data.train={folder / 'shards'}", f"run.dir={folder / 'run'}", "checkpoint.every=0"]
+    recipe = load_recipe("video-text/tiny", settings)
+    with closing(Trainer(recipe, VideoTextEngine, ranks)) as trainer:
+        engine, optim = trainer.engine, recipe.optim
+        steps = list(training_batches(engine, trainer.mixture, range(1, _ROUNDS + 2), ranks))
+
+        model = whole_model(engine, {})
+        config = {**resolve_deepspeed(recipe, ranks.world, _ROUNDS), "gradient_clipping": optim.clip}
+        adamw = torch.optim.AdamW(model.parameters(), optim.lr / 10, optim.betas, fused=True)
+        bare: Any = deepspeed.initialize(model=model, optimizer=adamw, config=config)[0]
+
+        for_ours, for_bare = iter(steps), iter(steps)
+
+        def our_step() -> None:
+            trainer.take_steps([next(for_ours)])
+            _wait_for_all(ranks)
+
+        def bare_step() -> None:
+            for part in next(for_bare):
+                sums = engine.losses(bare, part.on(ranks.device)).sums
+                bare.backward(sum(total / max(1, part.counts[term]) for term, total in sums.items()))
+                bare.step()
+            _wait_for_all(ranks)
+
+        times = race({"ours": our_step, "bare": bare_step}, _ROUNDS)
+    name, samples = f"Trainer step time, tiny model on {ranks.world} ranks", recipe.train.global_batch
+    return Comparison(
+        name, times["ours"], "bare DeepSpeed", times["bare"], samples, "at most 1.03×", is_cost=True
+    )
+
+
+if __name__ == "__main__":
+    with Ranks.join() as joined:
+        comparison = compare(Path(sys.argv[-1]), joined)
+        if joined.is_first:
+            (Path(sys.argv[-1]) / "overhead.txt").write_text(comparison.row())

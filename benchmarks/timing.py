@@ -1,0 +1,47 @@
+"""Time rivals in alternation, so that a noisy machine slows them alike."""
+
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+
+def race(
+    rivals: Mapping[str, Callable[[], object]], rounds: int, before: Callable[[], object] = lambda: None
+) -> dict[str, list[float]]:
+    """Seconds taken in each round, after one round to warm up. The order reverses from round to round."""
+    seconds: dict[str, list[float]] = {name: [] for name in rivals}
+    for turn in range(rounds + 1):
+        for name in reversed(list(rivals)) if turn % 2 else rivals:
+            before()
+            start = time.perf_counter()
+            rivals[name]()
+            seconds[name].append(time.perf_counter() - start)
+    return {name: times[1:] for name, times in seconds.items()}
+
+
+@dataclass
+class Comparison:
+    name: str
+    ours: list[float]
+    baseline_name: str
+    baseline: list[float]
+    samples: int
+    target: str = "reported"
+    # Whether the ratio is our time over the baseline's, rather than our speed over its speed.
+    is_cost: bool = False
+
+    def row(self) -> str:
+        pairs = zip(self.ours, self.baseline, strict=True)
+        ratios = [ours / theirs if self.is_cost else theirs / ours for ours, theirs in pairs]
+        low, middle, high = statistics.quantiles(ratios, n=4, method="inclusive")
+        ours, theirs = (self.samples / statistics.median(times) for times in (self.ours, self.baseline))
+        cells = [self.name, _rate(ours), f"{_rate(theirs)} ({self.baseline_name})"]
+        return "| " + " | ".join([*cells, f"{middle:.2f}× ({low:.2f}–{high:.2f})", self.target]) + " |"
+
+
+HEADER = "| | Ours, samples/s | Baseline, samples/s | Ratio (quartiles) | Target |\n|---|---|---|---|---|"
+
+
+def _rate(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"

@@ -1,0 +1,27 @@
+#!/usr/bin/env bash
+# Create .venv and install ds-train into it, unless that is already done. Arguments name extras, such as dev.
+set -euo pipefail
+cd "$(dirname "${BASH_SOURCE[0]}")/.."
+
+extras=$(IFS=,; echo "$*")
+stamp=".venv/installed-${extras:-base}"
+wanted="$PWD $(cat setup.py constraints.txt | cksum)"
+[[ -f $stamp && $(<"$stamp") == "$wanted" ]] && exit 0
+
+if [[ ! -x .venv/bin/pip ]]; then
+    python=${PYTHON:-python3}
+    if ! "$python" -c 'import sys; sys.exit(sys.version_info < (3, 11))'; then
+        echo "error: ds-train needs Python 3.11 or newer; name one with PYTHON=..." >&2
+        exit 1
+    fi
+    "$python" -m venv .venv
+fi
+
+echo "Installing into .venv (a few minutes; details in .venv/install.log)" >&2
+install() { .venv/bin/pip install --constraint constraints.txt "$@"; }
+# torch goes first, because DeepSpeed's build looks for it.
+if ! { install torch && install --editable ".${extras:+[$extras]}"; } >.venv/install.log 2>&1; then
+    tail -n 30 .venv/install.log >&2
+    exit 1
+fi
+echo "$wanted" >"$stamp"

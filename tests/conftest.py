@@ -1,0 +1,41 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+from data_tools.generators import moving_shapes
+from data_tools.writer import PackOptions, write_dataset
+from tests.support import SHARED
+
+# Tests reach no tracking service and no cloud metadata server.
+os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", AWS_EC2_METADATA_DISABLED="true")
+
+settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--full", action="store_true", help="also run long matrices and learning runs")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--full"):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("full")])
+        items[:] = [item for item in items if not item.get_closest_marker("full")]
+
+
+@pytest.fixture(scope="session")
+def shared():
+    if not SHARED.is_dir():
+        pytest.skip(f"real data and reference outputs are not at {SHARED}")
+    return SHARED
+
+
+@pytest.fixture(scope="session")
+def clips(tmp_path_factory):
+    """A folder with small generated `train` and `val` datasets."""
+    folder = tmp_path_factory.mktemp("clips")
+    for split, count in (("train", 200), ("val", 22)):
+        (folder / split).mkdir()
+        write_dataset(moving_shapes.source(split, count, 0), folder / split, PackOptions(shard_records=64))
+    return folder

@@ -1,0 +1,72 @@
+import numpy as np
+from hypothesis import given
+from hypothesis import strategies as st
+
+from ds_train.data.order import WINDOW_BLOCKS, Permutation, StreamOrder
+
+
+def epoch_rows(order, epoch, slots=None):
+    steps = range(epoch * order.steps_per_epoch, (epoch + 1) * order.steps_per_epoch)
+    return [row for step in steps for row in order.rows(step, slots or range(order.batch))]
+
+
+@st.composite
+def orders(draw):
+    lanes, width = draw(st.integers(1, 4)), draw(st.integers(1, 9))
+    size = draw(st.integers(lanes * width, 100) | st.integers(1000, 2500))
+    return StreamOrder(size, lanes * width, lanes, draw(st.integers(0, 2**62)))
+
+
+@given(st.integers(1, 600), st.integers(0, 2**63))
+def test_a_permutation_is_one(size, seed):
+    assert sorted(Permutation(size, seed)) == list(range(size))
+
+
+def test_small_permutations_are_even():
+    counts = np.zeros((5, 5))
+    for seed in range(4000):
+        counts[range(5), list(Permutation(5, seed))] += 1
+    assert np.abs(counts / 4000 - 0.2).max() < 0.025
+
+
+@given(orders(), st.integers(0, 10**6))
+def test_an_epoch_repeats_nothing_and_drops_other_rows_than_the_next(order, epoch):
+    dropped = []
+    for rows in (epoch_rows(order, epoch), epoch_rows(order, epoch + 1)):
+        assert len(set(rows)) == len(rows)
+        dropped.append(set(range(order.size)) - set(rows))
+        assert len(dropped[-1]) == order.size - len(rows) < order.batch
+    assert not dropped[0] & dropped[1]
+
+
+@given(orders(), st.integers(0, 10**7))
+def test_a_slot_has_its_row_whoever_asks(order, step):
+    alone = [row for slot in range(order.batch) for row in order.rows(step, range(slot, slot + 1))]
+    assert alone == order.rows(step, range(order.batch))
+
+
+def test_epochs_and_seeds_differ():
+    first, second = StreamOrder(64, 8, 2, 0), StreamOrder(64, 8, 2, 1)
+    assert len({tuple(epoch_rows(order, epoch)) for order in (first, second) for epoch in (0, 1)}) == 4
+
+
+def test_a_lane_reads_whole_blocks_a_window_at_a_time():
+    order = StreamOrder(10**9, 8192, 1024, 0)
+    steps = order.block_rows * WINDOW_BLOCKS // 8
+    rows = np.array([order.rows(step, range(8)) for step in range(steps)])
+    assert (np.diff(np.sort(rows.ravel())) > 1).sum() + 1 <= WINDOW_BLOCKS
+    assert np.median(np.ptp(rows, axis=1)) > 10**8  # Yet each micro-batch spans the dataset.
+
+
+def test_the_order_never_changes():
+    # Saved runs resume from a step number alone, so another order would repeat and skip their data.
+    assert StreamOrder(100_000, 8, 2, 7).rows(12_345_678, range(8)) == [
+        1239,
+        65773,
+        71836,
+        8516,
+        5508,
+        80938,
+        25469,
+        93209,
+    ]

@@ -1,0 +1,201 @@
+"""The video-text task under the real launcher, with dropout and augmentation on."""
+
+import json
+import os
+import signal
+import subprocess
+import time
+
+import numpy as np
+import psutil
+import pytest
+import torch
+from torch.nn import functional
+
+from ds_train.checkpoint.folder import SavedModel
+from ds_train.data.loader import training_batches
+from ds_train.data.mixture import Mixture
+from ds_train.engines.video_text.engine import VideoTextEngine
+from ds_train.recipe import load_recipe
+from ds_train.run import Run
+from ds_train.runtime.ranks import Ranks
+from ds_train.weights import whole_model
+from tests.distributed.many_runs import train_all
+from tests.support import BIN, SMALL, command, curve, launch, rows_of
+
+TWENTY_STEPS = ["train.steps=20", "train.global_batch=16", "train.micro_batch=4", "inputs.crop=frame"]
+DROPOUT = ["model.text.dropout=0.1", "model.video.drop_path=0.2", "optim.warmup=2"]
+
+
+@pytest.fixture(scope="module")
+def settings(clips):
+    return [*SMALL, *TWENTY_STEPS, *DROPOUT, f"data.train={clips / 'train'}", f"data.val={clips / 'val'}"]
+
+
+@pytest.fixture(scope="module")
+def reference(settings, tmp_path_factory):
+    """One rank at ZeRO-0, started by ds-train itself."""
+    run = tmp_path_factory.mktemp("reference")
+    command("ds-train", "train", "video-text/tiny", *settings, "deepspeed=zero0", f"run.dir={run}")
+    return run
+
+
+def test_one_rank_matches_a_plain_pytorch_loop(reference):
+    recipe = load_recipe(reference / "recipe.yaml")
+    engine, optim = VideoTextEngine(recipe, reference / "assets"), recipe.optim
+    model = whole_model(engine, {})
+    exempt = {name: "bias" in name or "LayerNorm" in name for name, _ in model.named_parameters()}
+    groups = [
+        {
+            "params": [weight for name, weight in model.named_parameters() if exempt[name] == flag],
+            "weight_decay": decay,
+        }
+        for flag, decay in ((True, 0.0), (False, optim.weight_decay))
+    ]
+    adamw = torch.optim.AdamW(groups, optim.lr, optim.betas)
+    warmup = optim.warmup
+    schedule = torch.optim.lr_scheduler.LambdaLR(
+        adamw, lambda at: min(at / warmup, (20 - at) / (20 - warmup))
+    )
+
+    losses = []
+    for parts in training_batches(engine, Mixture(recipe, Run(recipe).train), range(1, 21), Ranks()):
+        outputs = []
+        for part in parts:
+            torch.manual_seed(part.job.seed)
+            outputs.append(model(part.batch))
+        words = torch.cat([output["mlm"] for output in outputs])
+        scores = torch.cat([output["match"][..., 0] for output in outputs]) / recipe.objective.temperature
+        loss = functional.cross_entropy(words, torch.cat([part.batch["mlm_labels"] for part in parts]))
+        loss = loss + functional.cross_entropy(scores, torch.zeros(16, dtype=torch.long))
+        adamw.zero_grad()
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), optim.clip)
+        adamw.step()
+        schedule.step()
+        losses.append(loss.item())
+    assert curve(reference) == pytest.approx(losses, rel=1e-4)
+
+
+def assert_same_run(run, reference):
+    assert [row["step"] for row in rows_of(run)] == list(range(1, 21))
+    for key in ("loss", "loss/mlm", "loss/vtm", "eval/val/loss"):
+        assert curve(run, key) == pytest.approx(curve(reference, key), rel=1e-4), key
+
+
+@pytest.mark.parametrize(
+    ("ranks", "layouts"),
+    [
+        (2, ["zero1 2 false", "zero2 0 true", "zero3 2 true"]),
+        pytest.param(
+            2, ["zero0 2 false", "zero1 0 false", "zero2 2 false", "zero3 0 false"], marks=pytest.mark.full
+        ),
+        pytest.param(2, ["zero2-offload 0 false", "zero3-offload 2 false"], marks=pytest.mark.full),
+        pytest.param(1, ["zero0 2 true", "zero3 0 false"], marks=pytest.mark.full),
+        pytest.param(3, ["zero2 0 false", "zero3 0 false"], marks=pytest.mark.full),
+    ],
+)
+def test_every_layout_gives_the_same_curve(settings, reference, tmp_path, ranks, layouts):
+    keys = ("deepspeed", "data.workers", "train.checkpoint_activations")
+    recipes = [
+        load_recipe(
+            "video-text/tiny",
+            [
+                *settings,
+                f"run.dir={tmp_path / layout}",
+                *map("=".join, zip(keys, layout.split(), strict=True)),
+            ],
+        )
+        for layout in layouts
+    ]
+    assert [report["error"] for report in train_all(ranks, recipes)] == [None] * len(layouts)
+    for recipe in recipes:
+        assert_same_run(recipe.run.dir, reference)
+
+
+def test_a_killed_run_resumes_bit_for_bit(settings, reference, tmp_path):
+    arguments = [
+        "train",
+        "video-text/tiny",
+        *settings,
+        "deepspeed=zero0",
+        "checkpoint.every=4",
+        f"run.dir={tmp_path}",
+    ]
+    with subprocess.Popen([BIN / "ds-train", *arguments], stderr=subprocess.DEVNULL) as job:
+        metrics = tmp_path / "metrics.jsonl"
+        while job.poll() is None and not (metrics.exists() and metrics.read_text().count("\n") >= 6):
+            time.sleep(0.05)
+        started = psutil.Process(job.pid).children(recursive=True)
+        os.kill(job.pid, signal.SIGKILL)
+    deadline = time.monotonic() + 30
+    while (alive := [rank for rank in started if is_alive(rank)]) and time.monotonic() < deadline:
+        time.sleep(0.1)
+    assert started and not alive
+    assert 4 <= SavedModel.find(tmp_path).header["step"] < 20
+
+    assert "resuming from" in command("ds-train", *arguments).stderr
+    for key in ("step", "loss", "epoch_mean/loss", "eval/val/loss"):
+        assert curve(tmp_path, key) == curve(reference, key)
+
+
+def is_alive(process):
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def test_an_export_evaluates_and_predicts_like_its_run(reference, clips, tmp_path):
+    command("ds-ckpt", "export", reference, tmp_path / "export")
+    launch(2, "ds_train", "eval", tmp_path / "export", "--out", tmp_path / "metrics.json")
+    logged = {
+        key.removeprefix("eval/val/"): value for key, value in rows_of(reference, "eval/val/loss")[-1].items()
+    }
+    assert {"step": 20, **json.loads((tmp_path / "metrics.json").read_text())["val"]} == pytest.approx(
+        logged, rel=1e-5
+    )
+
+    printed = command(
+        "ds-train", "predict", tmp_path / "export", "text=[a] red star", f"data={clips / 'val'}", "top=5"
+    )
+    ranking = [json.loads(line) for line in printed.stdout.splitlines()]
+    assert [entry["rank"] for entry in ranking] == [1, 2, 3, 4, 5]
+    assert [entry["score"] for entry in ranking] == sorted(
+        (entry["score"] for entry in ranking), reverse=True
+    )
+    assert len({entry["id"] for entry in ranking}) == 5
+
+
+def test_16_bit_offload_and_fine_tuning_runs_learn(settings, reference, tmp_path):
+    short = ["train.global_batch=8", "train.steps=12", "eval.every=0"]
+    parent = f"init.weights={reference}"
+    plans = {
+        "bf16": ("tiny", "precision=bf16", "deepspeed=zero3-offload", "data.val=null"),
+        "fp16": ("tiny", "precision=fp16", "deepspeed=zero2-offload", "data.val=null", "train.steps=20"),
+        "unified": ("tiny", "model.variant=unified", "deepspeed=zero3"),
+        "qa": ("tiny-qa", parent, "deepspeed=zero3", "optim.lr=1e-3"),
+        "retrieval": ("tiny-retrieval", parent, "deepspeed=zero3", "train.steps=2"),
+        "old-head": ("tiny-qa", parent, "init.replace=[]"),
+    }
+    recipes = [
+        load_recipe(f"video-text/{name}", [*settings, *short, *changes, f"run.dir={tmp_path / run}"])
+        for run, (name, *changes) in plans.items()
+    ]
+    errors = [report["error"] for report in train_all(2, recipes)]
+    assert errors[:-1] == [None] * 5
+    assert "match_head.output.weight: [1, 64] in the file, [16, 64] in the model" in errors[-1]
+    for run, term in (("bf16", "mlm"), ("fp16", "mlm"), ("unified", "vtm")):
+        losses = curve(tmp_path / run, f"loss/{term}")
+        assert np.mean(losses[-3:]) < 0.85 * np.mean(losses[:3]), run
+    assert 0 <= curve(tmp_path / "qa", "eval/val/accuracy")[0] <= 1
+    recalls = [curve(tmp_path / "retrieval", f"eval/val/r@{k}")[0] for k in (1, 5, 10)]
+    assert recalls == sorted(recalls) and recalls[-1] > 0
+
+
+def test_a_mistake_on_every_rank_prints_one_message(settings, tmp_path):
+    result = launch(2, "ds_train", "train", "video-text/tiny", *settings, "optim.lrr=1", check=False)
+    output = result.stdout + result.stderr
+    assert result.returncode != 0
+    assert output.count("did you mean 'optim.lr'?") == 1
+    assert "Traceback" not in output

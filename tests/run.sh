@@ -1,0 +1,12 @@
+#!/usr/bin/env bash
+# Set up .venv, then lint, type-check and test. Options go to pytest; --full adds long matrices and learning runs.
+set -euo pipefail
+cd "$(dirname "${BASH_SOURCE[0]}")/.."
+launch/setup.sh dev
+export PATH="$PWD/.venv/bin:$PATH"
+
+ruff check .
+ruff format --check .
+mypy
+lint-imports
+pytest "$@"
