@@ -45,7 +45,7 @@ def command(name, *arguments, check=True, timeout=900, **options):
         except BaseException:
             os.killpg(process.pid, signal.SIGKILL)
             raise
-    assert not check or process.returncode == 0, stdout + stderr
+    assert not check or process.returncode == 0, stdout[-1000:] + stderr[-6000:]
     return subprocess.CompletedProcess(process.args, process.returncode, stdout, stderr)
 
 

@@ -1,10 +1,11 @@
 """A task's model under DeepSpeed, behaving alike at every ZeRO stage."""
 
+import io
 import logging
 import math
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, redirect_stdout
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -56,7 +57,10 @@ class ZeroEngine:
             for name, value in self.module.state_dict(keep_vars=True).items()
         }
         self.optimizer = Optimizer(self.module, engine.parameter_group, self._recipe.optim, total_steps)
-        self.model = deepspeed.initialize(model=self.module, optimizer=self.optimizer.adamw, config=config)[0]
+        with redirect_stdout(io.StringIO()):  # Some set-ups print a page of memory figures.
+            self.model = deepspeed.initialize(
+                model=self.module, optimizer=self.optimizer.adamw, config=config
+            )[0]
         if self._is_fp16:
             internals.keep_running_at_minimum_scale(self.model)
         # Created now and not at the first step, so that every checkpoint has them and resuming can fill them.
@@ -85,10 +89,7 @@ class ZeroEngine:
             raise UserError(f"{self._recipe.deepspeed}: DeepSpeed refuses it: {error}") from None
 
     def _build(self, config: dict[str, Any]) -> nn.Module:
-        dtype = DTYPES[self._recipe.precision]
-        with (
-            deepspeed.zero.Init(config_dict_or_path=config, dtype=dtype) if self.stage == 3 else nullcontext()
-        ):
+        with _partitioning(config, DTYPES[self._recipe.precision]) if self.stage == 3 else nullcontext():
             module = self._engine.build_model()
         if self._recipe.train.checkpoint_activations:
             for block in self._engine.blocks(module):
@@ -190,3 +191,18 @@ class ZeroEngine:
 
     def close(self) -> None:
         self.model.destroy()
+
+
+@contextmanager
+def _partitioning(config: dict[str, Any], dtype: torch.dtype) -> Iterator[None]:
+    """Partition parameters as they are made. Left to set dtypes, zero.Init would round buffers too."""
+
+    def cast(module: nn.Module, name: str, parameter: nn.Parameter) -> None:
+        parameter.data = parameter.data.to(dtype)
+
+    only_devices = [deepspeed.zero.DeepSpeedTensorOverride.device]
+    with (
+        nn.modules.module.register_module_parameter_registration_hook(cast),
+        deepspeed.zero.Init(config_dict_or_path=config, dtype=dtype, tensor_overrides=only_devices),
+    ):
+        yield

@@ -1,5 +1,6 @@
 """Train several recipes in one start of the real launcher, which takes longer than the runs themselves."""
 
+import gc
 import json
 import sys
 import tempfile
@@ -26,6 +27,7 @@ def train_all(ranks, recipes):
 def _train(values, ranks):
     from ds_train.trainer import Trainer
 
+    gc.freeze()  # DeepSpeed collects garbage many times per start, which is slow with torch loaded.
     task = values["task"]
     types = (
         (ToyRecipe, ToyEngine) if task == "toy" else (registry.recipe_type(task), registry.engine_type(task))

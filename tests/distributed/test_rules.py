@@ -86,6 +86,7 @@ def runs(clips, tmp_path_factory):
     add(
         "floor", deepspeed=at_floor, precision="fp16", nan_gradient=everything, run={"max_nonfinite_steps": 3}
     )
+    add("no-overflow", deepspeed=with_fp16("zero2", initial_scale_power=8), precision="fp16")
     too_high = with_fp16("zero2", initial_scale_power=20, hysteresis=1)
     add("overflow", deepspeed=too_high, precision="fp16", run={"max_nonfinite_steps": 1})
     bad = [*rows[2][1], rows[4][0][0]]
@@ -190,10 +191,15 @@ def test_resuming_on_the_same_layout_is_bit_identical(runs, layout):
 
 
 @pytest.mark.parametrize("layout", HALF_LAYOUTS, ids="-".join)
-def test_16_bit_runs_follow_fp32(runs, layout):
-    exact, rounded = (curve(folder(runs, "whole", layout[0], precision)) for precision in ("fp32", layout[1]))
-    assert rounded[0] == pytest.approx(exact[0], rel=0.02)
-    assert np.mean(rounded[-5:]) < 0.5 * np.mean(rounded[:5])
+def test_16_bit_runs_agree_between_stages(runs, layout):
+    reference = curve(folder(runs, "whole", "zero2", layout[1]))
+    assert curve(folder(runs, "whole", *layout)) == pytest.approx(reference, rel=1e-3)
+
+
+@pytest.mark.parametrize(("name", "gap"), [(("whole", "zero2", "bf16"), 0.05), (("no-overflow",), 0.01)])
+def test_16_bit_runs_follow_fp32(runs, name, gap):
+    exact = curve(folder(runs, "whole", "zero0", "fp32"))
+    assert curve(folder(runs, *name)) == pytest.approx(exact, rel=gap)
 
 
 @pytest.mark.parametrize("layout", HALF_LAYOUTS, ids="-".join)
