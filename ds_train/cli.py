@@ -38,6 +38,7 @@ def train(
     loaded = load_recipe(recipe, overrides or [])
     if not launch.is_rank():
         devices = launch.choose_devices(ranks)
+        logging.disable(logging.WARNING)  # Rank 0 will give the same warnings.
         Run(loaded).check(len(devices))
         launch.become_launcher(devices, ["train", recipe, *(overrides or [])])
 

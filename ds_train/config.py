@@ -196,7 +196,6 @@ class Recipe(Section):
         "data.workers",
         "deepspeed",
         "eval",
-        "init",
         "log",
         "run.deterministic",
         "run.dir",

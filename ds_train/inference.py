@@ -19,7 +19,7 @@ from ds_train.run import open_datasets
 from ds_train.runtime.ranks import DTYPES, Ranks
 from ds_train.state import RunState
 from ds_train.task import Engine
-from ds_train.weights import check_fit, shapes_of, whole_model
+from ds_train.weights import check_fit, model_shapes, whole_model
 
 log = logging.getLogger(__name__)
 
@@ -56,8 +56,7 @@ def _engine(saved: SavedModel, overrides: Sequence[str]) -> Engine[Any]:
 
 def _model(engine: Engine[Any], saved: SavedModel, ranks: Ranks) -> nn.Module:
     weights = saved.weights()
-    with torch.device("meta"):
-        check_fit(saved.path, weights, shapes_of(engine.build_model()))
+    check_fit(saved.path, weights, model_shapes(engine))
     model = whole_model(engine, weights).to(ranks.device)
     for parameter in model.parameters():  # Buffers stay fp32, as they do under DeepSpeed.
         parameter.data = parameter.data.to(DTYPES[engine.recipe.precision])

@@ -39,12 +39,14 @@ class Trainer:
         for dataset in [*self.run.train.values(), *self.run.val.values()]:
             self.engine.check_dataset(dataset)
         self.mixture = Mixture(recipe, self.run.train, self.engine.micro_batch)
+        # Files that do not fit are refused before the model is built.
+        first_weights = {} if checkpoint else starting_weights(self.engine)
         self.zero = ZeroEngine(self.engine, ranks, self.mixture.total_steps)
         if checkpoint:
             self.state = restore(self.zero, checkpoint)
         else:
             self.state = RunState()
-            self.zero.load_weights(starting_weights(self.engine, self.zero.shapes))
+            self.zero.load_weights(first_weights)
         self.journal = Journal(self.run, self.mixture, self.state, ranks)
         self.faults = Faults(recipe, self.state, self.journal.bad_sample)
 

@@ -22,9 +22,9 @@ Shapes = Mapping[str, tuple[int, ...]]
 _LISTED_KEYS = 20
 
 
-def starting_weights(engine: Engine[Any], shapes: Shapes) -> dict[str, StoredTensor]:
+def starting_weights(engine: Engine[Any]) -> dict[str, StoredTensor]:
     """The tensors that files supply for a new run. Nothing is read yet."""
-    init = engine.recipe.init
+    init, shapes = engine.recipe.init, model_shapes(engine)
     weights: dict[str, StoredTensor] = {}
     offers: list[tuple[Path, dict[str, StoredTensor], tuple[str, ...]]]
     if init.weights:
@@ -95,8 +95,9 @@ def initial_value(
     return tensor
 
 
-def shapes_of(model: nn.Module) -> dict[str, tuple[int, ...]]:
-    return {name: tuple(tensor.shape) for name, tensor in model.state_dict().items()}
+def model_shapes(engine: Engine[Any]) -> Shapes:
+    with torch.device("meta"):
+        return {name: tuple(tensor.shape) for name, tensor in engine.build_model().state_dict().items()}
 
 
 def whole_model(engine: Engine[Any], stored: Mapping[str, StoredTensor]) -> nn.Module:

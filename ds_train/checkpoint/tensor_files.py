@@ -30,12 +30,6 @@ _WRAPPERS = ("state_dict", "model", "module")
 def open_tensors(path: Path) -> dict[str, StoredTensor]:
     if path.suffix.lower() == ".safetensors":
         return _open_safetensors(path)
-    with path.open("rb") as file:
-        if file.read(1) == b"\x80":
-            raise UserError(
-                f"{path}: is in the format of PyTorch 1.5 and earlier. Save it again with\n"
-                "  torch.save(torch.load(OLD, map_location='cpu', weights_only=True), NEW)"
-            )
     content = load_torch_file(path)
     for wrapper in _WRAPPERS:
         if isinstance(content, dict) and isinstance(content.get(wrapper), dict):

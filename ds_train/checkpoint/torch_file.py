@@ -1,10 +1,12 @@
 """Open a file written by `torch.save`, memory-mapped, without torch and without running its pickle."""
 
 import io
+import pickle
 import struct
 import zipfile
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
@@ -24,6 +26,7 @@ _STORAGES = {
     "Byte": "u1",
     "Bool": "?",
 }
+_OLD_FORMAT_MAGIC = 0x1950A86A20F9469CFC6C
 
 
 def widen(values: np.ndarray) -> np.ndarray:
@@ -35,41 +38,78 @@ def widen(values: np.ndarray) -> np.ndarray:
 
 def load_torch_file(path: Path) -> Any:
     """The saved object, with each tensor as a StoredTensor and each unknown class as `pickles.Inert`."""
-    try:
-        with zipfile.ZipFile(path) as archive:
-            name = next((name for name in archive.namelist() if name.endswith("/data.pkl")), "data.pkl")
-            pickled = archive.read(name)
-            entries = {entry.filename: entry for entry in archive.infolist()}
-    except (zipfile.BadZipFile, KeyError) as error:
-        raise UserError(f"{path}: damaged, or not a PyTorch file ({error})") from None
-    mapped = np.memmap(path, mode="r")
+    with path.open("rb") as file:
+        try:
+            reader = _Reader(path)
+            return reader.read_zip(file) if file.peek(2)[:2] == b"PK" else reader.read_old_format(file)
+        except (zipfile.BadZipFile, LookupError, ValueError, TypeError, struct.error) as error:
+            raise UserError(f"{path}: damaged, or not a PyTorch file ({error})") from None
 
-    def storage(reference: tuple[Any, ...]) -> tuple[np.dtype, memoryview]:
+
+class _Reader:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._mapped = np.memmap(path, mode="r").data
+        self._dtypes: dict[str, np.dtype] = {}
+        self._storages: dict[str, memoryview] = {}
+
+    def read_zip(self, file: IO[bytes]) -> Any:
+        with zipfile.ZipFile(file) as archive:
+            folder = archive.namelist()[0].partition("/")[0]
+            content = self._unpickle(io.BytesIO(archive.read(f"{folder}/data.pkl")))
+            for key in self._dtypes:
+                entry = archive.getinfo(f"{folder}/data/{key}")
+                if entry.compress_type != zipfile.ZIP_STORED:
+                    raise ValueError("its tensors are compressed")
+                # The local header's variable fields need not match the directory's.
+                extra = sum(struct.unpack_from("<HH", self._mapped, entry.header_offset + 26))
+                self._map(key, entry.header_offset + 30 + extra, entry.file_size)
+        return content
+
+    def read_old_format(self, file: IO[bytes]) -> Any:
+        """PyTorch's format until 1.6, which many published weights use: five pickles, then the storages."""
+        if self._mapped[:1] != pickle.PROTO or self._unpickle(file) != _OLD_FORMAT_MAGIC:
+            raise ValueError("it does not start like one")
+        _protocol, _system, content, keys = (self._unpickle(file) for _ in range(4))
+        start = file.tell()
+        for key in keys:
+            size = struct.unpack_from("<Q", self._mapped, start)[0] * self._dtypes[key].itemsize
+            self._map(key, start + 8, size)
+            start += 8 + size
+        return content
+
+    def _map(self, key: str, start: int, size: int) -> None:
+        if start + size > len(self._mapped):
+            raise ValueError("it is cut short")
+        self._storages[key] = self._mapped[start : start + size]
+
+    def _unpickle(self, file: IO[bytes]) -> Any:
+        known: dict[str, Callable[..., Any] | str] = {
+            "torch._utils._rebuild_tensor_v2": self._tensor,
+            "torch._utils._rebuild_parameter": lambda data, *_: data,
+            "torch._utils._rebuild_parameter_with_state": lambda data, *_: data,
+            "torch._tensor._rebuild_from_type_v2": lambda rebuild, _, arguments, __: rebuild(*arguments),
+            "torch.Size": tuple,
+            **{f"torch.{kind}Storage": dtype for kind, dtype in _STORAGES.items()},
+        }
+        return pickles.load(file, self.path, known, self._storage)
+
+    def _storage(self, reference: tuple[Any, ...]) -> str:
         _, dtype, key, *_ = reference
-        entry = entries[f"{name.removesuffix('data.pkl')}data/{key}"]
-        if entry.compress_type != zipfile.ZIP_STORED or dtype not in _STORAGES.values():
-            raise UserError(f"{path}: tensor data {key} is compressed, or of an unknown type")
-        # The local header's variable fields need not match the directory's.
-        start = (
-            entry.header_offset + 30 + sum(struct.unpack_from("<HH", mapped.data, entry.header_offset + 26))
-        )
-        return np.dtype(dtype), mapped.data[start : start + entry.file_size]
+        if dtype not in _STORAGES.values():
+            raise UserError(f"{self.path}: holds a tensor of an unsupported type")
+        self._dtypes[key] = np.dtype(dtype)
+        return key
 
-    def tensor(
-        data: tuple[np.dtype, memoryview], offset: int, shape: Any, strides: Any, *_: Any
-    ) -> StoredTensor:
-        dtype, buffer = data
-        array = np.ndarray(
-            shape, dtype, buffer, offset * dtype.itemsize, [step * dtype.itemsize for step in strides]
-        )
-        return StoredTensor(tuple(shape), lambda start, stop: widen(array.reshape(-1)[start:stop]))
+    def _tensor(self, key: str, offset: int, shape: Any, strides: Any, *_: Any) -> StoredTensor:
+        dtype = self._dtypes[key]
 
-    known = {
-        "torch._utils._rebuild_tensor_v2": tensor,
-        "torch._utils._rebuild_parameter": lambda data, *_: data,
-        "torch._utils._rebuild_parameter_with_state": lambda data, *_: data,
-        "torch._tensor._rebuild_from_type_v2": lambda rebuild, _, arguments, __: rebuild(*arguments),
-        "torch.Size": tuple,
-        **{f"torch.{kind}Storage": dtype for kind, dtype in _STORAGES.items()},
-    }
-    return pickles.load(io.BytesIO(pickled), path, known, storage)
+        def read(start: int, stop: int) -> np.ndarray:
+            steps = [stride * dtype.itemsize for stride in strides]
+            try:
+                array = np.ndarray(shape, dtype, self._storages[key], offset * dtype.itemsize, steps)
+            except (KeyError, TypeError, ValueError):
+                raise UserError(f"{self.path}: damaged: a tensor lies outside its storage") from None
+            return widen(array.reshape(-1)[start:stop])
+
+        return StoredTensor(tuple(shape), read)

@@ -10,6 +10,8 @@ import time
 from collections.abc import Callable, Sequence
 from typing import NoReturn
 
+import psutil
+
 from data_tools.errors import UserError, run_command
 
 _FIRST_RANK_HEAD_START = 15.0
@@ -32,9 +34,7 @@ def check_world(asked: int | None) -> None:
 
 def choose_devices(ranks: int | None) -> list[str]:
     """One entry per rank: the GPUs that this job may use, or CPU ranks where there are none."""
-    import torch
-
-    gpus = torch.cuda.device_count()
+    gpus = _visible_gpus()
     if not gpus:
         return [str(number) for number in range(ranks or 1)]
     if ranks and ranks > gpus:
@@ -56,27 +56,25 @@ def become_launcher(devices: Sequence[str], arguments: Sequence[str]) -> NoRetur
     """
     world = base64.urlsafe_b64encode(json.dumps({"localhost": devices}).encode()).decode()
     options = [f"--world_info={world}", "--master_addr=127.0.0.1", f"--master_port={free_port()}"]
-    command = [sys.executable, "-u", "-m", "deepspeed.launcher.launch", *options, "--log_level=critical"]
-    if not _has_gpus():
+    command = [sys.executable, "-u", "-m", "deepspeed.launcher.launch", *options, "--log_level=error"]
+    if not _visible_gpus():
         os.environ.setdefault("DS_ACCELERATOR", "cpu")
     os.execv(sys.executable, [*command, "--module", "ds_train", *arguments])
 
 
-def _has_gpus() -> bool:
+def _visible_gpus() -> int:
     import torch
 
-    return torch.cuda.device_count() > 0
+    return torch.cuda.device_count()
 
 
 def exit_with_launcher() -> None:
     """A killed launcher leaves its ranks running, and they would fight a restart over the run folder."""
-    import psutil
-
     parent = psutil.Process().parent()
-    watched = [parent] if parent else []
+    if not parent or "deepspeed.launcher.launch" not in _command_of(parent):
+        return
     # `deepspeed` does not pass signals on to the per-node launcher that it starts.
-    if parent and "deepspeed.launcher.launch" in parent.cmdline():
-        watched += [above for above in parent.parents()[:1] if _is_deepspeed_command(above.cmdline())]
+    watched = [parent, *filter(_is_deepspeed_command, parent.parents()[:1])]
 
     def watch() -> None:
         try:
@@ -90,10 +88,16 @@ def exit_with_launcher() -> None:
     threading.Thread(target=watch, name="launcher-watch", daemon=True).start()
 
 
-def _is_deepspeed_command(command: list[str]) -> bool:
-    return any(
-        word.rpartition("/")[2] in ("deepspeed", "ds", "deepspeed.launcher.runner") for word in command[:3]
-    )
+def _command_of(process: psutil.Process) -> list[str]:
+    try:
+        return process.cmdline()
+    except psutil.Error:
+        return []
+
+
+def _is_deepspeed_command(process: psutil.Process) -> bool:
+    names = {word.rpartition("/")[2] for word in _command_of(process)[:3]}
+    return bool(names & {"deepspeed", "ds", "deepspeed.launcher.runner"})
 
 
 def run_reporting_once(command: Callable[[], object]) -> None:

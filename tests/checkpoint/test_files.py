@@ -1,5 +1,6 @@
 import json
 import os
+from functools import partial
 
 import numpy as np
 import pytest
@@ -11,8 +12,14 @@ from ds_train.checkpoint.export import export
 from ds_train.checkpoint.folder import SavedModel
 from ds_train.checkpoint.tensor_files import open_tensors
 
+SAVERS = {
+    "weights.pt": torch.save,
+    "old-format.pt": partial(torch.save, _use_new_zipfile_serialization=False),
+    "weights.safetensors": save_file,
+}
 
-@pytest.mark.parametrize("name", ["weights.pt", "weights.safetensors"])
+
+@pytest.mark.parametrize("name", SAVERS)
 def test_tensors_read_as_torch_wrote_them(tmp_path, name):
     base = torch.randn(6, 4)
     tensors = {
@@ -22,7 +29,7 @@ def test_tensors_read_as_torch_wrote_them(tmp_path, name):
     tensors |= {"scalar": torch.tensor(2.5), "empty": torch.zeros(0, 3)}
     if name.endswith(".pt"):
         tensors |= {"view": base.T[1:, ::2], "parameter": torch.nn.Parameter(base)}
-    (torch.save if name.endswith(".pt") else save_file)(tensors, tmp_path / name)
+    SAVERS[name](tensors, tmp_path / name)
     stored = open_tensors(tmp_path / name)
     assert stored.keys() == tensors.keys()
     for key, tensor in tensors.items():
@@ -41,10 +48,11 @@ def test_a_weights_file_cannot_run_code(tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
-@pytest.mark.parametrize(("name", "save"), [("cut.pt", torch.save), ("cut.safetensors", save_file)])
-def test_a_cut_file_is_named(tmp_path, name, save):
-    save({"weight": torch.ones(999)}, tmp_path / name)
-    os.truncate(tmp_path / name, 2000)
+@pytest.mark.parametrize("name", SAVERS)
+@pytest.mark.parametrize("size", [0, 2000])
+def test_a_cut_file_is_named(tmp_path, name, size):
+    SAVERS[name]({"weight": torch.ones(999)}, tmp_path / name)
+    os.truncate(tmp_path / name, size)
     with pytest.raises(UserError, match=f"{name}: damaged"):
         open_tensors(tmp_path / name)
 

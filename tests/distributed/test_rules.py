@@ -24,6 +24,18 @@ PRESETS = ["zero0", "zero1", "zero2", "zero3", "zero2-offload", "zero3-offload"]
 LAYOUTS = list(itertools.product(PRESETS, ["fp32", "bf16", "fp16"]))
 HALF_LAYOUTS = [layout for layout in LAYOUTS if layout[1] != "fp32"]
 MOVES = [("zero0", "zero3"), ("zero3", "zero1"), ("zero2", "zero0"), ("zero3-offload", "zero2-offload")]
+# ZeRO options that change how parameters are laid out in the optimizer.
+OWN_JSON = {
+    "round-robin": {
+        "stage": 2,
+        "round_robin_gradients": True,
+        "overlap_comm": True,
+        "reduce_bucket_size": "auto",
+    },
+    "small-buckets": {"stage": 1, "reduce_bucket_size": 20, "contiguous_gradients": False},
+    "aligned": {"stage": 2, "parameter_alignment": True},
+    "sub-groups": {"stage": 3, "sub_group_size": 30, "stage3_param_persistence_threshold": 0},
+}
 ACCUMULATION = {"steps": 1, "global_batch": 32, "micro_batch": 1}
 
 
@@ -79,6 +91,13 @@ def runs(clips, tmp_path_factory):
         add("moved", before, after, deepspeed=after)
     for preset in ("zero0", "zero3"):
         add("world", preset, deepspeed=preset, run={"stop_after": 7})
+    for name, zero in OWN_JSON.items():
+        own = {"zero_optimization": zero, "train_batch_size": "auto", "optimizer": {"type": "AdamW"}}
+        (root / f"{name}.json").write_text(json.dumps(own))
+        add("own", name, deepspeed=str(root / f"{name}.json"), run={"stop_after": 7})
+        add("own", name, deepspeed=str(root / f"{name}.json"))
+    (root / "typo.json").write_text(json.dumps({"zero_optimization": {"stage": 2, "overlap_com": True}}))
+    add("typo", deepspeed=str(root / "typo.json"))
     streak = [rows[step][0][0] for step in (2, 4, 5, 6)]
     add("diverged", nan_gradient=streak, run={"max_nonfinite_steps": 3})
     at_floor = with_fp16("zero2", initial_scale_power=2, hysteresis=1)
@@ -160,6 +179,7 @@ def plain_loop(recipe):
         *(("whole", preset, "fp32") for preset in PRESETS),
         *(("moved", *move) for move in MOVES),
         *((scenario, preset) for scenario in ("world", "bad") for preset in ("zero0", "zero3")),
+        *(("own", name) for name in OWN_JSON),
         ("in-step",),
     ],
     ids="-".join,
@@ -281,6 +301,10 @@ def test_a_changed_recipe_does_not_resume(runs):
     recipe, report = runs["changed",]
     assert ["optim.lr", "0.02", "0.5"] in [line.split() for line in report["error"].splitlines()]
     assert curve(recipe.run.dir, "step") == [1, 2]
+
+
+def test_what_deepspeed_refuses_is_one_message(runs):
+    assert "typo.json: DeepSpeed refuses overlap_com" in runs["typo",][1]["error"]
 
 
 def test_only_the_latest_checkpoints_are_kept(runs):

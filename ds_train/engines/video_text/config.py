@@ -64,13 +64,7 @@ class Objective(Section):
 
 
 class VideoTextRecipe(Recipe):
-    free_keys: ClassVar[tuple[str, ...]] = (
-        *Recipe.free_keys,
-        "inputs.multi_clip",
-        "model.text.pretrained",
-        "model.video.weights",
-        "model.weights",
-    )
+    free_keys: ClassVar[tuple[str, ...]] = (*Recipe.free_keys, "inputs.multi_clip")
 
     model: Model = Model()
     inputs: Inputs = Inputs()

@@ -5,15 +5,13 @@ from transformers import BertForMaskedLM
 from data_tools.errors import UserError
 from ds_train.models.swin_sizes import SWIN_SIZES, SwinSize
 from ds_train.models.video_swin import VideoSwin
-from ds_train.weights import shapes_of, starting_weights, whole_model
+from ds_train.weights import starting_weights, whole_model
 
 SMALL_BERT = {"vocab_size": 200, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
 
 
 def load(engine):
-    with torch.device("meta"):
-        shapes = shapes_of(engine.build_model())
-    return whole_model(engine, starting_weights(engine, shapes)).eval()
+    return whole_model(engine, starting_weights(engine)).eval()
 
 
 @torch.no_grad()

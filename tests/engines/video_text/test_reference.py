@@ -7,7 +7,7 @@ import torch
 from ds_train.engines.video_text import data, losses
 from ds_train.recipe import built_in_recipes, load_recipe
 from ds_train.schedule import learning_rate
-from ds_train.weights import shapes_of, starting_weights, whole_model
+from ds_train.weights import starting_weights, whole_model
 from tests.parity import Case, capture
 
 
@@ -21,7 +21,7 @@ def test_outputs_and_losses_match_the_original(shared, make_engine, bert_folder,
         f"model.weights={tmp_path / 'published.pt'}",
         recipe="video-text/base",
     )
-    model = whole_model(engine, starting_weights(engine, shapes_of(engine.build_model()))).eval()
+    model = whole_model(engine, starting_weights(engine)).eval()
     tokens, mask = case.given("token_ids"), case.given("attention_mask").bool()
     labels, candidates = case.given("mlm_labels"), case.given("vtm_captions")
     texts = engine.texts.batch([row[real].numpy() for row, real in zip(tokens, mask, strict=True)])
