@@ -1,4 +1,4 @@
-"""The trainer's step against a bare DeepSpeed loop, with the same model and preloaded batches. One rank."""
+"""The trainer's step against a bare DeepSpeed loop, on the same model, groups and preloaded batches."""
 
 import sys
 from contextlib import closing
@@ -34,7 +34,12 @@ def compare(folder: Path, ranks: Ranks) -> Comparison:
 
         model = whole_model(engine, {})
         config = {**resolve_deepspeed(recipe, ranks.world, _ROUNDS), "gradient_clipping": optim.clip}
-        adamw = torch.optim.AdamW(model.parameters(), optim.lr / 10, optim.betas, fused=True)
+        named, ours = dict(model.named_parameters()), trainer.zero.optimizer
+        groups = [
+            {"params": [named[name] for name in names], "weight_decay": options["weight_decay"]}
+            for names, options in zip(ours.names, ours.adamw.param_groups, strict=True)
+        ]
+        adamw = torch.optim.AdamW(groups, optim.lr, optim.betas, fused=True)
         bare: Any = deepspeed.initialize(model=model, optimizer=adamw, config=config)[0]
 
         for_ours, for_bare = iter(steps), iter(steps)

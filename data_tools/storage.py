@@ -19,7 +19,8 @@ class ShardFiles:
     def path(self, shard: int) -> Path:
         return self.folder / self.shards[shard].name
 
-    def read(self, shard: int, offset: int, size: int) -> bytes:
+    def read(self, place: tuple[int, int, int]) -> bytes:
+        shard, offset, size = place
         data = os.pread(self._open.get(shard) or self._open_shard(shard), size, offset)
         if len(data) != size:
             raise UserError(f"{self.path(shard)}: ends before byte {offset + size:,}, which the index needs")

@@ -17,7 +17,7 @@ MAX_PIXELS = 64_000_000
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF")
 
 
-def decode(payload: bytes | memoryview) -> Image.Image:
+def decode(payload: bytes) -> Image.Image:
     try:
         image = Image.open(io.BytesIO(payload), formats=_FORMATS)
         if image.width * image.height > MAX_PIXELS:

@@ -6,9 +6,10 @@ import netrc
 import os
 import queue
 import threading
+import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 from urllib.parse import urlparse
 
 from ds_train.config import Recipe
@@ -25,15 +26,26 @@ class Tracker(Protocol):
 
 
 class TensorBoard:
-    def __init__(self, folder: Path, first_step: int) -> None:
-        from torch.utils.tensorboard import SummaryWriter
+    """Writes a row as one event. torch's SummaryWriter would reopen the file for every number."""
 
-        # purge_step hides what a killed job logged after its last checkpoint.
-        self._writer = SummaryWriter(str(folder / "tensorboard"), purge_step=first_step, flush_secs=30)
+    def __init__(self, folder: Path, first_step: int) -> None:
+        from tensorboard.compat.proto import event_pb2
+        from tensorboard.summary.writer.event_file_writer import EventFileWriter
+
+        self._event, self._writer = (
+            event_pb2.Event,
+            EventFileWriter(str(folder / "tensorboard"), flush_secs=30),
+        )
+        # A restart mark hides what a killed job logged after its last checkpoint.
+        self._write(first_step, session_log={"status": event_pb2.SessionLog.START})
 
     def log(self, step: int, scalars: dict[str, float]) -> None:
-        for name, value in scalars.items():
-            self._writer.add_scalar(name, value, step)
+        self._write(
+            step, summary={"value": [{"tag": name, "simple_value": value} for name, value in scalars.items()]}
+        )
+
+    def _write(self, step: int, **content: Any) -> None:
+        self._writer.add_event(self._event(wall_time=time.time(), step=step, **content))
 
     def close(self) -> None:
         self._writer.close()
@@ -119,14 +131,16 @@ class Background:
 def start_trackers(recipe: Recipe, run_id: str, first_step: int) -> list[Background]:
     wanted: dict[str, Callable[[], Tracker]] = {}
     if recipe.log.tensorboard:
-        wanted["torch.utils.tensorboard"] = lambda: TensorBoard(recipe.run.dir, first_step)
+        wanted["tensorboard.summary.writer.event_file_writer"] = lambda: TensorBoard(
+            recipe.run.dir, first_step
+        )
     if recipe.log.wandb != "disabled" and os.environ.get("WANDB_MODE") != "disabled":
         wanted["wandb"] = lambda: Wandb(recipe, run_id)
     trackers = []
     for module, start in wanted.items():
         try:
             importlib.import_module(module)  # Here, so that no loader worker is forked in mid-import.
-            trackers.append(Background(module.rpartition(".")[2], start))
+            trackers.append(Background(module.partition(".")[0], start))
         except Exception as error:
             log.warning("%s does not import (%s); training goes on without it", module, error)
     return trackers

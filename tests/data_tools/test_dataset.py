@@ -42,6 +42,10 @@ def test_any_members_read_back_by_offset_and_by_tarfile(tmp_path_factory, conten
             assert tar.extractfile(f"{place['key']}.frame000.bin").read() == frames[0]
 
 
+def test_a_caption_with_half_an_emoji_reads_back(tmp_path):
+    assert dataset_of(tmp_path / "d", [record(0, caption="cut \ud83d")])[0].fields["caption"] == "cut \ud83d"
+
+
 def test_the_manifest_has_true_sizes_and_checksums(clips):
     manifest = Dataset(clips / "train").manifest
     assert (len(manifest.shards), len(manifest.index)) == (4, 2)
@@ -108,7 +112,6 @@ def test_generated_captions_describe_their_frames(clips):
 
 def test_generated_splits_share_no_clip(clips):
     train, val = (
-        {bytes(sample.read(sample.frames[:1])[0]) for sample in Dataset(clips / split)}
-        for split in ("train", "val")
+        {sample.read(sample.frames)[0] for sample in Dataset(clips / split)} for split in ("train", "val")
     )
     assert (len(train), len(val), len(train & val)) == (200, 22, 0)

@@ -60,7 +60,7 @@ def pack(tmp_path, monkeypatch):
 
 
 def frames_of(dataset):
-    return {sample.fields["id"]: list(map(bytes, sample.read(sample.frames))) for sample in dataset}
+    return {sample.fields["id"]: sample.read(sample.frames) for sample in dataset}
 
 
 def values_of(dataset, *names):

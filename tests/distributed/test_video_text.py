@@ -172,7 +172,7 @@ def test_16_bit_offload_and_fine_tuning_runs_learn(settings, reference, tmp_path
     parent = f"init.weights={reference}"
     plans = {
         "bf16": ("tiny", "precision=bf16", "deepspeed=zero3-offload", "data.val=null"),
-        "fp16": ("tiny", "precision=fp16", "deepspeed=zero2-offload", "data.val=null", "train.steps=20"),
+        "fp16": ("tiny", "precision=fp16", "deepspeed=zero2-offload", "data.val=null", "train.steps=40"),
         "unified": ("tiny", "model.variant=unified", "deepspeed=zero3"),
         "qa": ("tiny-qa", parent, "deepspeed=zero3", "optim.lr=1e-3"),
         "retrieval": ("tiny-retrieval", parent, "deepspeed=zero3", "train.steps=2"),

@@ -48,6 +48,16 @@ def test_both_trackers_hold_what_metrics_jsonl_does(clips, tmp_path):
         assert {row["step"]: row[key] for row in history if key in row} == pytest.approx(expected), key
 
 
+def test_tensorboard_forgets_steps_that_a_resumed_run_repeats(tmp_path):
+    for first, last, value in ((1, 4, 1.0), (3, 3, 2.0)):
+        writer = trackers.TensorBoard(tmp_path, first)
+        for step in range(first, last + 1):
+            writer.log(step, {"loss": value})
+        writer.close()
+    events = EventAccumulator(str(tmp_path / "tensorboard")).Reload().Scalars("loss")
+    assert [(event.step, event.value) for event in events] == [(1, 1), (2, 1), (3, 2)]
+
+
 def test_wandb_without_a_key_logs_offline_and_does_not_prompt(tmp_path, monkeypatch, caplog):
     asked = {}
 
