@@ -13,6 +13,7 @@ setup(
     package_data={"ds_configs": ["*.json", "recipes/*/*.yaml"]},
     install_requires=[
         "deepspeed>=0.20.3,<0.21",  # ds_train/runtime/internals.py relies on this series
+        "hjson>=3,<4",
         "huggingface_hub>=1.0,<3",
         "ijson>=3.2,<4",
         "numpy>=2.0,<3",

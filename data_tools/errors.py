@@ -1,5 +1,6 @@
 """Errors that are reported as one message, without a traceback."""
 
+import io
 import sys
 from collections.abc import Callable
 
@@ -19,6 +20,8 @@ def describe(error: UserError | OSError) -> str:
 
 
 def run_command(command: Callable[[], object]) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # Names need not fit the terminal's encoding.
     try:
         command()
     except (UserError, OSError) as error:

@@ -4,7 +4,7 @@ import codecs
 import json
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TextIO
@@ -38,8 +38,8 @@ def text_lines(path: Path) -> Iterator[tuple[int, str]]:
     """Each line that is not blank, with its number from 1."""
     with open_text(path) as file:
         for number, line in enumerate(file, 1):
-            if stripped := line.strip():
-                yield number, stripped
+            if line.strip():
+                yield number, line.rstrip().lstrip(" ")  # A leading tab marks an empty first cell.
 
 
 class _UniqueKeyLoader(yaml.SafeLoader):
@@ -100,13 +100,13 @@ def check_nesting(value: Any, origin: object) -> None:
     raise UserError(f"{origin}: nested more than {MAX_NESTING} levels deep")
 
 
-def read_settings(path: Path) -> dict[str, Any]:
-    """A small JSON or YAML file whose top level maps keys to values."""
+def read_settings(path: Path, parse: Callable[[str, Path], Any] | None = None) -> dict[str, Any]:
+    """A small file of keys and values. It is JSON or YAML, by its name, unless `parse` is given."""
     if path.stat().st_size > MAX_SETTINGS_BYTES:
         raise UserError(f"{path}: larger than the {MAX_SETTINGS_BYTES >> 20} MiB limit for a settings file")
     with open_text(path) as file:
         text = file.read()
-    settings = parse_json(text, path) if path.suffix.lower() == ".json" else parse_yaml(text, path)
+    settings = (parse or (parse_json if path.suffix.lower() == ".json" else parse_yaml))(text, path)
     if not isinstance(settings, dict):
         raise UserError(f"{path}: expected keys and values at the top level")
     return settings

@@ -137,7 +137,7 @@ def _read(path: Path, children: tuple[Path, ...]) -> dict[str, Any]:
     if all(own.get(key) is not None for key in _ALTERNATIVE):
         raise UserError(f"{path}: set only one of {' and '.join(_ALTERNATIVE)}")
     for key, value in own.items():
-        if value is not None or not isinstance(tree.get(key), dict):  # An emptied section changes nothing.
+        if value is not None or "." in key:  # A section with nothing under it changes nothing.
             _assign(tree, key, value)
     return tree
 

@@ -21,7 +21,9 @@ def test_a_dumped_recipe_loads_unchanged(name, tmp_path):
 
 
 def test_overrides_beat_the_file_and_the_file_beats_its_parent(tmp_path):
-    text = "\ufeffextends: video-text/base\n\noptim:\n  lr: 3e-4\n  clip: 2\ntrain.micro_batch: 12\nlog:\n"
+    text = (
+        "\ufeffextends: video-text/base\n\noptim:\n  lr: 3e-4\n  clip: 2\ntrain.micro_batch: 12\nlog:\nrun:\n"
+    )
     (tmp_path / "mine.yaml").write_text(text, newline="\r\n")
     recipe = load_recipe(tmp_path / "mine.yaml", ["optim.clip=5", "train.steps=7", "run.dir=007"])
     assert (recipe.optim.lr, recipe.optim.clip, recipe.optim.betas) == (3e-4, 5, (0.9, 0.98))

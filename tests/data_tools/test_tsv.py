@@ -85,8 +85,10 @@ def test_frames_alone_in_each_dialect(pack, tmp_path, index, metadata, caplog):
         b"\n" + b"\n \n\t\t\n".join(LINES) + b"\n\n",
         b"".join(row + b"\t\n" for row in LINES),
         b"".join(b'"' + row.replace(b"\t", b'"\t"') + b'"\n' for row in LINES),
+        b"\n".join(LINES).replace(b"\t", b";"),
+        b"\n".join(row.replace(b"\t", b',"{""a"": 1, ""b"": 2}",', 1).replace(b"\t", b",") for row in LINES),
     ],
-    ids=["bom-crlf", "no-final-newline", "blank-rows", "trailing-tab", "quoted"],
+    ids=["bom-crlf", "no-final-newline", "blank-rows", "trailing-tab", "quoted", "semicolons", "commas"],
 )
 def test_files_as_people_save_them(pack, tmp_path, saved):
     (tmp_path / "X.TSV").write_bytes(saved)
@@ -216,6 +218,13 @@ def test_a_line_list_chooses_and_repeats_samples(pack, yaml_set):
     assert dataset.manifest.records == 2
 
 
+@pytest.mark.parametrize("separator", "\t,;")
+def test_a_caption_tsv_saved_by_a_spreadsheet(pack, yaml_set, tmp_path, separator):
+    rows = (f'a{at}{separator}"[{{""caption"": ""one, two; {at}""}}]"\n' for at in range(3))
+    (tmp_path / "a.cap.tsv").write_text("".join(rows), encoding="utf-16")
+    assert values_of(pack(yaml_set()), "caption") == [(f"one, two; {at}",) for at in range(3)]
+
+
 def test_composite_sets_list_files_inline_or_in_a_file(pack, yaml_set, tmp_path):
     (tmp_path / "captions.txt").write_text("a.cap.tsv\nb.cap.tsv\n")
     dataset = pack(
@@ -230,6 +239,7 @@ def test_composite_sets_list_files_inline_or_in_a_file(pack, yaml_set, tmp_path)
         ({"caption": "b.cap.tsv"}, "b.cap.tsv, line 1: has id 'b0', but row 1 of a.tsv has id 'a0'"),
         ({"line_list": "0\t0\n2\t4\n"}, "list.tsv, line 2: row 2 has no caption 4"),
         ({"line_list": "9\t0\n"}, "list.tsv, line 1: there is no row 9"),
+        ({"line_list": "\t1\n"}, "list.tsv, line 1: expected the row and caption index"),
         ({"label": "gone.tsv"}, "set.yaml: 'label' names 'gone.tsv'"),
         ({"labels": "a.cap.tsv"}, "did you mean 'label'"),
         ({"img": ["a.tsv"]}, "needs 'composite: true'"),

@@ -45,6 +45,13 @@ def test_auto_values_come_from_the_recipe(resolve):
     assert not {"optimizer", "scheduler"} & set(config)
 
 
+def test_comments_and_trailing_commas_read_as_deepspeed_reads_them(resolve, tmp_path):
+    (tmp_path / "noted.json").write_text(
+        '{\n// mine\n"zero_optimization": {"stage": 2, "sub_group_size": 1e9,},\n}'
+    )
+    assert resolve(str(tmp_path / "noted.json"))["zero_optimization"] == {"stage": 2, "sub_group_size": 1e9}
+
+
 def test_no_clipping_means_none_and_not_deepspeeds_default(resolve):
     assert resolve("zero2", "optim.clip=0")["gradient_clipping"] == 0
 

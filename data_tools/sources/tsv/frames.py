@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from data_tools.errors import BadSample, UserError
 from data_tools.files import parse_json
 from data_tools.record import Record
-from data_tools.sources.tsv.rows import MAX_ID_BYTES, MAX_ROW_BYTES
+from data_tools.sources.tsv.rows import MAX_ID_BYTES, MAX_ROW_BYTES, quoted_cells, separator_of
 
 _SIGNATURES = {b"\xff\xd8\xff": "jpg", b"\x89PNG": "png", b"GIF8": "gif", b"RIFF": "webp"}
 _DIALECT_ROWS = 16
@@ -75,7 +75,10 @@ def load_record(ticket: Ticket) -> Record:
 
 
 def _columns(line: bytes) -> list[bytes]:
-    return line.rstrip().split(b"\t")
+    if (separator := separator_of(line)) == b"\t":
+        return line.rstrip().split(separator)
+    cells = quoted_cells(line.rstrip().rstrip(separator).decode("latin-1"), separator.decode())
+    return [cell.encode("latin-1") for cell in cells]
 
 
 def _extension(payload: bytes) -> str | None:

@@ -1,7 +1,9 @@
 """Find where each row of a TSV starts, from its line index or by reading it."""
 
 import codecs
+import csv
 import os
+import re
 from collections.abc import Iterator
 from functools import partial
 from itertools import chain, islice, pairwise
@@ -76,8 +78,23 @@ def _offsets(index: Path) -> Iterator[int]:
         yield int(line)
 
 
+def separator_of(line: bytes) -> bytes:
+    """A tab, or in a row without one, the comma or semicolon that a spreadsheet put after the id."""
+    head = line[: MAX_ID_BYTES + 1]
+    other = None if b"\t" in head else re.search(rb"[,;]", head)
+    return other[0] if other else b"\t"
+
+
+def quoted_cells(line: str, separator: str) -> list[str]:
+    csv.field_size_limit(MAX_ROW_BYTES)
+    try:
+        return next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
+    except csv.Error:
+        return [line]
+
+
 def _row_id(head: bytes) -> str:
-    name = head[: MAX_ID_BYTES + 1].removeprefix(codecs.BOM_UTF8).partition(b"\t")[0]
+    name = head[: MAX_ID_BYTES + 1].removeprefix(codecs.BOM_UTF8).partition(separator_of(head))[0]
     return name.decode(errors="replace").strip().strip('"')
 
 

@@ -1,6 +1,5 @@
 """A YAML file that names row-aligned TSVs of frames, captions and labels."""
 
-import csv
 import difflib
 import re
 from collections.abc import Iterator
@@ -12,6 +11,7 @@ from data_tools.files import parse_json, read_settings, text_lines
 from data_tools.sources.tsv.caption_json import caption_text, id_text
 from data_tools.sources.tsv.catalog import Catalog, position_key
 from data_tools.sources.tsv.json_stream import sections
+from data_tools.sources.tsv.rows import quoted_cells, separator_of
 
 _KEYS = ("img", "caption", "label", "caption_linelist", "linelist", "caption_coco_format", "composite")
 
@@ -99,11 +99,10 @@ def _aligned(catalog: Catalog, names: _Names, key: str) -> Iterator[tuple[str, A
 
 
 def _id_and_text(line: str) -> tuple[str, str]:
-    source_id, _, rest = line.partition("\t")
-    text = rest.strip().partition("\t")[0]
-    if text.startswith(('"[', '"{')):  # Quoted by a spreadsheet or a CSV writer.
-        csv.field_size_limit(max(csv.field_size_limit(), len(text)))
-        text = next(csv.reader([text], delimiter="\t"))[0]
+    source_id, _, rest = line.partition(separator := separator_of(line.encode()).decode())
+    text = rest.strip()
+    # A spreadsheet or CSV writer quotes JSON.
+    text = quoted_cells(text, separator)[0] if text.startswith(('"[', '"{')) else text.partition("\t")[0]
     return source_id.strip().strip('"'), text
 
 
@@ -127,8 +126,8 @@ def _add_line_list(catalog: Catalog, path: Path, composite: bool) -> None:
     form = "file index, row and caption index" if composite else "row and caption index"
     for number, line in text_lines(path):
         place = f"{path}, line {number}"
-        cells = re.findall(r'[^\s,;"]+', line)
-        if not cells:
+        cells = [cell.strip('"').removesuffix(".0") for cell in re.split(r" *[\t,; ] *", line.rstrip(",;"))]
+        if not any(cells):
             continue
         if not all(cell.isdecimal() and len(cell) < 18 for cell in cells) or len(cells) - composite not in (
             1,
