@@ -1,4 +1,4 @@
-"""Run the benchmarks and print one Markdown table."""
+"""Run the benchmarks and print Markdown tables."""
 
 import argparse
 import subprocess
@@ -9,28 +9,21 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import data, formulation
+from benchmarks import agreement, data, formulation
 from benchmarks.corpus import build_corpus
 from benchmarks.timing import HEADER, Comparison
 from data_tools.parallel import available_cores
 from ds_train.runtime.launch import free_port
 
-PARTS = ("reading", "loading", "trainer", "step")
+PARTS = ("reading", "loading", "trainer", "step", "agreement")
 
 
-def trainer_overhead(folder: Path) -> str:
-    ranks = min(2, torch.cuda.device_count() or 2)
-    launcher = [
-        str(Path(sys.executable).with_name("deepspeed")),
-        f"--num_gpus={ranks}",
-        f"--master_port={free_port()}",
-    ]
-    result = subprocess.run(
-        [*launcher, "--module", "benchmarks.overhead", folder], capture_output=True, text=True
-    )
+def launch(module: str, folder: Path, ranks: int) -> None:
+    launcher = [str(Path(sys.executable).with_name("deepspeed")), f"--master_port={free_port()}"]
+    command = [*launcher, f"--num_gpus={min(ranks, torch.cuda.device_count() or ranks)}", "--module", module]
+    result = subprocess.run([*command, str(folder)], capture_output=True, text=True)
     if result.returncode:
         sys.exit(result.stdout + result.stderr)
-    return (folder / "overhead.txt").read_text()
 
 
 def measure(parts: list[str], folder: Path, tsv: Path | None) -> Iterator[str]:
@@ -41,11 +34,17 @@ def measure(parts: list[str], folder: Path, tsv: Path | None) -> Iterator[str]:
     if "loading" in parts:
         yield from map(Comparison.row, data.loading(corpus, folder))
     if "trainer" in parts:
-        yield trainer_overhead(folder)
+        launch("benchmarks.overhead", folder, 2)
+        yield (folder / "overhead.txt").read_text()
     if "step" in parts:
         torch.set_num_threads(available_cores())
         device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
         yield from map(Comparison.row, formulation.training_step(corpus, folder, device))
+    if "agreement" in parts and torch.cuda.device_count() != 1:  # It needs two ranks.
+        agreement.generate_data(folder)
+        for ranks in (1, 2):
+            launch("benchmarks.agreement", folder, ranks)
+        yield from agreement.table(folder)
 
 
 def main() -> None:

@@ -61,6 +61,9 @@ def resolve_deepspeed(recipe: Recipe, world: int, total_steps: int) -> dict[str,
         )
         stage = 1
     config.set("zero_optimization.stage", int(stage))
+    if config.get("zero_optimization.round_robin_gradients"):
+        log.warning("ignoring round_robin_gradients, under which DeepSpeed mislocates master weights")
+        config.set("zero_optimization.round_robin_gradients", False)
     if stage == 0:
         config.set("gradient_clipping", 0.0)  # ZeroEngine clips here, because it must see the norm first.
     config.set("zero_force_ds_cpu_optimizer", False)  # torch's fused AdamW needs no compiler.

@@ -8,7 +8,7 @@ import deepspeed
 import torch
 from torch import Tensor, nn
 
-_SCALER_STATE = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
+_SCALER_COUNTERS = ("cur_iter", "last_overflow_iter", "cur_hysteresis")
 
 
 def prepare_deepspeed(device: torch.device) -> None:
@@ -83,22 +83,32 @@ def set_working_copy(parameter: nn.Parameter, value: Tensor) -> None:
     part.data[size:].zero_()
 
 
-def loss_scaler_state(engine: Any) -> dict[str, float]:
-    scaler = engine.optimizer.loss_scaler
-    return {name: getattr(scaler, name) for name in _SCALER_STATE if hasattr(scaler, name)}
+class LossScale:
+    """DeepSpeed's fp16 loss scaler, whose scale is kept `factor` times the one that a run sees and saves."""
 
+    def __init__(self, engine: Any, factor: float) -> None:
+        self._scaler, self._factor = engine.optimizer.loss_scaler, factor
+        self._scaler.cur_scale *= factor
+        if self._scaler.dynamic:
+            self._scaler.min_scale *= factor
+            # DeepSpeed would raise at the lowest scale; the trainer counts those steps as non-finite.
+            self._scaler.raise_error_at_min_scale = False
 
-def restore_loss_scaler(engine: Any, state: dict[str, float]) -> None:
-    if engine.optimizer.loss_scaler.dynamic:
-        for name in state.keys() & _SCALER_STATE:
-            setattr(engine.optimizer.loss_scaler, name, state[name])
+    @property
+    def value(self) -> float:
+        return self._scaler.cur_scale / self._factor
 
+    @property
+    def can_fall(self) -> bool:
+        return self._scaler.dynamic and self._scaler.cur_scale > self._scaler.min_scale
 
-def keep_running_at_minimum_scale(engine: Any) -> None:
-    """DeepSpeed would raise there; the trainer counts those steps as non-finite instead."""
-    engine.optimizer.loss_scaler.raise_error_at_min_scale = False
+    def state(self) -> dict[str, float]:
+        if not self._scaler.dynamic:
+            return {}
+        return {"scale": self.value, **{name: getattr(self._scaler, name) for name in _SCALER_COUNTERS}}
 
-
-def loss_scale_can_fall(engine: Any) -> bool:
-    scaler = engine.optimizer.loss_scaler
-    return scaler.dynamic and scaler.cur_scale > scaler.min_scale
+    def restore(self, state: dict[str, float]) -> None:
+        if state and self._scaler.dynamic:
+            self._scaler.cur_scale = state["scale"] * self._factor
+            for name in _SCALER_COUNTERS:
+                setattr(self._scaler, name, state[name])

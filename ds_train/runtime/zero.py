@@ -46,7 +46,6 @@ class ZeroEngine:
         self._engine, self._recipe = engine, engine.recipe
         config = resolve_deepspeed(self._recipe, ranks.world, total_steps)
         self.stage: int = config["zero_optimization"]["stage"]
-        self._is_fp16 = self._recipe.precision == "fp16"
 
         internals.prepare_deepspeed(ranks.device)
         deepspeed.init_distributed(torch.distributed.get_backend(), verbose=False)
@@ -61,8 +60,10 @@ class ZeroEngine:
             self.model = deepspeed.initialize(
                 model=self.module, optimizer=self.optimizer.adamw, config=config
             )[0]
-        if self._is_fp16:
-            internals.keep_running_at_minimum_scale(self.model)
+        # Losses carry a factor of the world size. Taking it out of the scale makes fp16 gradients, and so
+        # the steps that overflow, the same on any number of ranks.
+        factor = self._recipe.train.micro_batches / ranks.world
+        self._scale = internals.LossScale(self.model, factor) if self._recipe.precision == "fp16" else None
         # Created now and not at the first step, so that every checkpoint has them and resuming can fill them.
         for _, tensor in internals.optimized_tensors(self.model, self.optimizer.adamw):
             moments = {name: torch.zeros_like(tensor) for name in ("exp_avg", "exp_avg_sq")}
@@ -119,13 +120,13 @@ class ZeroEngine:
                 for key, moment in saved[name].moments.items():
                     values = moment.read(owned.start, owned.start + owned.size)
                     owned.of(adamw.state[owned.flat][key]).copy_(torch.tensor(values))
-        if self._is_fp16:
-            internals.restore_loss_scaler(self.model, loss_scaler)
+        if self._scale:
+            self._scale.restore(loss_scaler)
         self.model.global_steps = step
 
     @property
     def loss_scaler(self) -> dict[str, float]:
-        return internals.loss_scaler_state(self.model) if self._is_fp16 else {}
+        return self._scale.state() if self._scale else {}
 
     def backward(self, loss: Tensor) -> None:
         self.model.backward(loss, scale_wrt_gas=False)
@@ -137,8 +138,7 @@ class ZeroEngine:
         """Clip and apply the accumulated gradients, unless they are not finite."""
         if self.stage == 0:
             return self._step_unpartitioned()
-        may_be_overflow = self._is_fp16 and internals.loss_scale_can_fall(self.model)
-        scale = self.model.optimizer.loss_scale if self._is_fp16 else None
+        scale, may_be_overflow = (self._scale.value, self._scale.can_fall) if self._scale else (None, False)
         self.model.step()
         if self.model.was_step_applied():
             return Update(float(self.model.get_global_grad_norm()), None, scale)

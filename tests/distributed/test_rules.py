@@ -108,6 +108,7 @@ def runs(clips, tmp_path_factory):
     add("no-overflow", deepspeed=with_fp16("zero2", initial_scale_power=8), precision="fp16")
     too_high = with_fp16("zero2", initial_scale_power=20, hysteresis=1)
     add("overflow", deepspeed=too_high, precision="fp16", run={"max_nonfinite_steps": 1})
+    add("overflow-moved", deepspeed=too_high, precision="fp16", run={"stop_after": 2})
     bad = [*rows[2][1], rows[4][0][0]]
     for preset in ("zero0", "zero3"):
         add("bad", preset, deepspeed=preset, undecodable=bad)
@@ -118,7 +119,8 @@ def runs(clips, tmp_path_factory):
 
     reports = train_all(2, [recipe for _, recipe in plan])
     later = [toy_recipe(clips, root / f"world_{preset}", deepspeed="zero2") for preset in ("zero0", "zero3")]
-    assert [report["error"] for report in train_all(3, later)] == [None, None]
+    later.append(toy_recipe(clips, root / "overflow-moved", deepspeed=too_high, precision="fp16"))
+    assert [report["error"] for report in train_all(3, later)] == [None] * 3
     return {name: (recipe, report) for (name, recipe), report in zip(plan, reports, strict=True)}
 
 
@@ -259,6 +261,12 @@ def test_overflows_are_counted_apart(runs):
     assert rows[-1]["overflow_steps"] == sum("skipped" in row for row in rows) >= 3
     assert rows[-1]["loss_scale"] < rows[0]["loss_scale"] == 2**20
     assert rows[-1]["nonfinite_steps"] == 0
+
+
+def test_the_same_steps_overflow_on_any_number_of_ranks(runs):
+    two, three = folder(runs, "overflow"), folder(runs, "overflow-moved")
+    assert curve(three, "loss_scale") == curve(two, "loss_scale")
+    assert curve(three) == pytest.approx(curve(two), rel=1e-3)
 
 
 def test_overflows_at_the_lowest_scale_are_non_finite_steps(runs):

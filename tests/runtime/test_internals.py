@@ -46,14 +46,14 @@ def observe(stage, precision, ranks):
         "compiled": "deepspeed_shm_comm" in " ".join(sys.modules),
     }
     if precision == "fp16":
-        internals.keep_running_at_minimum_scale(engine)
-        seen["can_fall"], seen["first_scaler"] = [], internals.loss_scaler_state(engine)
+        scale = internals.LossScale(engine, factor=1.5)
+        seen["can_fall"], first = [], scale.state()
         for _ in range(2):
-            seen["can_fall"].append(internals.loss_scale_can_fall(engine))
+            seen["can_fall"].append(scale.can_fall)
             engine.backward(engine(torch.ones(1, 3, dtype=torch.half, device=ranks.device)).sum() * torch.inf)
             engine.step()
-        seen["later_scaler"] = internals.loss_scaler_state(engine)
-        internals.restore_loss_scaler(engine, seen["first_scaler"])
+        seen["later_scaler"] = scale.state()
+        scale.restore(first)
         seen["restored_scale"] = engine.optimizer.loss_scale
     engine.destroy()
     return seen
@@ -90,12 +90,12 @@ def test_the_loss_scaler_can_be_read_floored_and_restored(observed, stage):
     seen = observed[stage, "fp16"]
     assert seen["can_fall"] == [True, False]
     assert seen["later_scaler"] == {
-        "cur_scale": 1,
+        "scale": 1,
         "cur_iter": 2,
         "last_overflow_iter": 1,
         "cur_hysteresis": 1,
     }
-    assert seen["restored_scale"] == 2
+    assert seen["restored_scale"] == 2 * 1.5
 
 
 if __name__ == "__main__":
