@@ -7,17 +7,20 @@ from dataclasses import dataclass
 
 
 def race(
-    rivals: Mapping[str, Callable[[], object]], rounds: int, before: Callable[[], object] = lambda: None
+    rivals: Mapping[str, Callable[[], object]],
+    rounds: int,
+    before: Callable[[], object] = lambda: None,
+    warm_up: int = 1,
 ) -> dict[str, list[float]]:
-    """Seconds taken in each round, after one round to warm up. The order reverses from round to round."""
+    """Seconds taken in each round, after those that warm up. The order reverses from round to round."""
     seconds: dict[str, list[float]] = {name: [] for name in rivals}
-    for turn in range(rounds + 1):
+    for turn in range(warm_up + rounds):
         for name in reversed(list(rivals)) if turn % 2 else rivals:
             before()
             start = time.perf_counter()
             rivals[name]()
             seconds[name].append(time.perf_counter() - start)
-    return {name: times[1:] for name, times in seconds.items()}
+    return {name: times[warm_up:] for name, times in seconds.items()}
 
 
 @dataclass

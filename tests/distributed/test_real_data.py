@@ -47,7 +47,7 @@ def test_two_ranks_fit_the_mixture(mixture, tmp_path):
 def test_the_base_recipe_takes_steps_with_real_bert(mixture, tmp_path):
     settings = ["train.steps=3", "train.global_batch=4", "train.micro_batch=2", "data.mix=sequential"]
     on_a_cpu = ["precision=fp32", "deepspeed=zero3", "data.workers=0", "model.video.weights=null"]
-    train("base", tmp_path, *settings, *on_a_cpu, "optim.warmup=0", f"data.train={mixture}")
+    train("base", tmp_path, *settings, *on_a_cpu, "optim.warmup=0", "log.every=1", f"data.train={mixture}")
     rows = rows_of(tmp_path)
     assert [row["stream"] for row in rows] == ["msrvtt", "msrvtt", "cc3m"]
     assert all(math.isfinite(row["grad_norm"]) and "skipped" not in row for row in rows)
