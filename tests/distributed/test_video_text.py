@@ -171,7 +171,7 @@ def test_16_bit_offload_and_fine_tuning_runs_learn(settings, reference, tmp_path
     short = ["train.global_batch=8", "train.steps=12", "eval.every=0"]
     parent = f"init.weights={reference}"
     plans = {
-        "bf16": ("tiny", "precision=bf16", "deepspeed=zero3-offload", "data.val=null"),
+        "bf16": ("tiny", "precision=bf16", "deepspeed=zero3-offload", "data.val=null", "train.steps=40"),
         "fp16": ("tiny", "precision=fp16", "deepspeed=zero2-offload", "data.val=null", "train.steps=40"),
         "unified": ("tiny", "model.variant=unified", "deepspeed=zero3"),
         "qa": ("tiny-qa", parent, "deepspeed=zero3", "optim.lr=1e-3"),
