@@ -1,6 +1,6 @@
-# The first three minutes of tiny, for launch/demo.sh.
+# A few minutes of tiny, for launch/demo.sh.
 extends: video-text/tiny
-train: {steps: 600}
+train: {steps: 400}
 optim: {schedule: constant, warmup: 30}
 checkpoint: {every: 200}
 eval: {every: 200}
