@@ -36,7 +36,10 @@ def test_two_ranks_train_on_the_mixture(mixture, tmp_path):
 
 @pytest.mark.full
 def test_two_ranks_fit_the_mixture(mixture, tmp_path):
-    settings = ["train.steps=800", "train.global_batch=8", "train.micro_batch=4", "eval.every=0"]
+    settings = ["train.steps=700", "train.global_batch=10", "train.micro_batch=5", "eval.every=0"]
+    # Memorising sixty captions takes a higher rate, and each word masked more often.
+    settings += ["optim.lr=2e-3", "model.video.lr_scale=0.2", "inputs.frames=2"]
+    settings += ["objective.mask_probability=0.4", "objective.temperature=1"]
     train("tiny", tmp_path, *settings, f"data.train={mixture}", f"data.val={mixture}")
     for name in ("msrvtt", "cc3m"):
         assert curve(tmp_path, f"eval/{name}/vtm_accuracy")[-1] > 0.8
