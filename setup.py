@@ -16,6 +16,7 @@ setup(
         "hjson>=3,<4",
         "huggingface_hub>=1.0,<3",
         "ijson>=3.2,<4",
+        "ml_dtypes>=0.5,<1",
         "numpy>=2.0,<3",
         "pillow>=11",
         "psutil>=5.9",
@@ -29,9 +30,11 @@ setup(
         "transformers>=5.27,<6",
         "typer>=0.16,<1",
         "wandb>=0.22,<1",
+        "zlib-ng>=0.5,<2",
     ],
     extras_require={
         "dev": [
+            "accelerate>=1.10,<2",
             "hypothesis>=6",
             "import-linter>=2",
             "mypy>=1.15",

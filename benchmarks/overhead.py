@@ -9,10 +9,13 @@ import deepspeed
 import torch
 
 from benchmarks.timing import Comparison, race
+from ds_train.checkpoint.resume import begin
 from ds_train.data.loader import training_batches
 from ds_train.engines.video_text.engine import VideoTextEngine
 from ds_train.recipe import load_recipe
+from ds_train.run import Run
 from ds_train.runtime.ds_config import resolve_deepspeed
+from ds_train.runtime.guard import guarded
 from ds_train.runtime.ranks import Ranks
 from ds_train.trainer import Trainer
 from ds_train.weights import whole_model
@@ -28,7 +31,11 @@ def compare(folder: Path, ranks: Ranks) -> Comparison:
     """Everything that a real step does is on: metrics.jsonl, TensorBoard and the progress display."""
     settings = [f"data.train={folder / 'shards'}", f"run.dir={folder / 'run'}", "checkpoint.every=0"]
     recipe = load_recipe("video-text/tiny", settings)
-    with closing(Trainer(recipe, VideoTextEngine, ranks)) as trainer:
+    run = Run(recipe)
+    with (
+        guarded(recipe, ranks),
+        closing(Trainer(run, begin(run, VideoTextEngine, ranks), VideoTextEngine, ranks)) as trainer,
+    ):
         engine, optim = trainer.engine, recipe.optim
         steps = list(training_batches(engine, trainer.mixture, range(1, _ROUNDS + 2), ranks))
 

@@ -122,30 +122,56 @@ def check_format(header: dict[str, Any], name: str, newest: int, path: Path) -> 
         )
 
 
+@contextmanager
+def naming(path: Path) -> Iterator[None]:
+    """Errors from an open file, such as a full disk, do not say which file it was."""
+    try:
+        yield
+    except OSError as error:
+        error.filename = error.filename or str(path)
+        raise
+
+
 def sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
-        os.fsync(descriptor)
+        with naming(path):
+            os.fsync(descriptor)
     finally:
         os.close(descriptor)
 
 
 def write_atomically(path: Path, text: str) -> None:
     partial = path.with_name(f".{path.name}.partial")
-    partial.write_text(text, encoding="utf-8")
+    with naming(path):
+        partial.write_text(text, encoding="utf-8")
     sync(partial)
     partial.replace(path)
     sync(path.parent)
 
 
 @contextmanager
-def new_folder(out: Path, marker: str, overwrite: bool = False) -> Iterator[Path]:
+def new_file(out: Path, overwrite: bool = False) -> Iterator[Path]:
+    """Yield a scratch path that becomes `out` if the block succeeds."""
+    if out.exists() and not overwrite:
+        raise UserError(f"{out}: already exists; name a new file, or pass --overwrite")
+    out.parent.mkdir(parents=True, exist_ok=True)
+    scratch = out.with_name(f".{out.name}.partial-{os.getpid()}")
+    try:
+        yield scratch
+        scratch.replace(out)
+    finally:
+        scratch.unlink(missing_ok=True)
+
+
+@contextmanager
+def new_folder(out: Path, marker: str | None = None, overwrite: bool = False) -> Iterator[Path]:
     """Yield a scratch folder that becomes `out` if the block succeeds.
 
     `overwrite` only replaces a folder that holds `marker`, so a mistyped path cannot delete other files.
     """
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
-        if not (out / marker).is_file():
+        if not marker or not (out / marker).is_file():
             raise UserError(f"{out}: already exists and holds other files; name a new folder")
         if not overwrite:
             raise UserError(f"{out}: already exists; name a new folder, or pass --overwrite")

@@ -3,7 +3,7 @@
 import pickle
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
-from typing import IO, Any
+from typing import IO, Any, ClassVar, Self
 
 from data_tools.errors import UserError
 
@@ -17,17 +17,35 @@ _HARMLESS: dict[str, Any] = {
 class Inert(dict[Any, Any]):
     """Stands in for an object of any other class. It keeps what the pickle gives it and does nothing."""
 
+    # The module and name of the class or function that the pickle asked for.
+    origin: ClassVar[tuple[str, str]] = ("", "")
     args: tuple[Any, ...] = ()
+    # Whether the pickle called the class, or only allocated an instance.
+    called = False
     state: Any = None
+    appended: tuple[Any, ...] = ()
+
+    # Enum members and other objects serve as keys.
+    __hash__ = object.__hash__  # type: ignore[assignment]
+    __eq__ = object.__eq__
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        instance = super().__new__(cls)
+        instance.args = args
+        return instance
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        self.args = args
+        self.called = True
 
     def __setstate__(self, state: Any) -> None:
         self.state = state
 
     def extend(self, items: Any) -> None:
-        self.args += tuple(items)
+        self.appended += tuple(items)
+
+
+def inert_class(module: str, name: str) -> type[Inert]:
+    return type("Inert", (Inert,), {"origin": (module, name)})
 
 
 def load(
@@ -41,7 +59,7 @@ def load(
 
     class Restricted(pickle.Unpickler):
         def find_class(self, module: str, name: str) -> Any:
-            return allowed.get(f"{module}.{name}") or type("Inert", (Inert,), {})
+            return allowed.get(f"{module}.{name}") or inert_class(module, name)
 
         def persistent_load(self, reference: Any) -> Any:
             return persistent(reference) if persistent else Inert(reference)
@@ -51,4 +69,4 @@ def load(
     except (OSError, UserError):
         raise
     except Exception as error:  # A damaged pickle can raise almost anything.
-        raise UserError(f"{origin}: not a readable pickle: {error}") from None
+        raise UserError(f"{origin}: damaged, or not a pickle: {error}") from None

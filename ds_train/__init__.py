@@ -1,1 +1,15 @@
 """DeepSpeed training for large vision and multimodal models: the same run on any hardware."""
+
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from ds_train.inference import LoadedModel
+
+
+def load(path: str | os.PathLike[str], device: str = "cpu", precision: str = "fp32") -> "LoadedModel":
+    """Open an export, a checkpoint or a run, with no launcher and no DeepSpeed."""
+    from ds_train.inference import load_saved  # It imports torch, which most commands do without.
+
+    return load_saved(Path(path).expanduser(), device, precision)

@@ -8,11 +8,13 @@ from typing import Annotated
 
 import typer
 
-from ds_train.checkpoint.folder import SavedModel
+from ds_train.branch import training_arguments
+from ds_train.checkpoint.saved import SavedModel
+from ds_train.messages import show_messages
 from ds_train.recipe import built_in_recipes, dump_recipe, load_recipe
 from ds_train.registry import engine_type
 from ds_train.run import Run
-from ds_train.runtime import launch
+from ds_train.runtime import launch, signals, supervisor
 
 app = typer.Typer(
     help="Train vision and multimodal models with DeepSpeed: the same run on any hardware.",
@@ -23,31 +25,47 @@ app = typer.Typer(
 
 Saved = Annotated[Path, typer.Argument(metavar="RUN_OR_EXPORT", help="A run, a checkpoint or an export.")]
 Settings = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", show_default=False)]
+RankCount = Annotated[
+    int | None, typer.Option(min=1, help="Ranks to start on this machine.", show_default="one per GPU, or 1")
+]
 
 
 @app.command()
 def train(
     recipe: Annotated[str, typer.Argument(help="A YAML file, or a name from `ds-train recipes`.")],
     overrides: Settings = None,
-    ranks: Annotated[
-        int | None,
-        typer.Option(min=1, help="Ranks to start on this machine.", show_default="one per GPU, or 1"),
-    ] = None,
+    ranks: RankCount = None,
 ) -> None:
     """Train. Running the same command again resumes."""
+    if launch.is_rank():
+        signals.catch()
     loaded = load_recipe(recipe, overrides or [])
     if not launch.is_rank():
-        devices = launch.choose_devices(ranks)
+        world = supervisor.count_ranks(ranks)
         logging.disable(logging.WARNING)  # Rank 0 will give the same warnings.
-        Run(loaded).check(len(devices))
-        launch.become_launcher(devices, ["train", recipe, *(overrides or [])])
+        Run(loaded).check(world)
+        sys.exit(supervisor.supervise(world, ["train", "--", recipe, *(overrides or [])]))
 
     from ds_train import trainer
     from ds_train.runtime.ranks import Ranks
 
     launch.check_world(ranks)
     with Ranks.join(loaded.run.deterministic) as joined:
-        trainer.train(loaded, engine_type(loaded.task), joined)
+        is_done = trainer.train(loaded, engine_type(loaded.task), joined)
+    sys.exit(0 if is_done else signals.STOPPED)
+
+
+@app.command()
+def branch(
+    parent: Annotated[Path, typer.Argument(help="A checkpoint, or a run, which means its latest one.")],
+    new_run: Annotated[Path, typer.Argument(help="The new run's folder.")],
+    overrides: Settings = None,
+    recipe: Annotated[str | None, typer.Option(help="Use this recipe in place of the parent's.")] = None,
+    ranks: RankCount = None,
+) -> None:
+    """Train on from a checkpoint with a changed recipe, keeping its optimizer and its place in the data."""
+    source, *keys = training_arguments(parent, new_run, recipe, overrides or [])
+    train(source, keys, ranks)
 
 
 @app.command("eval")
@@ -98,17 +116,7 @@ def recipes(
         print(f"{built_in:30} {path.read_text(encoding='utf-8').splitlines()[0].removeprefix('# ')}")
 
 
-class _Messages(logging.StreamHandler):
-    def emit(self, record: logging.LogRecord) -> None:
-        # sys.stderr is looked up each time, because the progress bar redirects it.
-        prefix = "warning: " if record.levelno >= logging.WARNING else ""
-        print(prefix + record.getMessage(), file=sys.stderr, flush=True)
-
-
 def main() -> None:
-    log = logging.getLogger("ds_train")
-    log.addHandler(_Messages())
-    log.setLevel(logging.INFO if launch.rank() == 0 else logging.ERROR)
-    log.propagate = False
+    show_messages(logging.INFO if launch.rank() == 0 else logging.ERROR)
     arguments = [argument for argument in sys.argv[1:] if not argument.startswith("--local_rank=")]
     launch.run_reporting_once(lambda: app(arguments, prog_name="ds-train"))

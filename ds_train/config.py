@@ -45,6 +45,18 @@ def _interval(value: Any) -> int | str:
     raise ValueError("must be a number of steps, 'epoch', 'N epochs' or 'dataset' (0 means only at the end)")
 
 
+def step_range(text: str) -> range:
+    first, _, last = text.partition("-")
+    return range(int(first), int(last or first) + 1)
+
+
+def _step_range(value: Any) -> str:
+    text = re.sub(r" *(-|–|\.\.) *", "-", str(value).strip())
+    if not re.fullmatch(r"[1-9]\d*(-\d+)?", text) or not step_range(text):
+        raise ValueError("must be a step, or a first and last step such as 1001-1020")
+    return text
+
+
 def _steps_or_share(value: float) -> float:
     if value >= 1 and not value.is_integer():
         raise ValueError("must be a share of the run below 1, or a whole number of steps")
@@ -111,6 +123,7 @@ class Train(Section):
     global_batch: PositiveInt
     micro_batch: PositiveInt
     checkpoint_activations: bool = False
+    skip: Annotated[tuple[Annotated[str, PlainValidator(_step_range)], ...], OneOrMore] = ()
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -130,6 +143,9 @@ class Train(Section):
     def accumulation(self, world: int) -> int:
         return math.ceil(self.micro_batches / world)
 
+    def skips(self, step: int) -> bool:
+        return any(step in step_range(text) for text in self.skip)
+
     def total_steps(self, steps_per_epoch: int) -> int:
         return self.steps or math.ceil(Fraction(str(self.epochs)) * steps_per_epoch)
 
@@ -142,6 +158,7 @@ class Optim(Section):
     clip: NonNegativeFloat = 0.0
     schedule: Literal["linear", "cosine", "step", "constant"] = "linear"
     warmup: Annotated[NonNegativeFloat, AfterValidator(_steps_or_share)] = 0
+    cooldown: Annotated[NonNegativeFloat, AfterValidator(_steps_or_share)] = 0
     min_lr: NonNegativeFloat = 0.0
     milestones: Annotated[
         tuple[Annotated[PositiveFloat, AfterValidator(_steps_or_share)], ...], OneOrMore
@@ -158,25 +175,40 @@ class Optim(Section):
 class Init(Section):
     weights: LocalPath | None = None
     replace: Annotated[tuple[str, ...], OneOrMore] = ()
+    branch: LocalPath | None = None
 
 
 class Run(Section):
     dir: LocalPath
     seed: int = 0
     stop_after: PositiveInt | None = None
+    max_minutes: PositiveFloat | None = None
+    hang_seconds: PositiveFloat = 600
     max_nonfinite_steps: PositiveInt = 10
     deterministic: bool = False
 
 
 class Checkpoint(Section):
     every: Interval = 1000
+    every_minutes: PositiveFloat | None = None
     keep: PositiveInt = 2
+    keep_every: Interval = 0
+    keep_lowest: Annotated[tuple[str, ...], OneOrMore] = ()
+    keep_highest: Annotated[tuple[str, ...], OneOrMore] = ()
+    background: bool = True
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if both := set(self.keep_lowest) & set(self.keep_highest):
+            raise ValueError(f"{both.pop()} is in both checkpoint.keep_lowest and checkpoint.keep_highest")
+        return self
 
 
 class Eval(Section):
     every: Interval = "epoch"
     micro_batch: PositiveInt | None = None
     gather: bool = True
+    hang_seconds: PositiveFloat = 3600
 
 
 class Log(Section):
@@ -199,10 +231,15 @@ class Recipe(Section):
         "log",
         "run.deterministic",
         "run.dir",
+        "run.hang_seconds",
+        "run.max_minutes",
         "run.max_nonfinite_steps",
         "run.stop_after",
         "train.checkpoint_activations",
     )
+
+    # The key that names a published checkpoint of the whole model, for `ds-ckpt import`.
+    published_key: ClassVar[str | None] = None
 
     task: str
     data: Data = Data()
@@ -224,6 +261,11 @@ class Recipe(Section):
                 f"data.lanes ({self.lanes})"
             )
         return self
+
+    @property
+    def patience(self) -> float:
+        """Seconds that evaluation, start-up or a save may go without a sign of progress."""
+        return max(self.eval.hang_seconds, self.run.hang_seconds)
 
     @property
     def lanes(self) -> int:

@@ -1,7 +1,7 @@
 """Evaluation that counts each sample once, in fixed micro-batches with fixed seeds."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -18,13 +18,22 @@ from ds_train.task import Batch, Context, Engine, Result
 Report = Callable[[list[dict[str, Any]]], None]
 
 
-class DatasetPass:
-    """The core's `task.Evaluation`. `report` hears of samples that failed to decode."""
+class Interrupted(Exception):
+    """Raised on every rank, once any has broken off."""
 
-    def __init__(
-        self, engine: Engine[Any], model: nn.Module, dataset: Dataset, ranks: Ranks, report: Report
-    ) -> None:
-        self.engine, self.model, self.dataset, self.ranks, self.report = engine, model, dataset, ranks, report
+
+@dataclass
+class DatasetPass:
+    """The core's `task.Evaluation`."""
+
+    engine: Engine[Any]
+    model: nn.Module
+    dataset: Dataset
+    ranks: Ranks
+    # Hears of samples that failed to decode.
+    report: Report
+    # Asked before each micro-batch.
+    interrupted: Callable[[], bool] = lambda: False
 
     def losses(self) -> dict[str, float]:
         """Every rank makes the same number of passes, so this also works on a partitioned model."""
@@ -71,9 +80,14 @@ class DatasetPass:
 
     def _load(self, jobs: list[Job]) -> Iterator[MicroBatch]:
         workers = min(self.engine.recipe.data.workers, len(jobs))
-        for batch in load(self.engine, [self.dataset], jobs, workers, self.ranks.device):
+        broke_off = False
+        for batch in load(self.engine, [self.dataset], jobs, workers, self.ranks):
+            if broke_off := self.interrupted():
+                break
             self.ranks.seed_torch(batch.job.seed)
             yield batch
+        if any(self.ranks.gather(broke_off)):
+            raise Interrupted
 
 
 @torch.no_grad()
@@ -84,9 +98,13 @@ def evaluate(
     ranks: Ranks,
     report: Report,
     losses_only: bool = False,
+    interrupted: Callable[[], bool] = lambda: False,
 ) -> dict[str, dict[str, float]]:
     """The metrics of each named dataset."""
-    passes = {name: DatasetPass(engine, model, dataset, ranks, report) for name, dataset in datasets.items()}
+    passes = {
+        name: DatasetPass(engine, model, dataset, ranks, report, interrupted)
+        for name, dataset in datasets.items()
+    }
     return {
         name: one.losses() if losses_only else engine.evaluate(model, one) for name, one in passes.items()
     }

@@ -1,5 +1,6 @@
 """Count what goes wrong in a run, and stop it when there is too much. All ranks decide alike."""
 
+import logging
 from collections.abc import Callable
 from typing import Any
 
@@ -7,9 +8,13 @@ from data_tools.errors import UserError
 from ds_train.config import Recipe
 from ds_train.state import RunState
 
+log = logging.getLogger(__name__)
+
 
 class Faults:
-    def __init__(self, recipe: Recipe, state: RunState, record: Callable[[dict[str, Any]], None]) -> None:
+    def __init__(
+        self, recipe: Recipe, state: RunState, record: Callable[[dict[str, Any]], None] = lambda sample: None
+    ) -> None:
         self.recipe, self.state, self.record = recipe, state, record
 
     def note_bad_samples(self, samples: list[dict[str, Any]]) -> None:
@@ -20,6 +25,7 @@ class Faults:
                 continue
             known.append(name)
             self.record({key: sample[key] for key in ("shard", "key", "row", "error")})
+            log.warning("left out %(key)s in %(shard)s: %(error)s", sample)
             if len(known) > self.recipe.data.max_bad_samples:
                 raise UserError(
                     f"{len(known)} samples could not be used, more than data.max_bad_samples allows. "

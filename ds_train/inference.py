@@ -1,16 +1,15 @@
 """`eval` and `predict`: use a run, checkpoint or export without DeepSpeed."""
 
-import logging
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
 
 from data_tools.errors import UserError
 from data_tools.reader import Dataset
-from ds_train.checkpoint.folder import SavedModel
+from ds_train.checkpoint.saved import SavedModel
+from ds_train.checkpoint.verify import require_sound
 from ds_train.evaluate import DatasetPass, evaluate
 from ds_train.faults import Faults
 from ds_train.recipe import load_recipe, split_overrides, validate
@@ -21,8 +20,6 @@ from ds_train.state import RunState
 from ds_train.task import Engine
 from ds_train.weights import check_fit, model_shapes, whole_model
 
-log = logging.getLogger(__name__)
-
 
 def evaluate_saved(saved: SavedModel, overrides: Sequence[str], ranks: Ranks) -> dict[str, dict[str, float]]:
     engine = _engine(saved, overrides)
@@ -31,7 +28,8 @@ def evaluate_saved(saved: SavedModel, overrides: Sequence[str], ranks: Ranks) ->
         raise UserError("nothing to evaluate on: pass data.val=DATASET")
     for dataset in datasets.values():
         engine.check_dataset(dataset)
-    return evaluate(engine, _model(engine, saved, ranks), datasets, ranks, _faults(engine).note_bad_samples)
+    report = Faults(engine.recipe, RunState()).note_bad_samples
+    return evaluate(engine, LoadedModel(engine, saved, ranks).model, datasets, ranks, report)
 
 
 def predict_saved(saved: SavedModel, arguments: Sequence[str], ranks: Ranks) -> list[dict[str, Any]]:
@@ -39,33 +37,41 @@ def predict_saved(saved: SavedModel, arguments: Sequence[str], ranks: Ranks) -> 
     pairs = split_overrides(arguments)
     overrides = [f"{key}={pairs.pop(key)}" for key in list(pairs) if "." in key or key == "precision"]
     engine = _engine(saved, overrides)
-    options = validate(engine.predict_options, pairs, "command line")
-    model, report = _model(engine, saved, ranks), _faults(engine).note_bad_samples
+    validate(engine.predict_options, pairs, "command line")  # Before the weights are read.
+    return LoadedModel(engine, saved, ranks).predict(**pairs)
 
-    def open_data(path: Path) -> DatasetPass:
-        return DatasetPass(engine, model, Dataset(path), ranks, report)
 
-    with torch.no_grad():
-        return list(engine.predict(model, options, open_data))
+def load_saved(path: Path, device: str, precision: str) -> "LoadedModel":
+    saved = SavedModel.find(path)
+    return LoadedModel(_engine(saved, [f"precision={precision}"]), saved, Ranks(device=torch.device(device)))
+
+
+class LoadedModel:
+    """`model` is a plain module in evaluation mode. `assets` is the folder with its tokenizer."""
+
+    def __init__(self, engine: Engine[Any], saved: SavedModel, ranks: Ranks) -> None:
+        self._engine, self._ranks, self._faults = engine, ranks, Faults(engine.recipe, RunState())
+        self.recipe, self.assets = engine.recipe, saved.assets
+        require_sound(saved)
+        weights = saved.weights()
+        check_fit(saved.path, weights, model_shapes(engine))
+        self.model = whole_model(engine, weights).to(ranks.device).eval()
+        for parameter in self.model.parameters():  # Buffers stay fp32, as they do under DeepSpeed.
+            parameter.data = parameter.data.to(DTYPES[engine.recipe.precision])
+
+    @torch.no_grad()
+    def predict(self, **options: Any) -> list[dict[str, Any]]:
+        """Takes the keys of `ds-train predict`, and returns the rows that it prints."""
+
+        def open_data(path: Path) -> DatasetPass:
+            return DatasetPass(
+                self._engine, self.model, Dataset(path), self._ranks, self._faults.note_bad_samples
+            )
+
+        chosen = validate(self._engine.predict_options, options, "predict")
+        return list(self._engine.predict(self.model, chosen, open_data))
 
 
 def _engine(saved: SavedModel, overrides: Sequence[str]) -> Engine[Any]:
     recipe = load_recipe(saved.recipe, overrides)
     return engine_type(recipe.task)(recipe, saved.assets)
-
-
-def _model(engine: Engine[Any], saved: SavedModel, ranks: Ranks) -> nn.Module:
-    weights = saved.weights()
-    check_fit(saved.path, weights, model_shapes(engine))
-    model = whole_model(engine, weights).to(ranks.device)
-    for parameter in model.parameters():  # Buffers stay fp32, as they do under DeepSpeed.
-        parameter.data = parameter.data.to(DTYPES[engine.recipe.precision])
-    return model.eval()
-
-
-def _faults(engine: Engine[Any]) -> Faults:
-    return Faults(
-        engine.recipe,
-        RunState(),
-        lambda sample: log.warning("left out %(key)s in %(shard)s: %(error)s", sample),
-    )

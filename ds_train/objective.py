@@ -1,7 +1,7 @@
 """One optimizer step. Losses are sums over global counts, so any split of the batch gives the same step."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -10,71 +10,68 @@ from torch import Tensor
 
 from ds_train.data.loader import MicroBatch
 from ds_train.runtime.ranks import Ranks
-from ds_train.runtime.zero import ZeroEngine
-from ds_train.tally import Tally, weighted_means
+from ds_train.runtime.zero import Update, ZeroEngine
+from ds_train.tally import Merged, Tally, weighted_means
 from ds_train.task import Engine
 
 
 @dataclass
 class StepResult:
-    # The sum and count of each loss term and measure, over all ranks.
-    totals: dict[str, tuple[float, float]]
+    merged: Merged
+    update: Update
     weights: Mapping[str, float]
     rates: dict[str, float]
-    grad_norm: float
-    loss_scale: float | None
     skipped: Literal["non-finite loss", "non-finite gradient", "loss scale overflow"] | None
-    samples: int
-    bad_samples: list[dict[str, Any]]
 
     @property
     def means(self) -> dict[str, float]:
-        return weighted_means(self.totals, self.weights)
+        return weighted_means(self.merged.totals, self.weights)
 
 
 def optimizer_step(
-    engine: Engine[Any], zero: ZeroEngine, ranks: Ranks, step: int, micro_batches: Sequence[MicroBatch]
+    engine: Engine[Any],
+    zero: ZeroEngine,
+    ranks: Ranks,
+    step: int,
+    micro_batches: Sequence[MicroBatch],
+    votes: Callable[[], Mapping[str, bool]],
 ) -> StepResult:
-    """`micro_batches` are this rank's share of the step, fillers included."""
+    """`micro_batches` are this rank's share of the step, fillers included. `votes` ride on its sums."""
     weights = engine.weights(micro_batches[0].job.context)
     rates = zero.optimizer.set_rates(done=step - 1)
+    ranks.pulse.mark()
     factors = _term_factors(weights, micro_batches, ranks)
 
     tally, statistics = Tally(), dict[str, Tensor]()
     for position, micro_batch in enumerate(micro_batches):
         if position:
             zero.next_micro_batch()
+        ranks.pulse.mark()
         ranks.seed_torch(micro_batch.job.seed)
         outcome = engine.losses(zero.model, micro_batch.on(ranks.device))
         sums = torch.stack([outcome.sums[term].float() for term in weights])
+        ranks.pulse.mark()
         zero.backward((sums * factors).sum() * micro_batch.weight)
+        ranks.pulse.mark()
         tally.add(outcome, micro_batch)
         for name, value in outcome.statistics.items():
             statistics[name] = statistics.get(name, 0) + value.detach().float() * micro_batch.weight
 
     statistics = {name: ranks.sum(statistics[name]) for name in sorted(statistics)}
     tally.add_finiteness(statistics.values())
-    merged = tally.merge(ranks)
+    merged = tally.merge(ranks, votes())
     finite = merged.finite and all(math.isfinite(merged.totals[term][0]) for term in weights)
     zero.optimizer.move_only(
         [term for term in weights if finite and weights[term] and merged.totals[term][1]]
     )
     update = zero.step()
+    ranks.pulse.mark()
 
     skipped = update.skipped if finite else "non-finite loss"
     if statistics and merged.samples and not skipped:
         with torch.no_grad():
             engine.absorb(zero.module, statistics)
-    return StepResult(
-        merged.totals,
-        weights,
-        rates,
-        update.grad_norm,
-        update.loss_scale,
-        skipped,
-        merged.samples,
-        merged.bad_samples,
-    )
+    return StepResult(merged, update, weights, rates, skipped)
 
 
 def _term_factors(weights: Mapping[str, float], micro_batches: Sequence[MicroBatch], ranks: Ranks) -> Tensor:

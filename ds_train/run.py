@@ -2,8 +2,10 @@
 
 import json
 import platform
+import shlex
 import shutil
 import uuid
+from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -11,11 +13,14 @@ from typing import TYPE_CHECKING, Any
 from data_tools.errors import UserError
 from data_tools.files import check_format, read_settings, write_atomically
 from data_tools.reader import Dataset
-from ds_train.checkpoint.folder import ASSETS, CHECKPOINTS, RECIPE, SavedModel, latest_checkpoint
+from ds_train import branch, identity
+from ds_train.checkpoint.header import ASSETS, RECIPE, DamagedHeader, copy_assets
+from ds_train.checkpoint.saved import CHECKPOINTS, SavedModel, saved_checkpoints
 from ds_train.config import DatasetEntry, Recipe
 from ds_train.data.mixture import Mixture
 from ds_train.recipe import dump_recipe, run_identity
 from ds_train.runtime.ds_config import resolve_deepspeed
+from ds_train.state import RunState
 
 if TYPE_CHECKING:
     from ds_train.task import Engine
@@ -33,6 +38,8 @@ class Run:
     def __init__(self, recipe: Recipe) -> None:
         if not recipe.data.train:
             raise UserError("no training data: pass data.train=DATASET (see `ds-shard pack` and `generate`)")
+        if (recipe.checkpoint.keep_lowest or recipe.checkpoint.keep_highest) and not recipe.data.val:
+            raise UserError("the best checkpoints are chosen by evaluation: pass data.val=DATASET")
         self.recipe, self.folder = recipe, recipe.run.dir
         self.train, self.val = open_datasets(recipe.data.train), open_datasets(recipe.data.val)
         fingerprints = [dataset.manifest.fingerprint for dataset in self.train.values()]
@@ -47,11 +54,19 @@ class Run:
 
     def check(self, world: int) -> None:
         """Everything that can be checked without building a model."""
-        resolve_deepspeed(self.recipe, world, Mixture(self.recipe, self.train).total_steps)
-        if not self.resume_point() and self.recipe.init.weights:
-            SavedModel.find(self.recipe.init.weights)
+        mixture, init = Mixture(self.recipe, self.train), self.recipe.init
+        resolve_deepspeed(self.recipe, world, mixture.total_steps)
+        if self.checkpoints():
+            return
+        if init.branch:
+            mixture.check_steps_remain(
+                branch.first_state(branch.find_parent(init.branch), self.recipe, self.identity).step
+            )
+        elif init.weights:
+            SavedModel.find(init.weights)
 
-    def resume_point(self) -> SavedModel | None:
+    def checkpoints(self) -> list[Path]:
+        """Newest first. Refuses a folder that holds anything but this run."""
         if not (self.folder / HEADER).is_file():
             if taken := [
                 name for name in (RECIPE, ASSETS, CHECKPOINTS, METRICS) if (self.folder / name).exists()
@@ -59,37 +74,47 @@ class Run:
                 raise UserError(
                     f"{self.folder}: is not a run folder, but holds {taken[0]}; choose another run.dir"
                 )
-            return None
+            return []
         check_format(read_settings(self.folder / HEADER), FORMAT, VERSION, self.folder / HEADER)
-        if checkpoint := latest_checkpoint(self.folder / CHECKPOINTS):
-            self._check_same_run(checkpoint.header["identity"])
-        return checkpoint
+        found = saved_checkpoints(self.folder / CHECKPOINTS)[::-1]
+        for path in found:
+            with suppress(DamagedHeader):
+                self._check_same_run(SavedModel.open(path).header["identity"])
+                break
+        return found
 
     def _check_same_run(self, saved: dict[str, Any]) -> None:
-        # A key that the checkpoint lacks is newer than it, and its default keeps the older behaviour.
-        rows = [
-            (key, str(saved[key]), str(now))
-            for key, now in self.identity.items()
-            if saved.get(key, now) != now
-        ]
-        if not rows:
+        if not (changed := identity.changes(saved, self.identity)):
             return
-        rows.insert(0, ("key", "saved run", "this command"))
-        key_width, saved_width = (max(len(row[column]) for row in rows) for column in (0, 1))
-        table = "\n".join(f"  {key:{key_width}}  {before:{saved_width}}  {now}" for key, before, now in rows)
-        raise UserError(
-            f"{self.folder} holds a different run:\n{table}\n"
-            f"Choose another run.dir. To start it from this run's weights, add init.weights={self.folder}"
-        )
+        if "train.micro_batch" in changed and not self.recipe.data.lanes:
+            changed.pop("data.lanes", None)  # It only followed.
+        folder = shlex.quote(str(self.folder))
+        if fixed := [key for key in changed if key in branch.FIXED_KEYS or key.startswith("init.")]:
+            remedy = (
+                f"Choose another run.dir. To start it from this run's weights, add init.weights={folder}\n"
+                f"(`ds-train branch` keeps the optimizer too, but not if {' or '.join(fixed)} changes.)"
+            )
+        else:
+            keys = " ".join(self._override(key, now) for key, (_, now) in changed.items())
+            remedy = f"To go on with these changes, branch:\n  ds-train branch {folder} NEW_RUN {keys}"
+        table = identity.table(changed, "saved run", "this command")
+        raise UserError(f"{self.folder} holds a different run:\n{table}\n{remedy}")
 
-    def start(self, engine_type: "type[Engine[Any]]") -> SavedModel | None:
-        """Prepare the folder, on one rank. Returns the checkpoint to resume from."""
-        checkpoint = self.resume_point()
+    def _override(self, key: str, value: Any) -> str:
+        if key.startswith("data.train "):
+            key, value = "data.train", self.recipe.model_dump(mode="json", exclude_none=True)["data"]["train"]
+        return shlex.quote(f"{key}={value if isinstance(value, str) else json.dumps(value)}")
+
+    def prepare(
+        self, engine_type: "type[Engine[Any]]", saved: SavedModel | None, state: RunState, is_new: bool
+    ) -> None:
+        """Write the folder's files, on one rank. `saved` is the checkpoint that the job starts from."""
         self.folder.mkdir(parents=True, exist_ok=True)
         header = {
             "format": FORMAT,
             "version": VERSION,
-            "id": self.id if checkpoint else uuid.uuid4().hex[:12],
+            "id": uuid.uuid4().hex[:12] if is_new else self.id,
+            "parent": state.parent,
             "packages": {
                 "python": platform.python_version(),
                 **{name: metadata.version(name) for name in _PACKAGES},
@@ -97,13 +122,14 @@ class Run:
         }
         write_atomically(self.folder / HEADER, json.dumps(header, indent=1) + "\n")
         write_atomically(self.folder / RECIPE, dump_recipe(self.recipe))
-        if not checkpoint:
-            parent = self.recipe.init.weights
-            inherited = SavedModel.find(parent).assets if parent else None
-            shutil.rmtree(self.assets, ignore_errors=True)
-            self.assets.mkdir()
-            engine_type.write_assets(self.recipe, list(self.train.values()), self.assets, inherited)
-        return checkpoint
+        shutil.rmtree(self.assets, ignore_errors=True)
+        if saved:
+            copy_assets(saved.assets, self.assets)
+            return
+        source = SavedModel.find(self.recipe.init.weights) if self.recipe.init.weights else None
+        self.assets.mkdir()
+        inherited = source.assets if source and source.has_recipe else None
+        engine_type.write_assets(self.recipe, list(self.train.values()), self.assets, inherited)
 
     @property
     def assets(self) -> Path:

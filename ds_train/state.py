@@ -16,3 +16,12 @@ class RunState:
     epoch_totals: dict[str, Any] = field(default_factory=dict)
     epoch_weights: dict[str, float] = field(default_factory=dict)
     loss_scaler: dict[str, float] = field(default_factory=dict)
+    # Whether this step's evaluation is still to be done, because the job was stopped.
+    owes_evaluation: bool = False
+    # The step and value at which each chosen metric was best. Those checkpoints are never pruned, nor these.
+    best: dict[str, dict[str, Any]] = field(default_factory=dict)
+    kept_steps: list[int] = field(default_factory=list)
+    # For a branch: the checkpoint that it started from, and the keys that it changed.
+    parent: dict[str, Any] | None = None
+    # The step at which a branch last changed the mixture, and how many steps each stream had had by then.
+    mixture_start: dict[str, Any] | None = None

@@ -14,10 +14,13 @@ from ds_train.task import Outcome
 
 @dataclass
 class Merged:
+    # The sum and count of each loss term and measure, over all ranks.
     totals: dict[str, tuple[float, float]]
     samples: int
     bad_samples: list[dict[str, Any]]
     finite: bool
+    # What at least one rank voted for.
+    votes: set[str]
 
 
 class Tally:
@@ -39,15 +42,19 @@ class Tally:
     def add_finiteness(self, tensors: Iterable[Tensor]) -> None:
         self._not_finite += sum((~tensor.isfinite()).sum() for tensor in tensors)
 
-    def merge(self, ranks: Ranks) -> Merged:
-        names = sorted(self._pairs)
+    def merge(self, ranks: Ranks, votes: Mapping[str, bool] | None = None) -> Merged:
+        names, votes = sorted(self._pairs), votes or {}
         values = [self._samples, len(self._bad_samples), self._not_finite]
         values += [value for name in names for value in self._pairs[name]]
-        stacked = torch.stack([ranks.tensor(value) for value in values])
-        samples, bad, not_finite, *flat = ranks.sum(stacked).tolist()
+        stacked = torch.cat(
+            [ranks.tensor(list(votes.values())), torch.stack(list(map(ranks.tensor, values)))]
+        )
+        summed = ranks.sum(stacked).tolist()
+        cast = {vote for vote, count in zip(votes, summed, strict=False) if count}
+        samples, bad, not_finite, *flat = summed[len(votes) :]
         bad_samples = [sample for part in ranks.gather(self._bad_samples) for sample in part] if bad else []
         totals = dict(zip(names, zip(flat[::2], flat[1::2], strict=True), strict=True))
-        return Merged(totals, int(samples), bad_samples, finite=not not_finite)
+        return Merged(totals, int(samples), bad_samples, not not_finite, cast)
 
 
 def add_totals(totals: dict[str, Any], more: Mapping[str, tuple[float, float]]) -> None:

@@ -1,45 +1,110 @@
 """A tensor that stays on disk until it is read. Needs no torch."""
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from bisect import bisect_right
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
+from itertools import accumulate
 
+import ml_dtypes
 import numpy as np
 
+PRECISIONS = {"fp32": np.dtype("float32"), "bf16": np.dtype(ml_dtypes.bfloat16), "fp16": np.dtype("float16")}
+CHUNK = 1 << 20
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, eq=False)
 class StoredTensor:
+    """Tied weights are one object under several names."""
+
     shape: tuple[int, ...]
-    # The flattened values from `start` up to `stop`. 16-bit floats come back as float32.
-    read: Callable[[int, int], np.ndarray]
+    dtype: np.dtype
+    # The flattened values from `start` up to `stop`, in as many stretches as they are stored in.
+    stretches: Callable[[int, int], Iterable[np.ndarray]]
 
     @property
     def size(self) -> int:
         return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    @property
+    def is_float(self) -> bool:
+        return self.dtype in PRECISIONS.values() or self.dtype == np.float64
+
+    def chunks(self) -> Iterator[np.ndarray]:
+        """Every value in its own type, a few megabytes at a time."""
+        for start in range(0, self.size, CHUNK):
+            yield from self.stretches(start, min(start + CHUNK, self.size))
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        """Floats of fewer than 32 bits come back as float32."""
+        parts = list(self.stretches(start, min(stop, self.size))) or [np.empty(0, self.dtype)]
+        values = parts[0] if len(parts) == 1 else np.concatenate(parts)
+        is_narrow = "float" in self.dtype.name and self.dtype.itemsize < 4
+        return values.astype(np.float32) if is_narrow else values
 
     def whole(self) -> np.ndarray:
         return self.read(0, self.size).reshape(self.shape)
 
     def part(self, start: int, size: int) -> "StoredTensor":
         """A flat stretch of this tensor."""
-        return StoredTensor((size,), lambda first, last: self.read(start + first, start + last))
+        if start + size > self.size:
+            raise ValueError(f"{self.size} values are stored where {start + size} are needed")
+        return StoredTensor(
+            (size,), self.dtype, lambda first, last: self.stretches(start + first, start + last)
+        )
 
     def reshape(self, *shape: int) -> "StoredTensor":
-        return StoredTensor(shape, self.read)
+        return replace(self, shape=shape)
+
+    def astype(self, dtype: np.dtype) -> "StoredTensor":
+        """Reading raises FloatingPointError if a value is too large for the new type."""
+
+        def convert(start: int, stop: int) -> Iterator[np.ndarray]:
+            for values in self.stretches(start, stop):
+                with np.errstate(over="raise", invalid="ignore"):
+                    converted = values.astype(dtype)
+                yield converted
+
+        return self if dtype == self.dtype else StoredTensor(self.shape, dtype, convert)
 
 
-def concatenate(pieces: Sequence[StoredTensor], shape: tuple[int, ...]) -> StoredTensor:
-    """Flat pieces end to end. Values beyond `shape` are padding, and are never read."""
-    if sum(piece.size for piece in pieces) < math.prod(shape):
-        raise ValueError(f"the stored pieces are too short for shape {shape}")
+def zeros(size: int, dtype: np.dtype) -> StoredTensor:
+    return StoredTensor((size,), dtype, lambda start, stop: [np.zeros(stop - start, dtype)])
 
-    def read(start: int, stop: int) -> np.ndarray:
-        parts, offset = [], 0
-        for piece in pieces:
-            first, last = max(start - offset, 0), min(stop - offset, piece.size)
-            if first < last:
-                parts.append(piece.read(first, last))
-            offset += piece.size
-        return parts[0] if len(parts) == 1 else np.concatenate(parts or [np.empty(0, np.float32)])
 
-    return StoredTensor(shape, read)
+def in_memory(values: np.ndarray) -> StoredTensor:
+    return StoredTensor(values.shape, values.dtype, lambda start, stop: [values.reshape(-1)[start:stop]])
+
+
+def concatenate(pieces: Sequence[StoredTensor]) -> StoredTensor:
+    """The flattened pieces, end to end."""
+    starts = [0, *accumulate(piece.size for piece in pieces)]
+
+    def stretches(start: int, stop: int) -> Iterator[np.ndarray]:
+        for at in range(bisect_right(starts, start) - 1, len(pieces)):
+            if starts[at] >= stop:
+                return
+            first, last = max(start, starts[at]), min(stop, starts[at + 1])
+            yield from pieces[at].astype(pieces[0].dtype).stretches(first - starts[at], last - starts[at])
+
+    return StoredTensor((starts[-1],), pieces[0].dtype, stretches)
+
+
+def matches(name: str, patterns: Iterable[str]) -> bool:
+    """A pattern names tensors, or the modules that hold them, with shell wildcards."""
+    return any(
+        fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern.rstrip('.')}.*") for pattern in patterns
+    )
+
+
+def convert_each(
+    tensors: dict[str, StoredTensor], convert: Callable[[StoredTensor], StoredTensor]
+) -> dict[str, StoredTensor]:
+    """Tied tensors stay tied."""
+    converted = {tensor: convert(tensor) for tensor in tensors.values()}
+    return {name: converted[tensor] for name, tensor in tensors.items()}

@@ -1,84 +1,148 @@
 """The training loop, for every task."""
 
 import logging
-from collections.abc import Iterable, Sequence
-from contextlib import closing
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
 from typing import Any
 
-from ds_train.checkpoint.resume import restore, save
+from ds_train.best import note_best
+from ds_train.checkpoint.resume import Start, begin
+from ds_train.checkpoint.saver import Saver
+from ds_train.checkpoint.zero.reader import ZeroCheckpoint
 from ds_train.config import Recipe
 from ds_train.data.loader import MicroBatch, training_batches
 from ds_train.data.mixture import Mixture
-from ds_train.evaluate import evaluate
+from ds_train.evaluate import Interrupted, evaluate
 from ds_train.faults import Faults
+from ds_train.interrupts import Interrupts
 from ds_train.objective import optimizer_step
 from ds_train.run import Run
+from ds_train.runtime.guard import guarded
 from ds_train.runtime.ranks import Ranks
 from ds_train.runtime.zero import ZeroEngine
-from ds_train.state import RunState
 from ds_train.task import Engine
 from ds_train.tracking.journal import Journal
-from ds_train.weights import starting_weights
+from ds_train.weights import check_fit, model_shapes, starting_weights
 
 log = logging.getLogger(__name__)
 
 
-def train(recipe: Recipe, engine_type: type[Engine[Any]], ranks: Ranks) -> None:
-    with closing(Trainer(recipe, engine_type, ranks)) as trainer:
-        steps = trainer.remaining_steps()
-        with closing(training_batches(trainer.engine, trainer.mixture, steps, ranks)) as batches:
-            trainer.take_steps(batches)
-        log.info("%s is at step %d of %d", recipe.run.dir, trainer.state.step, trainer.mixture.total_steps)
+def train(recipe: Recipe, engine_type: type[Engine[Any]], ranks: Ranks) -> bool:
+    """Returns False if the job was asked to stop before it was done."""
+    run = Run(recipe)
+    ranks.on_first(run.checkpoints)  # Nothing is written into a folder that is not this run's.
+    with guarded(recipe, ranks):
+        start = begin(run, engine_type, ranks)
+        if start.is_finished:
+            log.info("%s is already at its last step, %d", run.folder, start.state.step)
+            return True
+        with closing(Trainer(run, start, engine_type, ranks)) as trainer:
+            return trainer.train()
 
 
 class Trainer:
-    def __init__(self, recipe: Recipe, engine_type: type[Engine[Any]], ranks: Ranks) -> None:
-        self.recipe, self.ranks, self.run = recipe, ranks, Run(recipe)
-        checkpoint = ranks.on_first(lambda: self.run.start(engine_type))
-        self.engine = engine_type(recipe, self.run.assets)
-        for dataset in [*self.run.train.values(), *self.run.val.values()]:
+    def __init__(self, run: Run, start: Start, engine_type: type[Engine[Any]], ranks: Ranks) -> None:
+        self.run, self.recipe, self.start, self.state, self.ranks = run, run.recipe, start, start.state, ranks
+        self.engine = engine_type(self.recipe, run.assets)
+        for dataset in [*run.train.values(), *run.val.values()]:
             self.engine.check_dataset(dataset)
-        self.mixture = Mixture(recipe, self.run.train, self.engine.micro_batch)
-        # Files that do not fit are refused before the model is built.
-        first_weights = {} if checkpoint else starting_weights(self.engine)
-        self.zero = ZeroEngine(self.engine, ranks, self.mixture.total_steps)
-        if checkpoint:
-            self.state = restore(self.zero, checkpoint)
-        else:
-            self.state = RunState()
-            self.zero.load_weights(first_weights)
-        self.journal = Journal(self.run, self.mixture, self.state, ranks)
-        self.faults = Faults(recipe, self.state, self.journal.bad_sample)
+        self.mixture = Mixture(self.recipe, run.train, self.engine.micro_batch, self.state.mixture_start)
+        if not start.resumes:
+            self.mixture.check_steps_remain(self.state.step)
+        self.zero = self._load_model()
+        self.journal = Journal(run, self.mixture, self.state, ranks)
+        self.faults = Faults(self.recipe, self.state, self.journal.bad_sample)
+        self.saver = Saver(run, self.mixture, self.zero, ranks, self.journal.flush)
+        self.interrupts = Interrupts(self.recipe, ranks)
 
-    def remaining_steps(self) -> range:
-        last = min(self.mixture.total_steps, self.recipe.run.stop_after or self.mixture.total_steps)
-        return range(self.state.step + 1, last + 1)
+    def _load_model(self) -> ZeroEngine:
+        """Files that do not fit are refused before the model is built."""
+        checkpoint = ZeroCheckpoint(self.start.saved.path, checked=False) if self.start.saved else None
+        if checkpoint:
+            check_fit(checkpoint.folder, checkpoint.weights, model_shapes(self.engine))
+        weights = checkpoint.weights if checkpoint else starting_weights(self.engine)
+        zero = ZeroEngine(self.engine, self.ranks, self.mixture.total_steps)
+        zero.load_weights(weights)
+        if checkpoint:
+            zero.load_optimizer(checkpoint.optimizer, self.state.loss_scaler, self.state.step)
+        return zero
+
+    def train(self) -> bool:
+        state, total = self.state, self.mixture.total_steps
+        last = min(total, self.recipe.run.stop_after or total)
+        if self.start.saved and not self.start.resumes:
+            self.saver.save(state)  # From here on, a branch does not depend on its parent.
+        if not self.interrupts.agree() and state.owes_evaluation:
+            self._evaluate()
+            self.saver.amend(state)
+        steps = range(state.step + 1, 0 if self.interrupts.reason else last + 1)
+        with closing(training_batches(self.engine, self.mixture, steps, self.ranks)) as batches:
+            self.take_steps(batches)
+        self.saver.finish()
+        self.interrupts.acknowledge()
+        is_done = state.step >= last and not state.owes_evaluation
+        stopped = "" if is_done else f", stopped by {self.interrupts.reason}; the same command resumes it"
+        log.info("%s is at step %d of %d%s", self.run.folder, state.step, total, stopped)
+        return is_done
 
     def take_steps(self, batches: Iterable[Sequence[MicroBatch]]) -> None:
         recipe, state, is_due = self.recipe, self.state, self.mixture.is_due
-        for micro_batches in batches:
-            state.step += 1
-            result = optimizer_step(self.engine, self.zero, self.ranks, state.step, micro_batches)
-            self.faults.count_skip(result.skipped)
-            self.journal.step(result)
-            self.faults.note_bad_samples(result.bad_samples)
-            self.faults.stop_if_diverged()
-            if self.run.val and is_due(recipe.eval.every, state.step):
-                self.evaluate()
-            # Saving comes last, so that a checkpoint's step is fully logged and evaluated.
-            if is_due(recipe.checkpoint.every, state.step) or state.step == recipe.run.stop_after:
-                with self.journal.pause():
-                    self.journal.flush()
-                    save(self.zero, self.run, state, self.ranks)
+        with self.ranks.pulse.within(recipe.run.hang_seconds):
+            for micro_batches in batches:
+                state.step += 1
+                must_save = self._step(micro_batches)
+                state.owes_evaluation = bool(self.run.val) and is_due(recipe.eval.every, state.step)
+                if state.owes_evaluation and not self.interrupts.reason:
+                    must_save |= self._evaluate()
+                if recipe.checkpoint.keep_every and is_due(recipe.checkpoint.keep_every, state.step):
+                    state.kept_steps.append(state.step)
+                    must_save = True
+                # Saving comes last, so that a checkpoint's step is fully logged and evaluated.
+                is_last = self.interrupts.reason or state.step == recipe.run.stop_after
+                if must_save or is_last or is_due(recipe.checkpoint.every, state.step):
+                    with self._pause():
+                        self.saver.save(state)
+                if self.interrupts.reason:
+                    break
 
-    def evaluate(self) -> None:
-        gather = self.recipe.eval.gather
-        with self.journal.pause(), self.zero.evaluating(gather) as model:
-            report = self.faults.note_bad_samples
-            self.journal.evaluation(
-                evaluate(self.engine, model, self.run.val, self.ranks, report, not gather)
-            )
+    def _step(self, micro_batches: Sequence[MicroBatch]) -> bool:
+        """Returns whether any rank asks for a save."""
+        if not micro_batches:
+            self.journal.skipped_step()
+            return False
+
+        def votes() -> dict[str, bool]:
+            return {**self.interrupts.votes(), "save": self.saver.is_pressing()}
+
+        result = optimizer_step(self.engine, self.zero, self.ranks, self.state.step, micro_batches, votes)
+        self.faults.count_skip(result.skipped)
+        self.journal.step(result)
+        self.faults.note_bad_samples(result.merged.bad_samples)
+        self.faults.stop_if_diverged()
+        self.interrupts.decide(result.merged.votes)
+        return "save" in result.merged.votes
+
+    def _evaluate(self) -> bool:
+        """Returns whether the step is a new best. A stop does not wait: the next job evaluates instead."""
+        in_step, report, is_best = not self.recipe.eval.gather, self.faults.note_bad_samples, False
+        interrupted = self.interrupts.agree if in_step else self.interrupts.is_wanted_here
+        with self._pause():
+            with suppress(Interrupted), self.zero.evaluating(gather=not in_step) as model:
+                results = evaluate(self.engine, model, self.run.val, self.ranks, report, in_step, interrupted)
+                results = self.ranks.on_first(lambda: results)  # Ranks must agree on the best, to the bit.
+                self.journal.evaluation(results)
+                is_best = note_best(self.run, self.state, results)
+                self.state.owes_evaluation = False
+            self.interrupts.agree()
+        return is_best
+
+    @contextmanager
+    def _pause(self) -> Iterator[None]:
+        """For work that is not training, and may be slow."""
+        with self.journal.pause(), self.ranks.pulse.within(self.recipe.patience):
+            yield
 
     def close(self) -> None:
+        self.saver.close()
         self.journal.close()
         self.zero.close()

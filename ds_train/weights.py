@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Iterable, Mapping
-from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
@@ -10,19 +9,20 @@ import torch
 from torch import nn
 
 from data_tools.errors import UserError
-from ds_train.checkpoint.folder import SavedModel
-from ds_train.checkpoint.tensor_files import open_tensors
+from ds_train.checkpoint.formats.weight_files import open_tensors
+from ds_train.checkpoint.saved import SavedModel
 from ds_train.seeds import derive_seed
 from ds_train.task import Engine, WeightFile
-from ds_train.tensors import StoredTensor
+from ds_train.tensors import StoredTensor, matches
 
 log = logging.getLogger(__name__)
 
 Shapes = Mapping[str, tuple[int, ...]]
 _LISTED_KEYS = 20
+_REPLACE = "To start some of them afresh, such as a new head, list them in init.replace."
 
 
-def starting_weights(engine: Engine[Any]) -> dict[str, StoredTensor]:
+def starting_weights(engine: Engine[Any], remedy: str = _REPLACE) -> dict[str, StoredTensor]:
     """The tensors that files supply for a new run. Nothing is read yet."""
     init, shapes = engine.recipe.init, model_shapes(engine)
     weights: dict[str, StoredTensor] = {}
@@ -40,9 +40,7 @@ def starting_weights(engine: Engine[Any]) -> dict[str, StoredTensor]:
         wanted = {
             name: shapes[name] for name in _not_replaced(shapes, init.replace) if name.startswith(covers)
         }
-        check_fit(
-            path, kept, wanted, "To start some of them afresh, such as a new head, list them in init.replace."
-        )
+        check_fit(path, kept, wanted, remedy)
         weights.update(kept)
     return weights
 
@@ -61,8 +59,7 @@ def _part(name: str) -> str:
 
 
 def _not_replaced(names: Iterable[str], patterns: tuple[str, ...]) -> list[str]:
-    patterns += tuple(f"{pattern}.*" for pattern in patterns)
-    return [name for name in names if not any(fnmatchcase(name, pattern) for pattern in patterns)]
+    return [name for name in names if not matches(name, patterns)]
 
 
 def check_fit(origin: object, tensors: Mapping[str, StoredTensor], shapes: Shapes, remedy: str = "") -> None:

@@ -6,14 +6,20 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
+import psutil
+import pytest
+import torch
 from PIL import Image
 
 from data_tools.reader import Dataset
 from data_tools.record import Record, Source
 from data_tools.writer import PackOptions, write_dataset
+from ds_train.checkpoint.saved import SavedModel
+from ds_train.checkpoint.zero.reader import ZeroCheckpoint
 from ds_train.runtime.launch import free_port
 
 ROOT = Path(__file__).parent.parent
@@ -49,12 +55,31 @@ def command(name, *arguments, check=True, timeout=900, **options):
     return subprocess.CompletedProcess(process.args, process.returncode, stdout, stderr)
 
 
+def need_ranks(ranks):
+    if 0 < torch.cuda.device_count() < ranks:
+        pytest.skip(f"needs {ranks} GPUs, or none: set CUDA_VISIBLE_DEVICES= to use CPU ranks")
+
+
+def at_most(ranks):
+    """For tests that also say something on a lone GPU."""
+    return min(ranks, torch.cuda.device_count() or ranks)
+
+
 def launcher_options(ranks):
+    need_ranks(ranks)
     return ["--num_gpus", str(ranks), "--master_port", str(free_port())]
 
 
 def launch(ranks, *arguments, **options):
     return command("deepspeed", *launcher_options(ranks), "--module", *arguments, cwd=ROOT, **options)
+
+
+def on_ranks(ranks, module, *arguments, **options):
+    """Under ds-train's supervisor, which starts in half the time that `deepspeed` takes."""
+    need_ranks(ranks)
+    return command(
+        "python", "-m", "tests.on_ranks", ranks, module, *arguments, cwd=ROOT, timeout=3000, **options
+    )
 
 
 def rows_of(run, having="loss"):
@@ -85,3 +110,34 @@ def dataset_of(folder, records, attributes=None, **options):
     )
     write_dataset(source, folder, PackOptions(**options))
     return Dataset(folder)
+
+
+def tensors(checkpoint):
+    """Weights, buffers, Adam's moments and its step counts."""
+    saved = ZeroCheckpoint(SavedModel.find(checkpoint).path)
+    found = {name: tensor.whole() for name, tensor in saved.weights.items()}
+    for name, adam in saved.optimizer.items():
+        found |= {f"{name}:{key}": moment.whole() for key, moment in adam.moments.items()}
+        found[f"{name}:step"] = adam.step
+    return found
+
+
+def is_alive(process):
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def wait_until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.005)
+
+
+def flip_byte(path, position):
+    """`position` is a share of the file's length, or bytes to find in it."""
+    content = bytearray(path.read_bytes())
+    content[content.index(position) if isinstance(position, bytes) else int(position * len(content))] ^= 1
+    path.write_bytes(content)

@@ -1,60 +1,92 @@
-"""Save a run so that it appears whole or not at all, and restore it on any layout."""
+"""Find where a job starts, and restore that on any layout."""
 
 import logging
-import shutil
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from data_tools.errors import UserError
-from data_tools.files import sync, write_atomically
-from ds_train.checkpoint import folder
-from ds_train.checkpoint.zero_reader import ZeroCheckpoint
+from ds_train import branch, identity
+from ds_train.checkpoint import checksums
+from ds_train.checkpoint.header import DamagedHeader
+from ds_train.checkpoint.saved import SavedModel
+from ds_train.checkpoint.store import Store
 from ds_train.run import Run
 from ds_train.runtime.ranks import Ranks
-from ds_train.runtime.zero import ZeroEngine
 from ds_train.state import RunState
-from ds_train.weights import check_fit
+from ds_train.task import Engine
 
 log = logging.getLogger(__name__)
 
-_SCRATCH = ".partial"
+
+@dataclass(frozen=True)
+class Start:
+    state: RunState
+    saved: SavedModel | None = None
+    # Whether `saved` is one of this run's checkpoints, and not its parent's.
+    resumes: bool = False
+
+    @property
+    def is_finished(self) -> bool:
+        total = self.saved.header.get("total_steps") if self.saved and self.resumes else None
+        return self.state.step == total and not self.state.owes_evaluation
 
 
-def save(zero: ZeroEngine, run: Run, state: RunState, ranks: Ranks) -> None:
-    checkpoints = run.folder / folder.CHECKPOINTS
-    partial = checkpoints / _SCRATCH / folder.checkpoint_name(state.step)
-    ranks.on_first(lambda: shutil.rmtree(partial.parent, ignore_errors=True))
-    try:
-        zero.save(partial)
-    except RuntimeError as error:  # torch.save reports a failed write this way.
+def begin(run: Run, engine_type: type[Engine[Any]], ranks: Ranks) -> Start:
+    """Choose the checkpoint to start from, if any, and bring the run folder in line with it."""
+    start = _resume(run, ranks) or _branch(run, ranks) or Start(RunState())
+    ranks.on_first(lambda: run.prepare(engine_type, start.saved, start.state, is_new=not start.resumes))
+    return start
+
+
+def _resume(run: Run, ranks: Ranks) -> Start | None:
+    damaged: dict[Path, str] = {}
+    for path in ranks.on_first(run.checkpoints):
+        if problem := _first_problem(path, ranks):
+            damaged[path] = problem
+            continue
+        saved = SavedModel.open(path)
+        state = RunState(**saved.header["state"])
+        ranks.on_first(partial(_tidy, Store(run.folder), damaged, state))
+        log.info("resuming from %s", path)
+        return Start(state, saved, resumes=True)
+    if damaged:
+        problems = "".join(f"\n  {problem}" for problem in damaged.values())
         raise UserError(
-            f"{partial}: could not be written (is the disk full?); earlier checkpoints are intact: {error}"
-        ) from None
-    for file in partial.glob(f"*_rank_{ranks.rank}_mp_rank_*"):
-        sync(file)
-    ranks.gather(None)  # Every rank's files are now on disk.
-    state.loss_scaler = zero.loss_scaler
-    ranks.on_first(lambda: _publish(partial, checkpoints, run, state))
+            f"{run.folder}: no checkpoint is whole:{problems}\nRestore one, or choose another run.dir."
+        )
+    return None
 
 
-def _publish(partial: Path, checkpoints: Path, run: Run, state: RunState) -> None:
-    facts = {"step": state.step, "identity": run.identity, "state": asdict(state)}
-    folder.describe_model(partial, run.folder, folder.CHECKPOINT_FORMAT, **facts)
-    for path in (*partial.rglob("*"), partial):
-        sync(path)
-    partial.rename(checkpoints / partial.name)
-    write_atomically(checkpoints / folder.LATEST, partial.name)
-    if (script := partial.with_name("zero_to_fp32.py")).is_file():
-        script.replace(checkpoints / script.name)
-    for old in folder.saved_checkpoints(checkpoints)[: -run.recipe.checkpoint.keep]:
-        old.rename(partial.with_name(old.name))  # Out of sight first, so none is ever seen half deleted.
-    shutil.rmtree(partial.parent, ignore_errors=True)
+def _tidy(store: Store, damaged: dict[Path, str], state: RunState) -> None:
+    for path, problem in damaged.items():
+        log.warning("%s. The checkpoint is set aside as %s", problem, store.set_aside(path).name)
+    store.clear_scratch()
+    store.point_to(asdict(state))  # A kill may have come between a checkpoint and its `latest` file.
 
 
-def restore(zero: ZeroEngine, saved: folder.SavedModel) -> RunState:
-    state, tensors = RunState(**saved.header["state"]), ZeroCheckpoint(saved.path)
-    check_fit(saved.path, tensors.weights, zero.shapes)
-    zero.load_weights(tensors.weights)
-    zero.load_optimizer(tensors.adam, state.loss_scaler, state.step)
-    log.info("resuming from %s", saved.path)
-    return state
+def _branch(run: Run, ranks: Ranks) -> Start | None:
+    if not (path := run.recipe.init.branch):
+        return None
+    parent = ranks.on_first(lambda: branch.find_parent(path))
+    state = branch.first_state(parent, run.recipe, run.identity)
+    if problem := _first_problem(parent.path, ranks):
+        raise UserError(f"{problem}; branch from another checkpoint")
+    changed = (state.parent or {})["changes"]
+    table = f":\n{identity.table(changed, 'parent', 'branch')}" if changed else ", with no changes"
+    log.info("branching from %s%s", parent.path, table)
+    return Start(state, parent)
+
+
+def _first_problem(path: Path, ranks: Ranks) -> str | None:
+    """The ranks share the reading, so that every byte is checked once."""
+    try:
+        listed = SavedModel.open(path).header.get("files", {})
+        problems = []
+        for name in list(listed)[ranks.rank :: ranks.world]:
+            problems.append(checksums.problem(path / name, listed[name]))
+            ranks.pulse.beat()
+    except DamagedHeader as error:
+        problems = [str(error)]
+    return min((problem for part in ranks.gather(problems) for problem in part if problem), default=None)

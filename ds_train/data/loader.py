@@ -1,9 +1,11 @@
 """Decode micro-batches in worker processes. What a micro-batch holds never depends on who loads it."""
 
+import os
 import warnings
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import chain, islice
 from typing import Any
 
@@ -14,6 +16,7 @@ from torch.utils.data import DataLoader
 from data_tools.errors import BadSample, UserError
 from data_tools.reader import Dataset
 from ds_train.data.mixture import Mixture
+from ds_train.runtime import signals
 from ds_train.runtime.ranks import Ranks
 from ds_train.seeds import derive_seed
 from ds_train.task import Batch, Context, Engine
@@ -88,13 +91,13 @@ def step_jobs(mixture: Mixture, step: int, ranks: Ranks) -> list[Job]:
 def training_batches(
     engine: Engine[Any], mixture: Mixture, steps: range, ranks: Ranks
 ) -> Generator[list[MicroBatch], None, None]:
-    """This rank's micro-batches, one list per step."""
-    accumulation = mixture.recipe.train.accumulation(ranks.world)
-    jobs = chain.from_iterable(step_jobs(mixture, step, ranks) for step in steps)
+    """This rank's micro-batches, one list per step. That of a step in `train.skip` is empty."""
+    accumulation, skips = mixture.recipe.train.accumulation(ranks.world), mixture.recipe.train.skips
+    jobs = chain.from_iterable(step_jobs(mixture, step, ranks) for step in steps if not skips(step))
     workers = mixture.recipe.data.workers
-    with closing(load(engine, mixture.datasets, jobs, workers, ranks.device, ahead=accumulation)) as batches:
-        for _ in steps:
-            yield list(islice(batches, accumulation))
+    with closing(load(engine, mixture.datasets, jobs, workers, ranks, ahead=accumulation)) as batches:
+        for step in steps:
+            yield [] if skips(step) else list(islice(batches, accumulation))
 
 
 def load(
@@ -102,7 +105,7 @@ def load(
     datasets: Sequence[Dataset],
     jobs: Iterable[Job],
     workers: int,
-    device: torch.device,
+    ranks: Ranks,
     ahead: int = 1,
 ) -> Generator[MicroBatch, None, None]:
     """Micro-batches in the order of their jobs. Workers keep at least `ahead` of them ready."""
@@ -116,12 +119,15 @@ def load(
                 collate_fn=_unchanged,
                 num_workers=workers,
                 prefetch_factor=1 + -(-ahead // workers) if workers else None,
-                pin_memory=device.type == "cuda",
+                pin_memory=ranks.device.type == "cuda",
+                worker_init_fn=partial(signals.follow_rank, os.getpid()),
+                multiprocessing_context="fork" if workers else None,
             )
         )
     for result in results:
         if isinstance(result, Exception):
             raise result
+        ranks.pulse.beat()
         yield result
 
 

@@ -2,11 +2,11 @@
 
 import logging
 import math
-from bisect import bisect_right
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from fractions import Fraction
-from itertools import accumulate
+from itertools import accumulate, pairwise
+from typing import Any
 
 from data_tools.errors import UserError
 from data_tools.reader import Dataset
@@ -20,6 +20,8 @@ log = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class Stream:
     name: str
+    # Stays the same when the dataset is renamed or moved.
+    key: str
     dataset: int
     group: str
     first_row: int
@@ -32,23 +34,32 @@ class Stream:
 
 
 class Mixture:
-    """Steps count from 1. An epoch has as many steps as the streams have whole batches."""
+    """Steps count from 1. An epoch has as many steps as the streams have whole batches.
+
+    `start` is a run's `mixture_start`, if it has one.
+    """
 
     def __init__(
         self,
         recipe: Recipe,
         datasets: Mapping[str, Dataset],
         micro_batch: Callable[[str, int], int] = lambda group, usual: usual,
+        start: Mapping[str, Any] | None = None,
     ) -> None:
+        self._start = start or {"step": 0, "taken": {}}
         self.recipe, self.datasets = recipe, list(datasets.values())
         self.streams: list[Stream] = []
-        self._shares: list[Fraction] = []
+        shares: list[Fraction] = []
         for position, name in enumerate(datasets):
             streams = self._streams(name, position, micro_batch)
             lengths = [stream.order.steps_per_epoch for stream in streams]
             weight = Fraction(str(recipe.data.train[name].weight or sum(lengths)))
             self.streams += streams
-            self._shares += [weight * length / sum(lengths) for length in lengths]
+            shares += [weight * length / sum(lengths) for length in lengths]
+        self._turns = [
+            (share / sum(shares[at:]), Fraction(derive_seed(recipe.run.seed, "mixture", at) % 1024, 1024))
+            for at, share in enumerate(shares)
+        ]
         self._starts = [0, *accumulate(stream.order.steps_per_epoch for stream in self.streams)]
         self.steps_per_epoch = self._starts[-1]
         self.total_steps = recipe.train.total_steps(self.steps_per_epoch)
@@ -69,6 +80,7 @@ class Mixture:
             streams.append(
                 Stream(
                     label,
+                    f"{dataset.manifest.fingerprint}/{group}",
                     position,
                     group,
                     rows.start,
@@ -84,22 +96,35 @@ class Mixture:
 
     def draw(self, step: int) -> tuple[Stream, int]:
         """The stream of this step, and how many steps that stream has had before it."""
-        done = step - 1
+        before, after = self.stream_steps(step - 1), self.stream_steps(step)
+        stream = next(stream for stream in self.streams if after[stream.key] > before[stream.key])
+        return stream, before[stream.key]
+
+    def stream_steps(self, done: int) -> dict[str, int]:
+        """The position in the data: how many steps each stream has had, in this run and its ancestors."""
+        steps = dict(self._start["taken"])
+        for stream, taken in zip(self.streams, self._deal(done - self._start["step"]), strict=True):
+            steps[stream.key] = steps.get(stream.key, 0) + taken
+        return steps
+
+    def _deal(self, steps: int) -> Iterator[int]:
+        """How many of the mixture's first `steps` go to each stream."""
         if self.recipe.data.mix == "sequential":
-            epoch, within = divmod(done, self.steps_per_epoch)
-            at = bisect_right(self._starts, within) - 1
-            stream = self.streams[at]
-            return stream, epoch * stream.order.steps_per_epoch + within - self._starts[at]
+            epoch, within = divmod(steps, self.steps_per_epoch)
+            for start, stop in pairwise(self._starts):
+                yield epoch * (stop - start) + min(max(within, start), stop) - start
+            return
         # Each stream in turn takes its share, evenly spaced, of the steps that earlier streams left.
-        remaining = sum(self._shares)
-        for at, stream in enumerate(self.streams):
-            share = self._shares[at] / remaining
-            phase = Fraction(derive_seed(self.recipe.run.seed, "mixture", at) % 1024, 1024)
-            taken = math.floor(done * share + phase)
-            if math.floor((done + 1) * share + phase) > taken:
-                return stream, taken
-            done, remaining = done - taken, remaining - self._shares[at]
-        raise AssertionError("the last stream takes every step that is left")
+        for share, phase in self._turns:
+            taken = math.floor(steps * share + phase)
+            steps -= taken
+            yield taken
+
+    def check_steps_remain(self, done: int) -> None:
+        if done >= self.total_steps:
+            raise UserError(
+                f"the branch starts at step {done} and ends at step {self.total_steps}; raise train.steps"
+            )
 
     def is_due(self, every: int | str, step: int) -> bool:
         """Whether an interval of the recipe ends at this step. The run's last step ends them all."""

@@ -4,13 +4,11 @@ import logging
 from pathlib import Path
 from typing import Any
 
-import hjson
-
 import ds_configs
 from data_tools.errors import UserError
-from data_tools.files import check_nesting, parse_json, read_settings
 from ds_train.config import Recipe
 from ds_train.registry import suggest
+from ds_train.runtime.ds_json import read_deepspeed
 from ds_train.schedule import in_steps
 
 log = logging.getLogger(__name__)
@@ -39,7 +37,7 @@ def resolve_deepspeed(recipe: Recipe, world: int, total_steps: int) -> dict[str,
     if not path.is_file():
         hint = suggest(recipe.deepspeed, PRESETS)
         raise UserError(f"deepspeed={recipe.deepspeed} is neither a file nor a preset; {hint}")
-    config = _Config(path, _without_auto(read_settings(path, _parse)))
+    config = _Config(path, read_deepspeed(path))
     if "bfloat16" in config.tree:
         config.tree.setdefault("bf16", config.tree.pop("bfloat16"))
     config.refuse_unsupported()
@@ -69,23 +67,6 @@ def resolve_deepspeed(recipe: Recipe, world: int, total_steps: int) -> dict[str,
     config.set("zero_force_ds_cpu_optimizer", False)  # torch's fused AdamW needs no compiler.
     config.tree.setdefault("timers", {"throughput": {"enabled": False}})  # It synchronises the device.
     return config.tree
-
-
-def _parse(text: str, path: Path) -> Any:
-    """DeepSpeed reads its JSON as Hjson, so users' files have comments and trailing commas."""
-    try:
-        tree = hjson.loads(text, object_pairs_hook=dict)
-    except (hjson.HjsonDecodeError, RecursionError):
-        return parse_json(text, path)  # For its error message.
-    check_nesting(tree, path)
-    return tree or parse_json(text, path)  # Hjson takes an empty file for an empty object.
-
-
-def _without_auto(value: Any) -> Any:
-    """Leaving a key out means the same as "auto": the recipe's value, or else DeepSpeed's default."""
-    if isinstance(value, dict):
-        return {key: _without_auto(item) for key, item in value.items() if str(item).lower() != "auto"}
-    return value
 
 
 def _match_batches(config: "_Config", recipe: Recipe, world: int) -> None:

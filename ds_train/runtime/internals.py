@@ -2,10 +2,12 @@
 
 import warnings
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import deepspeed
 import torch
+from deepspeed.runtime.checkpoint_engine.torch_checkpoint_engine import TorchCheckpointEngine
 from torch import Tensor, nn
 
 _SCALER_COUNTERS = ("cur_iter", "last_overflow_iter", "cur_hysteresis")
@@ -81,6 +83,30 @@ def set_working_copy(parameter: nn.Parameter, value: Tensor) -> None:
     start, size = _partition(parameter)
     part.data[:size].copy_(value.view(-1)[start : start + size])
     part.data[size:].zero_()
+
+
+class _Capture(TorchCheckpointEngine):
+    def __init__(self) -> None:
+        super().__init__()
+        self.files: dict[str, Any] = {}
+
+    def makedirs(self, path: str, exist_ok: bool = False) -> None:
+        pass
+
+    def save(self, state_dict: Any, path: str) -> None:
+        self.files[Path(path).name] = state_dict
+
+
+def capture_checkpoint(engine: Any, client_state: dict[str, Any]) -> dict[str, Any]:
+    """What `save_checkpoint` would write, by file name. No disk is touched, so no rank can fail alone."""
+    original, capture = engine.checkpoint_engine, _Capture()
+    engine.checkpoint_engine, engine._copy_recovery_script = capture, lambda folder: None
+    try:
+        engine.save_checkpoint("unwritten", "checkpoint", client_state=client_state, save_latest=False)
+    finally:
+        engine.checkpoint_engine = original
+        del engine._copy_recovery_script
+    return capture.files
 
 
 class LossScale:

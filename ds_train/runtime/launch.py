@@ -1,19 +1,19 @@
-"""Start DeepSpeed's launcher, and behave well as one of its ranks."""
+"""Behave well as a rank, under ds-train's supervisor or DeepSpeed's launcher."""
 
-import base64
-import json
 import os
+import signal
 import socket
-import sys
 import threading
 import time
-from collections.abc import Callable, Sequence
-from typing import NoReturn
+from collections.abc import Callable
 
 import psutil
 
 from data_tools.errors import UserError, run_command
+from ds_train.runtime import signals
 
+# The variable that holds the supervisor's process id.
+SUPERVISOR = "DS_TRAIN_SUPERVISOR"
 _FIRST_RANK_HEAD_START = 15.0
 
 
@@ -32,48 +32,21 @@ def check_world(asked: int | None) -> None:
         )
 
 
-def choose_devices(ranks: int | None) -> list[str]:
-    """One entry per rank: the GPUs that this job may use, or CPU ranks where there are none."""
-    gpus = _visible_gpus()
-    if not gpus:
-        return [str(number) for number in range(ranks or 1)]
-    if ranks and ranks > gpus:
-        raise UserError(f"--ranks is {ranks}, but only {gpus} GPUs are visible")
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES") or ",".join(map(str, range(gpus)))
-    return visible.split(",")[: ranks or gpus]
-
-
 def free_port() -> int:
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return probe.getsockname()[1]
 
 
-def become_launcher(devices: Sequence[str], arguments: Sequence[str]) -> NoReturn:
-    """Replace this process with the per-node launcher that `deepspeed` itself starts.
-
-    With no process in between, signals reach the launcher and its exit status is ours.
-    """
-    world = base64.urlsafe_b64encode(json.dumps({"localhost": devices}).encode()).decode()
-    options = [f"--world_info={world}", "--master_addr=127.0.0.1", f"--master_port={free_port()}"]
-    command = [sys.executable, "-u", "-m", "deepspeed.launcher.launch", *options, "--log_level=error"]
-    if not _visible_gpus():
-        os.environ.setdefault("DS_ACCELERATOR", "cpu")
-    os.execv(sys.executable, [*command, "--module", "ds_train", *arguments])
-
-
-def _visible_gpus() -> int:
-    import torch
-
-    return torch.cuda.device_count()
-
-
 def exit_with_launcher() -> None:
     """A killed launcher leaves its ranks running, and they would fight a restart over the run folder."""
+    if SUPERVISOR in os.environ:
+        signals.die_with(int(os.environ.pop(SUPERVISOR)))
+        return
     parent = psutil.Process().parent()
     if not parent or "deepspeed.launcher.launch" not in _command_of(parent):
         return
-    # `deepspeed` does not pass signals on to the per-node launcher that it starts.
+    # `deepspeed` dies of a stop signal without passing it on, so its death is taken for one.
     watched = [parent, *filter(_is_deepspeed_command, parent.parents()[:1])]
 
     def watch() -> None:
@@ -81,9 +54,9 @@ def exit_with_launcher() -> None:
             while all(
                 process.is_running() and process.status() != psutil.STATUS_ZOMBIE for process in watched
             ):
-                time.sleep(0.5)
+                time.sleep(0.2)
         finally:
-            os._exit(1)
+            os.kill(os.getpid(), signal.SIGTERM)
 
     threading.Thread(target=watch, name="launcher-watch", daemon=True).start()
 

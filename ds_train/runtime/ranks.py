@@ -1,9 +1,11 @@
 """This process's place among the ranks, and the few collectives that the core needs."""
 
+import json
 import os
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -13,12 +15,14 @@ from torch import Tensor, distributed
 from data_tools.errors import UserError
 from data_tools.parallel import available_cores
 from ds_train.runtime import launch
+from ds_train.runtime.pulse import Pulse
 
 Value = TypeVar("Value")
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-# Long enough for rank 0 to download a model, or for a slow disk to take a checkpoint.
-_TIMEOUT = timedelta(minutes=30)
+_TIME_TO_MEET = timedelta(minutes=30)
+# A collective cannot tell a slow evaluation from a hang. The watchdog can.
+_COLLECTIVE_TIMEOUT = timedelta(days=7)
 
 
 @dataclass(frozen=True)
@@ -26,6 +30,9 @@ class Ranks:
     rank: int = 0
     world: int = 1
     device: torch.device = torch.device("cpu")  # noqa: RUF009 (immutable)
+    pulse: Pulse = field(default_factory=Pulse)
+    # The key-value store at which the ranks met.
+    board: Any = None
 
     @classmethod
     @contextmanager
@@ -39,10 +46,16 @@ class Ranks:
             yield cls(device=device)
             return
         on_gpu = device.type == "cuda"
+        store, rank, world = next(distributed.rendezvous("env://", timeout=_TIME_TO_MEET))
         distributed.init_process_group(
-            "nccl" if on_gpu else "gloo", timeout=_TIMEOUT, device_id=device if on_gpu else None
+            "nccl" if on_gpu else "gloo",
+            store=distributed.PrefixStore("collectives", store),
+            rank=rank,
+            world_size=world,
+            timeout=_COLLECTIVE_TIMEOUT,
+            device_id=device if on_gpu else None,
         )
-        yield cls(distributed.get_rank(), distributed.get_world_size(), device)
+        yield cls(rank, world, device, board=distributed.PrefixStore("ds-train", store))
         distributed.barrier()
         distributed.destroy_process_group()
 
@@ -79,6 +92,30 @@ class Ranks:
         if outcome[1]:
             raise outcome[1]
         return outcome[0]
+
+    # Collectives belong to the main thread. These two serve any other, with JSON values.
+
+    def send_to_first(self, topic: str, value: Value) -> list[Value]:
+        """Rank 0 waits for every rank's value. The others get an empty list."""
+        if not self.is_first:
+            self.board.set(f"{topic}/{self.rank}", json.dumps(value))
+            return []
+        return [value, *(self._take(f"{topic}/{rank}") for rank in range(1, self.world))]
+
+    def hear_from_first(self, topic: str, value: Value) -> Value:
+        if not self.is_first:
+            return self._take(f"{topic}/{self.rank}")
+        for rank in range(1, self.world):
+            self.board.set(f"{topic}/{rank}", json.dumps(value))
+        return value
+
+    def _take(self, key: str) -> Any:
+        pause = 0.002
+        while not self.board.check([key]):  # A blocking wait would lock the main thread out of the store.
+            time.sleep(pause := min(1.3 * pause, 0.25))
+        value = json.loads(self.board.get(key))
+        self.board.delete_key(key)
+        return value
 
     def seed_torch(self, seed: int) -> None:
         # torch.manual_seed visits every backend, which costs too much for each micro-batch.

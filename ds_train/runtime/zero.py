@@ -22,7 +22,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from data_tools.errors import UserError
-from ds_train.checkpoint.zero_reader import AdamState
+from ds_train.checkpoint.zero.state import ParameterState
 from ds_train.optim import Optimizer
 from ds_train.runtime import internals
 from ds_train.runtime.ds_config import resolve_deepspeed
@@ -51,10 +51,6 @@ class ZeroEngine:
         deepspeed.init_distributed(torch.distributed.get_backend(), verbose=False)
         self._validate(config)
         self.module = self._build(config)
-        self.shapes = {
-            name: internals.full_shape(value)
-            for name, value in self.module.state_dict(keep_vars=True).items()
-        }
         self.optimizer = Optimizer(self.module, engine.parameter_group, self._recipe.optim, total_steps)
         with redirect_stdout(io.StringIO()):  # Some set-ups print a page of memory figures.
             self.model = deepspeed.initialize(
@@ -103,16 +99,20 @@ class ZeroEngine:
         Masters get the fp32 values themselves; DeepSpeed would have started them from 16-bit weights.
         """
         for name, parameter in self.module.named_parameters():
-            value = initial_value(self._engine, stored, name, self.shapes[name])
+            value = initial_value(self._engine, stored, name, internals.full_shape(parameter))
             internals.set_working_copy(parameter, value)
             if owned := internals.owned_fragment(self.model, self.optimizer.adamw, parameter):
                 owned.of(owned.flat).copy_(value.view(-1)[owned.start : owned.start + owned.size])
         load_buffers(self.module, stored)
 
     def load_optimizer(
-        self, saved: Mapping[str, AdamState], loss_scaler: dict[str, float], step: int
+        self, saved: Mapping[str, ParameterState], loss_scaler: dict[str, float], step: int
     ) -> None:
         adamw = self.optimizer.adamw
+        if frozen := [name for names in self.optimizer.names for name in names if name not in saved]:
+            raise UserError(
+                f"the checkpoint did not train {frozen[0]}; start from it with init.weights instead"
+            )
         for group, tensor in internals.optimized_tensors(self.model, adamw):
             adamw.state[tensor]["step"].fill_(saved[self.optimizer.names[group][0]].step)
         for name, parameter in self.module.named_parameters():
@@ -162,11 +162,10 @@ class ZeroEngine:
     def evaluating(self, gather: bool) -> Iterator[nn.Module]:
         """The model in evaluation mode. Without `gather`, ZeRO-3 ranks must call it in step."""
         self.model.eval()
-        if self.stage < 3:
-            yield self.module
-        else:
-            yield self._gathered_copy() if gather else self.model
-        self.model.train()
+        try:
+            yield self.module if self.stage < 3 else self._gathered_copy() if gather else self.model
+        finally:
+            self.model.train()
 
     def _gathered_copy(self) -> nn.Module:
         """A plain module without ZeRO's hooks, so that each rank can call it as often as it likes."""
@@ -183,14 +182,18 @@ class ZeroEngine:
             setattr(copy.get_submodule(owner), attribute, buffer)
         return copy.eval()
 
-    def save(self, folder: Path) -> None:
-        """Write DeepSpeed's native checkpoint files into `folder`."""
+    def checkpoint_files(self) -> dict[str, Any]:
+        """The name and content of each of this rank's native files. The tensors are the live ones."""
         # At stage 0 nothing else says which parameter each optimizer state belongs to.
-        names = {"parameter_names": self.optimizer.names}
-        self.model.save_checkpoint(str(folder.parent), folder.name, client_state=names, save_latest=False)
+        return internals.capture_checkpoint(self.model, {"parameter_names": self.optimizer.names})
 
     def close(self) -> None:
         self.model.destroy()
+
+
+def conversion_script() -> Path:
+    """DeepSpeed puts a copy of this beside its checkpoints, and users look for it there."""
+    return Path(deepspeed.__file__).parent / "utils" / "zero_to_fp32.py"
 
 
 @contextmanager

@@ -24,7 +24,7 @@ class Journal:
         self._recipe, self._mixture, self._state, self._writes = run.recipe, mixture, state, ranks.is_first
         if self._writes:
             self._announce(ranks.world)
-            self._file = MetricsFile(run.folder / METRICS, state.step)
+            self._file = MetricsFile(run.folder / METRICS, state.step, state.owes_evaluation)
             self._trackers = start_trackers(run.recipe, run.id, state.step + 1)
             self._display = ProgressDisplay(mixture.total_steps)
         self._speed = Speed()
@@ -43,16 +43,24 @@ class Journal:
 
     def step(self, result: StepResult) -> None:
         state, mixture = self._state, self._mixture
-        self._speed.step(result.samples)
+        self._speed.step(result.merged.samples)
         if not result.skipped:
-            add_totals(state.epoch_totals, result.totals)
+            add_totals(state.epoch_totals, result.merged.totals)
             state.epoch_weights.update(result.weights)
         if self._writes:
             means = result.means
             if result.skipped or mixture.is_due(self._recipe.log.every, state.step):
                 self._write(self._training_row(result, means))
             self._display.show(state.step, means["loss"], self._speed)
-        if state.step % mixture.steps_per_epoch == 0:
+        self._close_epoch()
+
+    def skipped_step(self) -> None:
+        self._write({"skipped": "train.skip"})
+        self._close_epoch()
+
+    def _close_epoch(self) -> None:
+        state = self._state
+        if state.step % self._mixture.steps_per_epoch == 0:
             if state.epoch_totals:
                 self._write(_prefixed("epoch_mean", weighted_means(state.epoch_totals, state.epoch_weights)))
             state.epoch_totals, state.epoch_weights = {}, {}
@@ -62,7 +70,7 @@ class Journal:
         row: dict[str, Any] = {
             **means,
             **_prefixed("lr", result.rates),
-            "grad_norm": result.grad_norm,
+            "grad_norm": result.update.grad_norm,
             "samples_per_second": self._speed.samples_per_second,
             "epoch": state.step / self._mixture.steps_per_epoch,
             "stream": stream.name,
@@ -70,8 +78,8 @@ class Journal:
         }
         if len(self._mixture.streams) > 1:
             row.update(_prefixed(f"stream/{stream.name}", means))
-        if result.loss_scale:
-            row.update(loss_scale=result.loss_scale, overflow_steps=state.overflow_steps)
+        if result.update.loss_scale:
+            row.update(loss_scale=result.update.loss_scale, overflow_steps=state.overflow_steps)
         if result.skipped:
             row["skipped"] = result.skipped
         if result.skipped and result.skipped != "loss scale overflow":
@@ -99,7 +107,6 @@ class Journal:
 
     def bad_sample(self, sample: dict[str, Any]) -> None:
         self._write({"bad_sample": sample})
-        log.warning("left out %(key)s in %(shard)s: %(error)s", sample)
 
     def pause(self) -> AbstractContextManager[None]:
         """For time that is not training."""

@@ -1,51 +1,67 @@
-"""Train several recipes in one start of the real launcher, which takes longer than the runs themselves."""
+"""Train several recipes in one start of the ranks, which takes longer than the runs themselves."""
 
 import gc
-import json
+import io
+import pickle
 import sys
 import tempfile
-from contextlib import closing
+from contextlib import closing, redirect_stderr
 from pathlib import Path
 
 from data_tools.errors import UserError
 from ds_train import registry
-from ds_train.data.loader import training_batches
-from ds_train.runtime.ranks import Ranks
-from tests.distributed.toy import ToyEngine, ToyRecipe
-from tests.support import launch
+from ds_train.messages import show_messages
+from ds_train.run import Run
+from tests.distributed import mishaps
+from tests.support import on_ranks
 
 
-def train_all(ranks, recipes):
-    """Returns what rank 0 saw of each run: its error, and how much of the model it held once built."""
+def train_all(ranks, plan):
+    """`plan` has recipes, and functions for rank 0 to call between them. Returns what rank 0 saw of each run:
+    its error, whether it finished, its messages, and how much of the model it held once built."""
     with tempfile.TemporaryDirectory() as folder:
-        plan = Path(folder) / "plan.json"
-        plan.write_text(json.dumps([recipe.model_dump(mode="json") for recipe in recipes]))
-        launch(ranks, "tests.distributed.many_runs", plan, timeout=3000)
-        return json.loads(plan.with_name("reports.json").read_text())
+        (Path(folder) / "plan").write_bytes(pickle.dumps(plan))
+        on_ranks(ranks, "tests.distributed.many_runs", folder)
+        return pickle.loads((Path(folder) / "reports").read_bytes())
 
 
-def _train(values, ranks):
+def _train(recipe, ranks):
+    from ds_train.checkpoint.resume import begin
     from ds_train.trainer import Trainer
+    from tests.distributed.toy import ToyEngine
 
     gc.freeze()  # DeepSpeed collects garbage many times per start, which is slow with torch loaded.
-    task = values["task"]
-    types = (
-        (ToyRecipe, ToyEngine) if task == "toy" else (registry.recipe_type(task), registry.engine_type(task))
-    )
+    kind = ToyEngine if recipe.task == "toy" else registry.engine_type(recipe.task)
     try:
-        with closing(Trainer(types[0].model_validate(values), types[1], ranks)) as trainer:
-            report = {"error": None, "built_with": getattr(trainer.engine, "built_with", None)}
-            trainer.take_steps(
-                training_batches(trainer.engine, trainer.mixture, trainer.remaining_steps(), ranks)
-            )
-            return report
+        run = Run(recipe)
+        with closing(Trainer(run, begin(run, kind, ranks), kind, ranks)) as trainer:
+            built_with = getattr(trainer.engine, "built_with", None)
+            if path := getattr(recipe, "loads_natively", None):
+                trainer.zero.model.load_checkpoint(path.parent, path.name)
+                trainer.state.step = trainer.zero.model.global_steps
+            return {"error": None, "built_with": built_with, "done": trainer.train()}
     except UserError as error:
         return {"error": str(error)}
+    finally:
+        mishaps.free_disk()
+
+
+def _follow(plan, ranks):
+    show_messages()
+    for item in plan:
+        if callable(item):
+            ranks.on_first(item)
+            continue
+        with redirect_stderr(io.StringIO()) as messages:
+            report = _train(item, ranks)
+        yield report | {"messages": messages.getvalue()}
 
 
 if __name__ == "__main__":
-    plan_file = Path(sys.argv[-1])
+    from ds_train.runtime.ranks import Ranks
+
+    folder = Path(sys.argv[-1])
     with Ranks.join() as joined:
-        reports = [_train(values, joined) for values in json.loads(plan_file.read_text())]
+        reports = list(_follow(pickle.loads((folder / "plan").read_bytes()), joined))
         if joined.is_first:
-            plan_file.with_name("reports.json").write_text(json.dumps(reports))
+            (folder / "reports").write_bytes(pickle.dumps(reports))

@@ -7,8 +7,6 @@ import numpy as np
 import pytest
 import torch
 
-from ds_train.checkpoint.folder import SavedModel
-from ds_train.checkpoint.zero_reader import ZeroCheckpoint
 from ds_train.data.loader import training_batches
 from ds_train.data.mixture import Mixture
 from ds_train.run import Run
@@ -17,8 +15,9 @@ from ds_train.runtime.ranks import Ranks
 from ds_train.schedule import learning_rate
 from ds_train.weights import whole_model
 from tests.distributed.many_runs import train_all
-from tests.distributed.toy import ToyEngine, toy_recipe
-from tests.support import command, curve, rows_of
+from tests.distributed.toy import ToyEngine
+from tests.distributed.toy_config import toy_recipe
+from tests.support import command, curve, rows_of, tensors
 
 PRESETS = ["zero0", "zero1", "zero2", "zero3", "zero2-offload", "zero3-offload"]
 LAYOUTS = list(itertools.product(PRESETS, ["fp32", "bf16", "fp16"]))
@@ -128,16 +127,6 @@ def folder(runs, *name):
     recipe, report = runs[name]
     assert report["error"] is None
     return recipe.run.dir
-
-
-def tensors(checkpoint):
-    """Weights, buffers, Adam's moments and its step counts."""
-    saved = ZeroCheckpoint(SavedModel.find(checkpoint).path)
-    found = {name: tensor.whole() for name, tensor in saved.weights.items()}
-    for name, adam in saved.adam.items():
-        found |= {f"{name}:{key}": moment.whole() for key, moment in adam.moments.items()}
-        found[f"{name}:step"] = adam.step
-    return found
 
 
 def plain_loop(recipe):

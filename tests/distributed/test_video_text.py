@@ -12,7 +12,7 @@ import pytest
 import torch
 from torch.nn import functional
 
-from ds_train.checkpoint.folder import SavedModel
+from ds_train.checkpoint.saved import SavedModel
 from ds_train.data.loader import training_batches
 from ds_train.data.mixture import Mixture
 from ds_train.engines.video_text.engine import VideoTextEngine
@@ -21,7 +21,7 @@ from ds_train.run import Run
 from ds_train.runtime.ranks import Ranks
 from ds_train.weights import whole_model
 from tests.distributed.many_runs import train_all
-from tests.support import BIN, SMALL, command, curve, launch, rows_of
+from tests.support import BIN, SMALL, command, curve, is_alive, launch, rows_of
 
 TWENTY_STEPS = ["train.steps=20", "train.global_batch=16", "train.micro_batch=4", "inputs.crop=frame"]
 DROPOUT = ["model.text.dropout=0.1", "model.video.drop_path=0.2", "optim.warmup=2"]
@@ -137,13 +137,6 @@ def test_a_killed_run_resumes_bit_for_bit(settings, reference, tmp_path):
     assert "resuming from" in command("ds-train", *arguments).stderr
     for key in ("step", "loss", "epoch_mean/loss", "eval/val/loss"):
         assert curve(tmp_path, key) == curve(reference, key)
-
-
-def is_alive(process):
-    try:
-        return process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
 
 
 def test_an_export_evaluates_and_predicts_like_its_run(reference, clips, tmp_path):

@@ -1,24 +1,17 @@
 """A task small enough to run at every stage and precision, with what the core must get right for any task:
 uneven counts, a head that some steps leave idle, frozen and tied weights, dropout and a running average."""
 
+import time
+
 import numpy as np
 import torch
 from torch import nn
 
 from data_tools.errors import BadSample
-from ds_train.config import Recipe
 from ds_train.task import Engine, Outcome, ParameterGroup
+from tests.distributed import mishaps
 
 WIDTH = 7  # Odd, so that no parameter divides evenly between ranks.
-
-
-class ToyRecipe(Recipe):
-    # Rows that give an infinite loss with a finite gradient, the reverse, or no sample at all.
-    infinite_loss: tuple[int, ...] = ()
-    nan_gradient: tuple[int, ...] = ()
-    undecodable: tuple[int, ...] = ()
-    # If set, the only loss is a weight times 4096 for this row and times 1 for the others.
-    heavy_row: int | None = None
 
 
 class ToyModel(nn.Module):
@@ -43,6 +36,8 @@ class ToyModel(nn.Module):
 class ToyEngine(Engine):
     def build_model(self):
         model = ToyModel()
+        if self.recipe.ballast:
+            model.register_buffer("ballast", torch.zeros(self.recipe.ballast))
         self.built_with = sum(parameter.numel() for parameter in model.parameters())
         return model
 
@@ -65,7 +60,8 @@ class ToyEngine(Engine):
     def collate(self, examples, rng, context):
         rows = torch.tensor([row for row, _ in examples])
         inputs = torch.tensor(np.stack([values for _, values in examples]), dtype=torch.float32)
-        return {"rows": rows, "inputs": inputs, "is_rare": rows % 12 == 0}
+        step = round(context.progress * self.recipe.train.steps) + 1 if context.training else 0
+        return {"rows": rows, "inputs": inputs, "is_rare": rows % 12 == 0, "step": step}
 
     def weights(self, context):
         return {"main": 1.0, "rare": 0.5}
@@ -74,6 +70,8 @@ class ToyEngine(Engine):
         return {"main": len(batch["rows"]), "rare": int(batch["is_rare"].sum())}
 
     def losses(self, model, batch):
+        mishaps.strike(self.recipe, batch["step"])
+        time.sleep(self.recipe.step_seconds / self.recipe.train.micro_batches)
         inputs, rows = batch["inputs"], batch["rows"].tolist()
         main, rare, gain = model(inputs)
         sums = {
@@ -99,20 +97,4 @@ class ToyEngine(Engine):
         return []
 
 
-def toy_recipe(clips, folder, **changes):
-    values = {
-        "task": "toy",
-        "data": {"train": str(clips / "train"), "val": str(clips / "val"), "workers": 0},
-        "train": {
-            "steps": 20,
-            "global_batch": 12,
-            "micro_batch": 4,
-        },  # Three micro-batches: two ranks need a filler.
-        "optim": {"lr": 0.02, "weight_decay": 0.1, "clip": 1.0, "warmup": 2, "min_lr": 1e-3},
-        "run": {"dir": str(folder)},
-        "log": {"tensorboard": False},
-        "eval": {"every": 10},
-    }
-    for key, value in changes.items():
-        values[key] = {**values.get(key, {}), **value} if isinstance(value, dict) else value
-    return ToyRecipe.model_validate(values)
+ENGINE = ToyEngine

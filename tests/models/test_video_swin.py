@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from ds_train.checkpoint.tensor_files import open_tensors
+from ds_train.checkpoint.formats.weight_files import open_tensors
 from ds_train.models.swin_sizes import SWIN_SIZES
 from ds_train.models.video_swin import Block, VideoSwin, from_published
 from tests.parity import Case, capture

@@ -33,6 +33,11 @@ _BERT_KEYS = (
 def write_assets(
     recipe: VideoTextRecipe, datasets: Sequence[Dataset], folder: Path, inherited: Path | None
 ) -> None:
+    needs_data = recipe.objective.kind == "qa" or not (inherited or recipe.model.text.pretrained)
+    if needs_data and not datasets:
+        raise UserError(
+            "this recipe takes its answers or its vocabulary from the data: pass data.train=DATASET"
+        )
     if inherited:
         for name in (text.BERT_CONFIG, text.TOKENIZER):
             shutil.copyfile(inherited / name, folder / name)

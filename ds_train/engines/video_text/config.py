@@ -65,6 +65,7 @@ class Objective(Section):
 
 class VideoTextRecipe(Recipe):
     free_keys: ClassVar[tuple[str, ...]] = (*Recipe.free_keys, "inputs.multi_clip")
+    published_key: ClassVar[str] = "model.weights"
 
     model: Model = Model()
     inputs: Inputs = Inputs()

@@ -1,0 +1,1 @@
+"""Read and write tensor files a chunk at a time, without torch."""

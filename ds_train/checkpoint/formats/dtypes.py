@@ -1,0 +1,45 @@
+"""What each file format calls each element type."""
+
+import ml_dtypes
+import numpy as np
+
+# The names of NumPy's types are also torch's.
+SAFETENSORS = {
+    code: np.dtype(dtype)
+    for code, dtype in {
+        "F64": "float64",
+        "F32": "float32",
+        "F16": "float16",
+        "BF16": ml_dtypes.bfloat16,
+        "F8_E4M3": ml_dtypes.float8_e4m3fn,
+        "F8_E5M2": ml_dtypes.float8_e5m2,
+        "C64": "complex64",
+        "I64": "int64",
+        "I32": "int32",
+        "I16": "int16",
+        "I8": "int8",
+        "U64": "uint64",
+        "U32": "uint32",
+        "U16": "uint16",
+        "U8": "uint8",
+        "BOOL": "bool",
+    }.items()
+}
+BY_NAME = {dtype.name: dtype for dtype in SAFETENSORS.values()}
+# torch keeps the other types in untyped storages.
+TORCH_STORAGES = {
+    f"{kind}Storage": BY_NAME[name]
+    for kind, name in {
+        "Double": "float64",
+        "Float": "float32",
+        "Half": "float16",
+        "BFloat16": "bfloat16",
+        "ComplexFloat": "complex64",
+        "Long": "int64",
+        "Int": "int32",
+        "Short": "int16",
+        "Char": "int8",
+        "Byte": "uint8",
+        "Bool": "bool",
+    }.items()
+}

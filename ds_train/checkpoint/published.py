@@ -1,0 +1,35 @@
+"""Turn a published checkpoint into an export. The engine's key map names its tensors; this needs torch."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from data_tools.errors import UserError
+from ds_train.checkpoint import header
+from ds_train.checkpoint.export import ExportOptions, new_export, prepare, write_weights
+from ds_train.recipe import dump_recipe, load_recipe
+from ds_train.registry import engine_type
+from ds_train.run import open_datasets
+from ds_train.weights import check_fit, model_shapes, starting_weights
+
+
+def import_published(
+    source: str, file: Path, out: Path, overrides: Sequence[str], options: ExportOptions
+) -> None:
+    """`source` is a recipe for the model that `file` holds."""
+    if not file.is_file():
+        raise UserError(f"{file}: no such file")
+    recipe = load_recipe(source, overrides)
+    if not recipe.published_key:
+        raise UserError(f"the {recipe.task} task has no published checkpoints")
+    # All of the file's tensors are wanted, even in a recipe that would fine-tune with a new head.
+    own = [f"{recipe.published_key}={file.absolute()}", "init.weights=null", "init.replace=[]"]
+    recipe = load_recipe(source, [*overrides, *own])
+    with new_export(out, options) as scratch:
+        assets, kind = scratch / header.ASSETS, engine_type(recipe.task)
+        assets.mkdir()
+        kind.write_assets(recipe, list(open_datasets(recipe.data.train).values()), assets, None)
+        engine = kind(recipe, assets)
+        tensors = starting_weights(engine, "Name the recipe and keys that describe the published model.")
+        check_fit(file, tensors, model_shapes(engine))
+        (scratch / header.RECIPE).write_text(dump_recipe(recipe), encoding="utf-8")
+        write_weights(scratch, prepare(tensors, options), options, imported_from=file.name)

@@ -1,0 +1,1 @@
+"""DeepSpeed's native checkpoints, from any program, without DeepSpeed."""

@@ -1,0 +1,119 @@
+"""Which files make up a ZeRO checkpoint, and which layouts are not ZeRO's."""
+
+import re
+import resource
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from data_tools.errors import UserError
+from ds_train.checkpoint.formats.torch_reader import TorchFile
+
+SHARED_MODEL_FILE = "mp_rank_00_model_states.pt"
+_RANK_FILE = re.compile(r"(bf16_)?zero_pp_rank_(\d+)_mp_rank_00_(model|optim)_states\.pt")
+# Files that give away a layout that cannot be converted, in the order in which they decide.
+_OTHER_LAYOUTS = {
+    r"expp_rank_.*|(layer_\d+_)?expert_\d+_.*": "expert parallel",
+    r"layer_\d+-model.*": "pipeline parallel",
+    r".*mp_rank_(?!00_)\d+_.*": "tensor parallel",
+    r"zero": "universal",
+    r"offloaded_tensors": "NVMe offload",
+}
+
+
+def model_file(rank: int) -> str:
+    return f"zero_pp_rank_{rank}_mp_rank_00_model_states.pt"
+
+
+def optimizer_file(rank: int, bf16: bool) -> str:
+    return f"{'bf16_' if bf16 else ''}zero_pp_rank_{rank}_mp_rank_00_optim_states.pt"
+
+
+def holds_zero_files(folder: Path) -> bool:
+    return any(folder.glob("*mp_rank_*_states.pt"))
+
+
+class ZeroFiles:
+    """Says which files there should be, as long as any one of them can be read."""
+
+    def __init__(self, folder: Path, checked: bool = True) -> None:
+        self.folder, self._checked = folder, checked
+        self._opened: dict[str, TorchFile] = {}
+        names = sorted(path.name for path in folder.iterdir())
+        for pattern, layout in _OTHER_LAYOUTS.items():
+            if sign := next((name for name in names if re.fullmatch(pattern, name)), None):
+                raise self._unsupported(layout, f"it holds {sign}")
+        found = [match for name in names if (match := _RANK_FILE.fullmatch(name))]
+        self._models = [match[0] for match in found if match[3] == "model"]
+        self._shards = [match[0] for match in found if match[3] == "optim"]
+        self._bf16 = any(name.startswith("bf16_") for name in self._shards)
+        if self._bf16 and not all(name.startswith("bf16_") for name in self._shards):
+            raise UserError(f"{folder}: mixes bf16_ optimizer files with others, so two saves have met there")
+        self._refuse_parallel_model()
+        _allow_open_files()
+
+    def _unsupported(self, layout: str, sign: str) -> UserError:
+        return UserError(
+            f"{self.folder}: cannot convert this {layout} checkpoint ({sign}); only ZeRO can be read"
+        )
+
+    def _refuse_parallel_model(self) -> None:
+        """For a checkpoint that has lost the files that would give it away."""
+        model = self._any_model
+        degrees = model.get("checkpoint_parallel_dimensions") or {"tp_degree": model.get("mp_world_size", 1)}
+        if model.get("num_experts") or model.get("ds_autoep_layers") or model.get("autoep_layers"):
+            raise self._unsupported("expert parallel", "its model has experts")
+        if degrees.get("pp_degree", 1) > 1 or model.get("module", {}) is None:
+            raise self._unsupported("pipeline parallel", "its layers are stored apart")
+        if degrees.get("tp_degree", 1) > 1:
+            raise self._unsupported("tensor parallel", f"its model is split {degrees['tp_degree']} ways")
+
+    def open(self, name: str) -> TorchFile:
+        if name not in self._opened:
+            if not (self.folder / name).is_file():
+                raise UserError(f"{self.folder / name}: missing")
+            file = TorchFile(self.folder / name, self._checked)
+            if not isinstance(file.content, dict):
+                raise UserError(f"{file.path}: not a file of a DeepSpeed checkpoint")
+            self._opened[name] = file
+        return self._opened[name]
+
+    def _first_readable(self, names: list[str]) -> dict[str, Any]:
+        for name in names:
+            with suppress(UserError):
+                return self.open(name).content
+        return {}
+
+    @cached_property
+    def _any_model(self) -> dict[str, Any]:
+        return self._first_readable([SHARED_MODEL_FILE, *self._models])
+
+    @cached_property
+    def _any_shard(self) -> dict[str, Any]:
+        return self._first_readable(self._shards).get("optimizer_state_dict") or {}
+
+    @property
+    def world(self) -> int:
+        counts = self._any_shard.get("partition_count") or self._any_model.get("dp_world_size") or 1
+        return max(counts) if isinstance(counts, list) else counts
+
+    @property
+    def model_files(self) -> list[str]:
+        if self._models or "fp32_flat_groups" in self._any_shard:
+            return [model_file(rank) for rank in range(self.world)]
+        return [SHARED_MODEL_FILE]
+
+    @property
+    def optimizer_files(self) -> list[str]:
+        """None at stage 0, whose optimizer is in the model's file."""
+        if not self._shards and not self._any_model.get("param_shapes"):
+            return []
+        return [optimizer_file(rank, self._bf16) for rank in range(self.world)]
+
+
+def _allow_open_files() -> None:
+    """Each mapped file stays open, and a large job writes more files than the usual soft limit allows."""
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))

@@ -1,0 +1,124 @@
+"""Undo the partitioning of ZeRO stages 1, 2 and 3."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from ds_train.checkpoint.zero.state import Group, ParameterState, options_of, split_state
+from ds_train.tensors import StoredTensor, concatenate
+
+Shapes = dict[str, tuple[int, ...]]
+
+
+class FlatGroups:
+    """Stages 1 and 2 flatten each group and then split it, so a rank holds a few parameters, some in part.
+
+    `param_shapes` gives the order in the flat tensor. `param_slice_mappings` would give places directly, but
+    is wrong under round_robin_gradients.
+    """
+
+    def __init__(self, shapes: list[Shapes], shards: list[dict[str, Any]]) -> None:
+        self._shapes, self._shards = shapes, shards
+        paddings = shards[0].get("param_alignment_paddings") or [[0] * len(group) for group in shapes]
+        self._starts: dict[str, int] = {}
+        self.masters: dict[str, StoredTensor] = {}
+        for at, group in enumerate(shapes):
+            flat, start = concatenate([shard["single_partition_of_fp32_groups"][at] for shard in shards]), 0
+            for (name, shape), padding in zip(group.items(), paddings[at], strict=True):
+                self._starts[name] = start
+                self.masters[name] = self._cut(flat, at, name)
+                start += math.prod(shape) + padding
+            _check_size(flat, start, len(shards))
+
+    def _cut(self, flat: StoredTensor, group: int, name: str) -> StoredTensor:
+        shape = self._shapes[group][name]
+        return flat.part(self._starts[name], math.prod(shape)).reshape(*shape)
+
+    def groups(self) -> Iterator[Group]:
+        saved = [shard["base_optimizer_state"] for shard in self._shards]
+        for at, shapes in enumerate(self._shapes):
+            if isinstance(saved[0], list):  # elastic_checkpoint keeps no group options.
+                step = self._shards[0].get("base_optimizer_state_step")
+                options, states = {} if step is None else {"step": step}, [rank[at] for rank in saved]
+            else:
+                options = options_of(saved[0]["param_groups"][at])
+                states = [rank["state"].get(at, {}) for rank in saved]
+            flat = split_state(states, options, concatenate)
+            for moment in flat.moments.values():
+                _check_size(
+                    moment, max(self._starts[name] + self.masters[name].size for name in shapes), len(saved)
+                )
+            parameters = {
+                name: replace(
+                    flat, moments={key: self._cut(flat.moments[key], at, name) for key in flat.moments}
+                )
+                for name in self._given_order(at)
+            }
+            yield Group(options, parameters)
+
+    def _given_order(self, group: int) -> list[str]:
+        """The mappings are in this order even where round_robin_gradients has changed the stored one."""
+        mappings = [
+            shard["param_slice_mappings"][group] for shard in self._shards if "param_slice_mappings" in shard
+        ]
+        return list(dict.fromkeys(name for names in (*mappings, self._shapes[group]) for name in names))
+
+
+def _check_size(flat: StoredTensor, needed: int, world: int) -> None:
+    if not needed <= flat.size < needed + 2 * world:
+        raise ValueError(f"a group stores {flat.size} values for {needed} parameters")
+
+
+class SplitParameters:
+    """Stage 3 pads and splits each parameter, so a rank holds an equal part of all of them.
+
+    It may cut a parameter group into sub-groups, and `shapes` then has one entry for each.
+    """
+
+    def __init__(self, shapes: list[Shapes], shards: list[dict[str, Any]]) -> None:
+        self._shapes, self._shards = shapes, shards
+        self.masters: dict[str, StoredTensor] = {}
+        for at, group in enumerate(shapes):
+            self.masters |= _gather_all([shard["fp32_flat_groups"][at] for shard in shards], group)
+
+    def groups(self) -> Iterator[Group]:
+        saved = [shard["optimizer_state_dict"] for shard in self._shards]
+        for group in saved[0]["param_groups"]:
+            parameters: dict[str, ParameterState] = {}
+            for at in group["params"]:
+                states = [rank["state"].get(at, {}) for rank in saved]
+                flat = split_state(states, group, lambda ranks: ranks[0])
+                moments = {
+                    key: _gather_all([state[key] for state in states], self._shapes[at])
+                    for key in flat.moments
+                }
+                for name in self._shapes[at]:
+                    parameters[name] = replace(flat, moments={key: moments[key][name] for key in moments})
+            yield Group(options_of(group), parameters)
+
+
+def _gather_all(flats: Sequence[StoredTensor], shapes: Shapes) -> dict[str, StoredTensor]:
+    tensors, start = {}, 0
+    for name, shape in shapes.items():
+        tensors[name] = gather(flats, start, shape)
+        start += -(-math.prod(shape) // len(flats))
+    if sizes := {flat.size for flat in flats} - {start}:
+        raise ValueError(f"a rank stores {sizes.pop()} values of a group where {start} are expected")
+    return tensors
+
+
+def gather(flats: Sequence[StoredTensor], start: int, shape: tuple[int, ...]) -> StoredTensor:
+    """A parameter whose part begins at `start` in every rank's flat tensor."""
+    length = -(-math.prod(shape) // len(flats))
+
+    def stretches(first: int, last: int) -> Iterator[np.ndarray]:
+        while first < last:
+            rank, within = divmod(first, length)
+            size = min(last - first, length - within)
+            yield from flats[rank].stretches(start + within, start + within + size)
+            first += size
+
+    return StoredTensor(tuple(shape), flats[0].dtype, stretches)

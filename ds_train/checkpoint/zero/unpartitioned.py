@@ -1,0 +1,122 @@
+"""Stage 0 saves its master weights and optimizer state without names. Work out whose they are."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ds_train.checkpoint.zero.state import Group, ParameterState, options_of, split_state
+from ds_train.tensors import StoredTensor
+
+_COMPARED_VALUES = 1024
+# Whether the named parameter can lie at this position in a group, and the room that it would take there.
+_Fits = Callable[[str, int], bool]
+_Room = Callable[[str], int]
+
+
+class WholeGroups:
+    """A 16-bit weight is its master, rounded, which identifies it. In fp32 only the moments' shapes can.
+
+    Where several parameters fit, a group is taken to follow the model's order. If that still leaves a choice,
+    the parameter is `unnamed`: it keeps its working weights, and its optimizer state cannot be used.
+    """
+
+    def __init__(self, model: dict[str, Any], parameters: Mapping[str, StoredTensor]) -> None:
+        self._parameters, self._wrapper = parameters, model.get("optimizer") or {}
+        self._optimizer = self._wrapper.get("optimizer_state_dict", self._wrapper)
+        # A fused optimizer sees one flat tensor per group.
+        self._is_fused = "fp32_groups_flat" in self._wrapper
+        self.masters: dict[str, StoredTensor] = {}
+        self.unnamed = 0
+        self._places: list[dict[str, int]] = []
+        for at, group in enumerate(self._optimizer.get("param_groups", ())):
+            self._places.append(self._name_group(at, group, model.get("parameter_names")))
+
+    def _name_group(self, at: int, group: dict[str, Any], given: list[list[str]] | None) -> dict[str, int]:
+        """Each parameter's position: among the group's values if fused, and among its tensors otherwise."""
+        if self._is_fused:
+            flat = self._wrapper["fp32_groups_flat"][at]
+            places = self._agreed(
+                flat.size, lambda name, start: self._rounds_to(flat, start, name), self._size
+            )
+            for name, start in places.items():
+                self.masters[name] = flat.part(start, self._size(name)).reshape(*self._parameters[name].shape)
+            return places
+        masters = self._wrapper["fp32_groups"][at] if "fp32_groups" in self._wrapper else None
+        states = [self._optimizer["state"].get(index, {}) for index in group["params"]]
+
+        def fits(name: str, position: int) -> bool:
+            shape = self._parameters[name].shape
+            if masters:
+                return masters[position].shape == shape and self._rounds_to(masters[position], 0, name)
+            tensors = (value for value in states[position].values() if isinstance(value, StoredTensor))
+            return max((tensor.shape for tensor in tensors), default=shape) == shape
+
+        known = given[at] if given else group.get("param_names", ())
+        if len(known) == len(states) and set(known) <= self._parameters.keys():
+            places = {name: place for place, name in enumerate(known)}
+        else:
+            places = self._agreed(len(states), fits, lambda _: 1)
+        self.masters |= {name: masters[place] for name, place in places.items()} if masters else {}
+        return places
+
+    def _size(self, name: str) -> int:
+        return self._parameters[name].size
+
+    def _rounds_to(self, masters: StoredTensor, start: int, name: str) -> bool:
+        weight = self._parameters[name]
+        count = min(weight.size, _COMPARED_VALUES)
+        for first in (0, weight.size - count):
+            with np.errstate(all="ignore"):
+                rounded = masters.read(start + first, start + first + count).astype(weight.dtype)
+            if not np.array_equal(
+                rounded.astype(np.float32), weight.read(first, first + count), equal_nan=True
+            ):
+                return False
+        return True
+
+    def _agreed(self, length: int, fits: _Fits, room: _Room) -> dict[str, int]:
+        """The places on which the earliest and the latest possible choices agree."""
+        names = [name for name in self._parameters if not any(name in places for places in self._places)]
+        forward = dict(_walk(names, length, fits, room, backward=False))
+        backward = dict(_walk(names[::-1], length, fits, room, backward=True))
+        places = {name: place for name, place in forward.items() if backward.get(name) == place}
+        self.unnamed += sum(map(room, places)) < length
+        return places
+
+    def groups(self) -> Iterator[Group]:
+        if self.unnamed:
+            raise ValueError(
+                "stage 0 saves no names with the optimizer's state, and several parameters fit it; "
+                "save it with client_state={'parameter_names': [[names of group 0], ...]}"
+            )
+        for group, places in zip(self._optimizer.get("param_groups", ()), self._places, strict=True):
+            yield Group(options_of(group), {name: self._state(group, name, places[name]) for name in places})
+
+    def _state(self, group: dict[str, Any], name: str, place: int) -> ParameterState:
+        weight = self._parameters[name]
+        index, start = (0, place) if self._is_fused else (place, 0)
+
+        def cut(ranks: list[StoredTensor]) -> StoredTensor:
+            return ranks[0].part(start, weight.size).reshape(*weight.shape)
+
+        return split_state(
+            [self._optimizer["state"].get(group["params"][index], {})], group, cut, not weight.shape
+        )
+
+
+def _walk(
+    names: Sequence[str], length: int, fits: _Fits, room: _Room, backward: bool
+) -> Iterator[tuple[str, int]]:
+    """Fill a group from one end, each time with the next parameter in `names` that fits."""
+    waiting, used = list(names), 0
+    while used < length:
+        for at, name in enumerate(waiting):
+            place = length - used - room(name) if backward else used
+            if room(name) <= length - used and fits(name, place):
+                yield name, place
+                # Those passed over go last: a group need not follow the model's order.
+                waiting, used = waiting[at + 1 :] + waiting[:at], used + room(name)
+                break
+        else:
+            return

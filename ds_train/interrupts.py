@@ -1,0 +1,55 @@
+"""Reasons to stop early. Each reaches the ranks at different times, or only some, so they vote."""
+
+import time
+from collections.abc import Collection
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from ds_train.config import Recipe
+from ds_train.runtime import signals
+from ds_train.runtime.ranks import Ranks
+
+STOP_FILES = ("STOP", "stop")
+# Rank 0 always looks for the stop file. The others spare the file system.
+_SECONDS_PER_LOOK = 10.0
+
+
+class Interrupts:
+    def __init__(self, recipe: Recipe, ranks: Ranks) -> None:
+        self._ranks, self._files = ranks, [recipe.run.dir / name for name in STOP_FILES]
+        self._deadline = psutil.Process().create_time() + 60 * (recipe.run.max_minutes or float("inf"))
+        self._has_file, self._next_look = False, 0.0
+        # Why all ranks are stopping, once they have agreed to.
+        self.reason: str | None = None
+
+    def votes(self) -> dict[str, bool]:
+        if not self._has_file and (self._ranks.is_first or time.monotonic() > self._next_look):
+            self._has_file = any(map(Path.exists, self._files))
+            self._next_look = time.monotonic() + _SECONDS_PER_LOOK
+        return {
+            "a signal": bool(signals.received),
+            "the stop file": self._has_file,
+            "run.max_minutes": time.time() >= self._deadline,
+        }
+
+    def is_wanted_here(self) -> bool:
+        return any(self.votes().values())
+
+    def decide(self, cast: Collection[str]) -> None:
+        """`cast` has each vote that any rank gave."""
+        self.reason = self.reason or next((reason for reason in self.votes() if reason in cast), None)
+
+    def agree(self) -> bool:
+        """Hold a vote of its own. A training step's rides on its other sums."""
+        self.decide(
+            {reason for votes in self._ranks.gather(self.votes()) for reason in votes if votes[reason]}
+        )
+        return bool(self.reason)
+
+    def acknowledge(self) -> None:
+        """A stop file stops one job, and not its restart."""
+        for path in self._files if self.reason and self._ranks.is_first else ():
+            with suppress(OSError):
+                path.unlink()

@@ -1,0 +1,18 @@
+"""Print the package's log as plain lines."""
+
+import logging
+import sys
+
+
+class _Messages(logging.StreamHandler):
+    def emit(self, record: logging.LogRecord) -> None:
+        # sys.stderr is looked up each time, because the progress bar redirects it.
+        prefix = "warning: " if record.levelno == logging.WARNING else ""
+        print(prefix + record.getMessage(), file=sys.stderr, flush=True)
+
+
+def show_messages(level: int = logging.INFO) -> None:
+    log = logging.getLogger("ds_train")
+    log.handlers = [_Messages()]
+    log.setLevel(level)
+    log.propagate = False

@@ -1,0 +1,29 @@
+"""Read a DeepSpeed configuration file as DeepSpeed does."""
+
+from pathlib import Path
+from typing import Any
+
+import hjson
+
+from data_tools.files import check_nesting, parse_json, read_settings
+
+
+def read_deepspeed(path: Path) -> dict[str, Any]:
+    return _without_auto(read_settings(path, _parse))
+
+
+def _parse(text: str, path: Path) -> Any:
+    """DeepSpeed reads its JSON as Hjson, so users' files have comments and trailing commas."""
+    try:
+        tree = hjson.loads(text, object_pairs_hook=dict)
+    except (hjson.HjsonDecodeError, RecursionError):
+        return parse_json(text, path)  # For its error message.
+    check_nesting(tree, path)
+    return tree or parse_json(text, path)  # Hjson takes an empty file for an empty object.
+
+
+def _without_auto(value: Any) -> Any:
+    """Leaving a key out means the same as "auto": the recipe's value, or else DeepSpeed's default."""
+    if isinstance(value, dict):
+        return {key: _without_auto(item) for key, item in value.items() if str(item).lower() != "auto"}
+    return value

@@ -1,0 +1,96 @@
+"""Start one machine's ranks, pass signals on to them, and leave none behind.
+
+DeepSpeed's launcher would kill them 30 seconds after a SIGTERM, saved or not, and dies of SIGUSR1.
+"""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+
+from data_tools.errors import UserError
+from ds_train.runtime import launch, signals
+
+# For the others' watchdogs to report where a killed rank was.
+_REPORT_SECONDS = 10.0
+# For the others to exit once one has finished.
+_EXIT_SECONDS = 120.0
+
+
+def count_ranks(asked: int | None) -> int:
+    """By default one per visible GPU, or one CPU rank where there is none."""
+    import torch
+
+    gpus = torch.cuda.device_count()
+    if gpus and asked and asked > gpus:
+        raise UserError(f"--ranks is {asked}, but only {gpus} GPUs are visible")
+    return asked or gpus or 1
+
+
+def supervise(world: int, arguments: Sequence[str]) -> int:
+    """Start this program again with these arguments, once per rank. Returns the job's exit status."""
+    program = sys.orig_argv[1 : len(sys.orig_argv) - len(sys.argv) + 1]
+    signals.catch()
+    shared = {
+        **os.environ,
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(launch.free_port()),
+        "WORLD_SIZE": str(world),
+        "LOCAL_SIZE": str(world),
+        launch.SUPERVISOR: str(os.getpid()),
+    }
+    # The ranks inherit the mask, so no signal can reach one before it is ready.
+    signal.pthread_sigmask(signal.SIG_BLOCK, signals.STOP_SIGNALS)
+    try:
+        ranks = [
+            subprocess.Popen(
+                [sys.executable, "-u", *program, *arguments],
+                env={**shared, "RANK": str(at), "LOCAL_RANK": str(at)},
+            )
+            for at in range(world)
+        ]
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, signals.STOP_SIGNALS)
+        return _wait(ranks)
+    finally:
+        signals.kill_children()
+
+
+def _wait(ranks: list[subprocess.Popen[bytes]]) -> int:
+    passed_on = 0
+    while all(rank.poll() is None for rank in ranks):
+        if signals.received.count(signal.SIGINT) > 1:
+            print("interrupted twice; steps since the last checkpoint are lost", file=sys.stderr)
+            return 128 + signal.SIGINT
+        for number in signals.received[passed_on:]:
+            passed_on += 1
+            if number == signal.SIGINT:
+                print("saving before exit; press Ctrl-C again to leave at once", file=sys.stderr)
+            for rank in ranks:
+                rank.send_signal(number)
+        time.sleep(0.05)
+
+    if killed := [at for at, rank in enumerate(ranks) if (rank.poll() or 0) < 0]:
+        cause = signal.strsignal(-ranks[killed[0]].returncode)
+        print(
+            f"error: rank {killed[0]} on {socket.gethostname()} was ended by a signal: {cause}",
+            file=sys.stderr,
+        )
+        _wait_for_all(ranks, _REPORT_SECONDS)
+        return signals.RANK_LOST
+    statuses = {rank.poll() for rank in ranks}
+    if statuses <= {None, 0, signals.STOPPED}:
+        _wait_for_all(ranks, _EXIT_SECONDS)
+    statuses = {rank.poll() for rank in ranks}
+    failures = [status for status in statuses if status and status != signals.STOPPED]
+    if failures:
+        return max(max(failures), signals.FAILED)
+    return signals.STOPPED if signals.STOPPED in statuses else 0
+
+
+def _wait_for_all(ranks: list[subprocess.Popen[bytes]], seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    while any(rank.poll() is None for rank in ranks) and time.monotonic() < deadline:
+        time.sleep(0.05)
