@@ -16,7 +16,6 @@ setup(
         "hjson>=3,<4",
         "huggingface_hub>=1.0,<3",
         "ijson>=3.2,<4",
-        "ml_dtypes>=0.5,<1",
         "numpy>=2.0,<3",
         "pillow>=11",
         "psutil>=5.9",

@@ -1,8 +1,11 @@
 """ds-train. Heavy imports wait until a command needs them, so mistakes and --help answer at once."""
 
+import gc
 import json
 import logging
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated
 
@@ -46,12 +49,14 @@ def train(
         Run(loaded).check(world)
         sys.exit(supervisor.supervise(world, ["train", "--", recipe, *(overrides or [])]))
 
-    from ds_train import trainer
-    from ds_train.runtime.ranks import Ranks
-
     launch.check_world(ranks)
+    with _importing():
+        from ds_train import trainer
+        from ds_train.runtime.ranks import Ranks
+
+        engine = engine_type(loaded.task)
     with Ranks.join(loaded.run.deterministic) as joined:
-        is_done = trainer.train(loaded, engine_type(loaded.task), joined)
+        is_done = trainer.train(loaded, engine, joined)
     sys.exit(0 if is_done else signals.STOPPED)
 
 
@@ -114,6 +119,17 @@ def recipes(
         return
     for built_in, path in built_in_recipes().items():
         print(f"{built_in:30} {path.read_text(encoding='utf-8').splitlines()[0].removeprefix('# ')}")
+
+
+@contextmanager
+def _importing() -> Iterator[None]:
+    """Modules are never garbage, and looking through them again and again costs a start seconds."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def main() -> None:

@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from itertools import accumulate
 
-import ml_dtypes
 import numpy as np
 
-PRECISIONS = {"fp32": np.dtype("float32"), "bf16": np.dtype(ml_dtypes.bfloat16), "fp16": np.dtype("float16")}
+from ds_train import floats
+
 CHUNK = 1 << 20
 
 
@@ -33,7 +33,7 @@ class StoredTensor:
 
     @property
     def is_float(self) -> bool:
-        return self.dtype in PRECISIONS.values() or self.dtype == np.float64
+        return self.dtype in floats.PRECISIONS.values() or self.dtype == np.float64
 
     def chunks(self) -> Iterator[np.ndarray]:
         """Every value in its own type, a few megabytes at a time."""
@@ -41,11 +41,9 @@ class StoredTensor:
             yield from self.stretches(start, min(start + CHUNK, self.size))
 
     def read(self, start: int, stop: int) -> np.ndarray:
-        """Floats of fewer than 32 bits come back as float32."""
+        """16-bit floats come back as float32."""
         parts = list(self.stretches(start, min(stop, self.size))) or [np.empty(0, self.dtype)]
-        values = parts[0] if len(parts) == 1 else np.concatenate(parts)
-        is_narrow = "float" in self.dtype.name and self.dtype.itemsize < 4
-        return values.astype(np.float32) if is_narrow else values
+        return floats.widen(parts[0] if len(parts) == 1 else np.concatenate(parts))
 
     def whole(self) -> np.ndarray:
         return self.read(0, self.size).reshape(self.shape)
@@ -67,7 +65,7 @@ class StoredTensor:
         def convert(start: int, stop: int) -> Iterator[np.ndarray]:
             for values in self.stretches(start, stop):
                 with np.errstate(over="raise", invalid="ignore"):
-                    converted = values.astype(dtype)
+                    converted = floats.convert(values, dtype)
                 yield converted
 
         return self if dtype == self.dtype else StoredTensor(self.shape, dtype, convert)

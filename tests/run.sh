@@ -9,4 +9,5 @@ ruff check .
 ruff format --check .
 mypy
 lint-imports
+python -m compileall -q data_tools ds_train  # Tests start many processes, even where none may write bytecode.
 pytest "$@"

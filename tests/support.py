@@ -74,14 +74,6 @@ def launch(ranks, *arguments, **options):
     return command("deepspeed", *launcher_options(ranks), "--module", *arguments, cwd=ROOT, **options)
 
 
-def on_ranks(ranks, module, *arguments, **options):
-    """Under ds-train's supervisor, which starts in half the time that `deepspeed` takes."""
-    need_ranks(ranks)
-    return command(
-        "python", "-m", "tests.on_ranks", ranks, module, *arguments, cwd=ROOT, timeout=3000, **options
-    )
-
-
 def rows_of(run, having="loss"):
     rows = map(json.loads, (Path(run) / "metrics.jsonl").read_text().splitlines())
     return [row for row in rows if having in row]

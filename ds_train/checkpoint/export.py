@@ -20,7 +20,8 @@ from ds_train.checkpoint.formats.torch_writer import write_torch_file
 from ds_train.checkpoint.saved import SavedModel
 from ds_train.checkpoint.verify import require_sound
 from ds_train.checkpoint.zero.files import holds_zero_files
-from ds_train.tensors import PRECISIONS, StoredTensor, matches
+from ds_train.floats import PRECISIONS, name_of
+from ds_train.tensors import StoredTensor, matches
 
 # What the transformers Trainer saves beside a checkpoint, and from_pretrained needs beside the weights.
 _COMPANIONS = (
@@ -156,7 +157,8 @@ def _copy_companions(source: Path, folder: Path, dtype: np.dtype) -> None:
     # from_pretrained would otherwise round the export to the type that the model was trained in.
     config = read_settings(home / "config.json")
     _write_json(
-        folder / "config.json", config | dict.fromkeys(config.keys() & {"dtype", "torch_dtype"}, dtype.name)
+        folder / "config.json",
+        config | dict.fromkeys(config.keys() & {"dtype", "torch_dtype"}, name_of(dtype)),
     )
 
 

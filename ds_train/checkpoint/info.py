@@ -7,7 +7,8 @@ from typing import Any
 from data_tools.errors import UserError
 from ds_train.checkpoint.saved import SavedModel, saved_checkpoints
 from ds_train.checkpoint.zero.reader import ZeroCheckpoint
-from ds_train.tensors import PRECISIONS, StoredTensor
+from ds_train.floats import PRECISIONS, name_of
+from ds_train.tensors import StoredTensor
 
 
 def describe(saved: SavedModel, with_tensors: bool) -> dict[str, Any]:
@@ -24,13 +25,13 @@ def describe(saved: SavedModel, with_tensors: bool) -> dict[str, Any]:
         "bytes": sum(path.stat().st_size for path in files),
         "tensors": len(weights),
         "values": _values(weights.values()),
-        "types": dict(Counter(tensor.dtype.name for tensor in weights.values())),
+        "types": dict(Counter(name_of(tensor.dtype) for tensor in weights.values())),
         **(_layout(checkpoint) if checkpoint else {}),
         **(_run(saved) if checkpoint and saved.header else {}),
     }
     if with_tensors:
         facts["shapes"] = {
-            name: f"{tensor.dtype.name} {list(tensor.shape)}" for name, tensor in weights.items()
+            name: f"{name_of(tensor.dtype)} {list(tensor.shape)}" for name, tensor in weights.items()
         }
     return {key: value for key, value in facts.items() if value not in (None, {}, [])}
 
@@ -46,7 +47,7 @@ def _layout(checkpoint: ZeroCheckpoint) -> dict[str, Any]:
     except UserError as error:
         optimizer = str(error).removeprefix(f"{checkpoint.folder}: ")
     precision = {dtype: name for name, dtype in PRECISIONS.items()}.get(
-        checkpoint.dtype, checkpoint.dtype.name
+        checkpoint.dtype, name_of(checkpoint.dtype)
     )
     return {
         "deepspeed": str(checkpoint.model.get("ds_version")),

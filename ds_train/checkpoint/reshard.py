@@ -14,7 +14,7 @@ from ds_train.checkpoint.saved import LATEST, SavedModel
 from ds_train.checkpoint.verify import require_sound
 from ds_train.checkpoint.zero.reader import ZeroCheckpoint
 from ds_train.checkpoint.zero.writer import Resharding
-from ds_train.tensors import PRECISIONS
+from ds_train.floats import PRECISIONS
 
 log = logging.getLogger(__name__)
 

@@ -10,10 +10,13 @@ import subprocess
 import sys
 import time
 from collections.abc import Sequence
+from pathlib import Path
 
 from data_tools.errors import UserError
 from ds_train.runtime import launch, signals
 
+# NVIDIA's, AMD's, and that of Linux under Windows.
+_GPU_DRIVERS = ("nvidiactl", "kfd", "dxg")
 # For the others' watchdogs to report where a killed rank was.
 _REPORT_SECONDS = 10.0
 # For the others to exit once one has finished.
@@ -22,9 +25,11 @@ _EXIT_SECONDS = 120.0
 
 def count_ranks(asked: int | None) -> int:
     """By default one per visible GPU, or one CPU rank where there is none."""
-    import torch
+    gpus = 0
+    if any(Path("/dev", driver).exists() for driver in _GPU_DRIVERS):  # Importing torch takes seconds.
+        import torch
 
-    gpus = torch.cuda.device_count()
+        gpus = torch.cuda.device_count()
     if gpus and asked and asked > gpus:
         raise UserError(f"--ranks is {asked}, but only {gpus} GPUs are visible")
     return asked or gpus or 1

@@ -7,7 +7,7 @@ import torch
 
 from ds_train.checkpoint import cli
 from tests.checkpoint.foreign_program import Mood, Notes
-from tests.support import on_ranks
+from tests.ranks import on_ranks
 
 BASIC = {
     f"{stage}-{precision}": {"stage": stage, "precision": precision}

@@ -148,6 +148,7 @@ def run(case, folder):
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
+    gc.freeze()
     has_gpu = torch.cuda.is_available()
     os.environ.setdefault("DS_ACCELERATOR", "cuda" if has_gpu else "cpu")
     import deepspeed

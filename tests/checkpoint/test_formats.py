@@ -13,6 +13,7 @@ from ds_train.checkpoint.formats.safetensors_file import write_safetensors
 from ds_train.checkpoint.formats.torch_reader import TorchFile
 from ds_train.checkpoint.formats.torch_writer import write_torch_file
 from ds_train.checkpoint.formats.weight_files import open_tensors
+from ds_train.floats import BFLOAT16
 from ds_train.tensors import concatenate, in_memory
 from tests.support import flip_byte
 
@@ -119,3 +120,11 @@ def test_any_range_of_joined_pieces_reads_right(sizes, data):
     start = data.draw(st.integers(0, len(values)))
     stop = data.draw(st.integers(start, len(values)))
     assert joined.read(start, stop).tolist() == values[start:stop].tolist()
+
+
+def test_bfloat16_rounds_as_in_torch():
+    """Every bfloat16, and the float32 values below, at and above the middle between it and the next."""
+    bits = (np.arange(1 << 16, dtype=np.uint32)[:, None] << 16) + np.uint32([0, 0x7FFF, 0x8000, 0x8001])
+    values = bits.ravel().view(np.float32)
+    ours = in_memory(values).astype(BFLOAT16).whole()
+    np.testing.assert_array_equal(ours, torch.tensor(values).bfloat16().float().numpy())

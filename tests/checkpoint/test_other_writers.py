@@ -7,23 +7,23 @@ import torch
 from safetensors.torch import load_file
 
 from ds_train.checkpoint.zero.reader import ZeroCheckpoint
-from tests.checkpoint.foreign import BASIC, assert_same, ds_ckpt, record_of, run_cases
-from tests.support import at_most, command, on_ranks
+from tests.checkpoint.foreign import BASIC, assert_same, ds_ckpt, record_of, run_cases, zero_to_fp32
+from tests.ranks import on_ranks
+from tests.support import at_most, command
 
 # The releases, with what each can run on a CPU.
 OLDER = {"0.16.9": ("fp32", "bf16", "fp16"), "0.14.5": ("fp32", "bf16")}
 
 
-def assert_exports_like_the_script_beside_it(checkpoint, out, environment=None):
+def assert_exports_like_the_script_beside_it(checkpoint, out, environment):
     ds_ckpt("export", checkpoint, out / "ours")
     script = "import sys, torch; from zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint as read; "
     script += "torch.save(read('.'), sys.argv[1])"
     # Older copies of the script predate torch's weights_only default.
-    environment = {**(environment or os.environ), "TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD": "1"}
+    environment = {**environment, "TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD": "1"}
     command("python", "-c", script, out / "theirs.pt", cwd=checkpoint, env=environment)
     ours, theirs = load_file(out / "ours" / "model.safetensors"), torch.load(out / "theirs.pt")
     assert_same({name: ours[name] for name in theirs}, theirs)
-    return theirs
 
 
 def assert_from_pretrained_loads(checkpoint, out, expected):
@@ -35,11 +35,13 @@ def assert_from_pretrained_loads(checkpoint, out, expected):
     assert_same(model.state_dict(), expected)
 
 
-@pytest.mark.parametrize("stage", [3, pytest.param(2, marks=pytest.mark.full)])
+@pytest.mark.parametrize("stage", [2, 3])
 def test_the_trainers_checkpoint_exports_for_from_pretrained(tmp_path, stage):
     on_ranks(at_most(2), "tests.checkpoint.trainer_program", tmp_path, stage)
     checkpoint = tmp_path / str(stage) / "checkpoint-2"
-    theirs = assert_exports_like_the_script_beside_it(checkpoint, tmp_path)
+    theirs = zero_to_fp32(checkpoint)
+    ds_ckpt("export", checkpoint, tmp_path / "whole")
+    assert_same(load_file(tmp_path / "whole" / "model.safetensors"), theirs)
     assert_from_pretrained_loads(checkpoint.parent, tmp_path / "split", theirs)
 
 

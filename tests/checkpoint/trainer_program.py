@@ -1,5 +1,6 @@
-"""The transformers Trainer under DeepSpeed: trainer_program.py FOLDER STAGE..."""
+"""The transformers Trainer under DeepSpeed: trainer_program.py FOLDER STAGE"""
 
+import gc
 import os
 import sys
 from pathlib import Path
@@ -38,5 +39,5 @@ if __name__ == "__main__":
         import deepspeed
 
         deepspeed.ops.__compatible_ops__ = {"deepspeed_shm_comm": False}
-    for stage_name in sys.argv[2:]:
-        train(Path(sys.argv[1]) / stage_name, int(stage_name))
+    gc.freeze()  # DeepSpeed collects garbage many times as it starts.
+    train(Path(sys.argv[-2]) / sys.argv[-1], int(sys.argv[-1]))

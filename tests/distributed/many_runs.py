@@ -13,7 +13,7 @@ from ds_train import registry
 from ds_train.messages import show_messages
 from ds_train.run import Run
 from tests.distributed import mishaps
-from tests.support import on_ranks
+from tests.ranks import on_ranks
 
 
 def train_all(ranks, plan):

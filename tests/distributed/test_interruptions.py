@@ -42,13 +42,8 @@ def assert_saved_its_last_step(job):
     assert "Traceback" not in job.output
 
 
-@pytest.mark.parametrize(
-    "way",
-    [
-        "SIGTERM to every process",
-        *(pytest.param(way, marks=full) for way in ("SIGUSR1 to every process", "Ctrl-C")),
-    ],
-)
+@full
+@pytest.mark.parametrize("way", WAYS_TO_STOP)
 def test_a_signal_saves_and_exits_with_75(endless, way):
     with Job(endless, RANKS) as job:
         job.reach("samples/s")
@@ -57,13 +52,13 @@ def test_a_signal_saves_and_exits_with_75(endless, way):
         assert_saved_its_last_step(job)
 
 
-def test_a_second_job_is_refused_and_the_first_goes_on(endless):
+def test_a_job_turns_a_second_one_away_and_saves_when_it_is_preempted(endless):
     with Job(endless, RANKS) as first:
         first.reach("samples/s")
         with Job(endless, 1) as second:
             assert second.wait() == 1
             assert f"is in use by process {first.rank(0).pid} on {socket.gethostname()}" in second.output
-        WAYS_TO_STOP["SIGUSR1 to one rank"](first)
+        WAYS_TO_STOP["SIGTERM to every process"](first)
         assert first.wait() == 75
         assert_saved_its_last_step(first)
 
@@ -121,10 +116,10 @@ def test_a_lost_rank_is_named_and_ends_the_job(clips, tmp_path, mishap, launcher
     assert SavedModel.find(job.folder).header["step"] == 8
 
 
-@pytest.mark.parametrize("kills", [3, pytest.param(50, marks=full)])
-def test_a_run_killed_again_and_again_is_the_uninterrupted_one(clips, tmp_path, kills):
+@full
+def test_a_run_killed_again_and_again_is_the_uninterrupted_one(clips, tmp_path):
     """Each job has another layout. Every second kill waits for a save to be under way."""
-    rng, steps = random.Random(kills), 4 * kills
+    rng, kills, steps = random.Random(0), 50, 200
     settings = {"train": {"steps": steps}, "ballast": 2_000_000, "eval": {"every": 5}}
     recipe = toy_recipe(clips, tmp_path / "run", checkpoint={"every": 2}, step_seconds=0.1, **settings)
     layouts = [(at_most(world), f"deepspeed=zero{stage}") for world in (1, 2, 3) for stage in range(4)]
@@ -154,7 +149,7 @@ def test_a_run_killed_again_and_again_is_the_uninterrupted_one(clips, tmp_path, 
     assert in_a_save >= kills // 3
     with Job(recipe, 1) as last, Job(toy_recipe(clips, tmp_path / "whole", **settings), 1) as whole:
         assert last.wait() == whole.wait() == 0
-        assert "resuming from" in last.output or kills < 10
+        assert "resuming from" in last.output
     assert [row["step"] for row in rows_of(last.folder)] == list(range(1, steps + 1))
     assert curve(last.folder, "step") == curve(whole.folder, "step")
     for key in ("loss", "eval/val/loss", "epoch_mean/loss"):

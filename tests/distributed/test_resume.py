@@ -20,7 +20,7 @@ ALL_LAYOUTS = list(itertools.product(WORLDS, STAGES + OFFLOAD))
 # Every layout before and after, and every change of world size; and one unchanged layout at each size.
 COVERING = [
     *(
-        ("fp32", (world, STAGES[at]), (WORLDS[(row + at) % len(WORLDS)], STAGES[(at + row + 1) % 4]))
+        ("fp32", (world, STAGES[at]), (WORLDS[(row + at) % len(WORLDS)], STAGES[(at + 1) % 4]))
         for row, world in enumerate(WORLDS)
         for at in range(4)
     ),

@@ -1,18 +1,18 @@
 """What each file format calls each element type."""
 
-import ml_dtypes
 import numpy as np
 
-# The names of NumPy's types are also torch's.
+from ds_train import floats
+
 SAFETENSORS = {
     code: np.dtype(dtype)
     for code, dtype in {
         "F64": "float64",
         "F32": "float32",
         "F16": "float16",
-        "BF16": ml_dtypes.bfloat16,
-        "F8_E4M3": ml_dtypes.float8_e4m3fn,
-        "F8_E5M2": ml_dtypes.float8_e5m2,
+        "BF16": floats.BFLOAT16,
+        "F8_E4M3": floats.FLOAT8_E4M3,
+        "F8_E5M2": floats.FLOAT8_E5M2,
         "C64": "complex64",
         "I64": "int64",
         "I32": "int32",
@@ -25,7 +25,7 @@ SAFETENSORS = {
         "BOOL": "bool",
     }.items()
 }
-BY_NAME = {dtype.name: dtype for dtype in SAFETENSORS.values()}
+BY_NAME = {floats.name_of(dtype): dtype for dtype in SAFETENSORS.values()}
 # torch keeps the other types in untyped storages.
 TORCH_STORAGES = {
     f"{kind}Storage": BY_NAME[name]

@@ -19,6 +19,7 @@ from data_tools.files import naming
 from data_tools.pickles import Inert, inert_class
 from ds_train.checkpoint.formats import dtypes
 from ds_train.checkpoint.formats.torch_reader import Size
+from ds_train.floats import name_of
 from ds_train.tensors import StoredTensor
 
 _ALIGNMENT = 64
@@ -91,7 +92,7 @@ class _Pickler(pickle._Pickler):
                 return inert_class("torch._utils", "_rebuild_tensor_v2"), view
             return inert_class("torch._utils", "_rebuild_tensor_v3"), (
                 *view,
-                inert_class("torch", value.dtype.name),
+                inert_class("torch", name_of(value.dtype)),
             )
         if isinstance(value, Inert):
             contents = value.state, iter(value.appended), iter(value.items())

@@ -15,7 +15,8 @@ from ds_train.checkpoint.zero.files import SHARED_MODEL_FILE, ZeroFiles
 from ds_train.checkpoint.zero.partitioned import FlatGroups, SplitParameters, gather
 from ds_train.checkpoint.zero.state import Group, ParameterState, steps_taken
 from ds_train.checkpoint.zero.unpartitioned import WholeGroups
-from ds_train.tensors import PRECISIONS, StoredTensor
+from ds_train.floats import PRECISIONS
+from ds_train.tensors import StoredTensor
 
 log = logging.getLogger(__name__)
 

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from ds_train.checkpoint.zero.state import Group, ParameterState, options_of, split_state
+from ds_train.floats import convert, widen
 from ds_train.tensors import StoredTensor
 
 _COMPARED_VALUES = 1024
@@ -68,10 +69,8 @@ class WholeGroups:
         count = min(weight.size, _COMPARED_VALUES)
         for first in (0, weight.size - count):
             with np.errstate(all="ignore"):
-                rounded = masters.read(start + first, start + first + count).astype(weight.dtype)
-            if not np.array_equal(
-                rounded.astype(np.float32), weight.read(first, first + count), equal_nan=True
-            ):
+                rounded = convert(masters.read(start + first, start + first + count), weight.dtype)
+            if not np.array_equal(widen(rounded), weight.read(first, first + count), equal_nan=True):
                 return False
         return True
 

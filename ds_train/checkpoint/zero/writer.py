@@ -15,7 +15,8 @@ from ds_train.checkpoint.formats.torch_reader import Size
 from ds_train.checkpoint.zero import files, loss_scale
 from ds_train.checkpoint.zero.reader import ZeroCheckpoint
 from ds_train.checkpoint.zero.state import Group
-from ds_train.tensors import PRECISIONS, StoredTensor, concatenate, convert_each, zeros
+from ds_train.floats import PRECISIONS
+from ds_train.tensors import StoredTensor, concatenate, convert_each, zeros
 
 _FP32 = PRECISIONS["fp32"]
 _DEFAULT_SUB_GROUP_SIZE = 10**9

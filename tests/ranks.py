@@ -1,0 +1,51 @@
+"""Run a module on several real ranks, as a launcher would.
+
+Importing torch and DeepSpeed takes longer than most tests, so CPU ranks are forked from a process that has.
+"""
+
+import multiprocessing
+import os
+import runpy
+import sys
+from multiprocessing.connection import wait
+
+import torch
+
+from ds_train.runtime.launch import free_port
+from tests.support import launch, need_ranks
+
+_FORKS = multiprocessing.get_context("forkserver")
+_FORKS.set_forkserver_preload(["ds_train.trainer", "ds_train.engines.video_text.engine", "tests.ranks"])
+
+
+def on_ranks(world, module, *arguments, env=None):
+    need_ranks(world)
+    if env or torch.cuda.device_count():
+        launch(world, module, *arguments, env=env, timeout=3000)
+        return
+    shared = {**os.environ, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "DS_ACCELERATOR": "cpu"}
+    shared |= {"WORLD_SIZE": world, "LOCAL_SIZE": world}
+    ranks = [
+        _FORKS.Process(
+            target=_run, args=(shared | {"RANK": at, "LOCAL_RANK": at}, [module, *map(str, arguments)])
+        )
+        for at in range(world)
+    ]
+    try:
+        for rank in ranks:
+            rank.start()
+        while not any(rank.exitcode for rank in ranks) and (
+            running := [one for one in ranks if one.is_alive()]
+        ):
+            assert wait([rank.sentinel for rank in running], timeout=3000), "the ranks hang"
+        assert [rank.exitcode for rank in ranks] == [0] * world
+    finally:
+        for rank in ranks:
+            if rank.is_alive():
+                rank.kill()
+
+
+def _run(environment, arguments):
+    os.environ.update({name: str(value) for name, value in environment.items()})
+    sys.argv = arguments
+    runpy.run_module(arguments[0], run_name="__main__", alter_sys=True)
