@@ -1,6 +1,7 @@
 """Run the benchmarks and print Markdown tables."""
 
 import argparse
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -9,19 +10,19 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import agreement, data, formulation
+from benchmarks import agreement, conversion, data, formulation, position
 from benchmarks.corpus import build_corpus
-from benchmarks.timing import HEADER, Comparison
+from benchmarks.timing import HEADER, SECONDS_HEADER, Comparison
 from data_tools.parallel import available_cores
 from ds_train.runtime.launch import free_port
 
-PARTS = ("reading", "loading", "trainer", "step", "agreement")
+PARTS = ("reading", "loading", "trainer", "step", "checkpoints", "agreement")
 
 
-def launch(module: str, folder: Path, ranks: int) -> None:
+def launch(module: str, folder: Path, ranks: int, *arguments: str) -> None:
     launcher = [str(Path(sys.executable).with_name("deepspeed")), f"--master_port={free_port()}"]
     command = [*launcher, f"--num_gpus={min(ranks, torch.cuda.device_count() or ranks)}", "--module", module]
-    result = subprocess.run([*command, str(folder)], capture_output=True, text=True)
+    result = subprocess.run([*command, str(folder), *arguments], capture_output=True, text=True)
     if result.returncode:
         sys.exit(result.stdout + result.stderr)
 
@@ -40,6 +41,14 @@ def measure(parts: list[str], folder: Path, tsv: Path | None) -> Iterator[str]:
         torch.set_num_threads(available_cores())
         device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
         yield from map(Comparison.row, formulation.training_step(corpus, folder, device))
+    if "checkpoints" in parts:
+        yield f"\n{SECONDS_HEADER}"
+        for stage in (2, 3):
+            launch("benchmarks.saving", folder, 2, str(stage))
+            yield (folder / "saving.txt").read_text()
+            yield from conversion.compare(folder / "large", stage, folder)
+            shutil.rmtree(folder / "large")
+        yield position.compare().row()
     if "agreement" in parts and torch.cuda.device_count() != 1:  # It needs two ranks.
         agreement.generate_data(folder)
         for ranks in (1, 2):

@@ -29,7 +29,8 @@ class Comparison:
     ours: list[float]
     baseline_name: str
     baseline: list[float]
-    samples: int
+    # Per round. Without it, the row gives seconds.
+    samples: int | None
     target: str = "reported"
     # Whether the ratio is our time over the baseline's, rather than our speed over its speed.
     is_cost: bool = False
@@ -37,13 +38,20 @@ class Comparison:
     def row(self) -> str:
         pairs = zip(self.ours, self.baseline, strict=True)
         ratios = [ours / theirs if self.is_cost else theirs / ours for ours, theirs in pairs]
-        low, middle, high = statistics.quantiles(ratios, n=4, method="inclusive")
-        ours, theirs = (self.samples / statistics.median(times) for times in (self.ours, self.baseline))
-        cells = [self.name, _rate(ours), f"{_rate(theirs)} ({self.baseline_name})"]
-        return "| " + " | ".join([*cells, f"{middle:.2f}× ({low:.2f}–{high:.2f})", self.target]) + " |"
+        ratio = f"{statistics.median(ratios):.2f}×"
+        if len(ratios) > 1:
+            low, _, high = statistics.quantiles(ratios, n=4, method="inclusive")
+            ratio += f" ({low:.2f}–{high:.2f})"
+        baseline = f"{self._figure(self.baseline)} ({self.baseline_name})"
+        return "| " + " | ".join([self.name, self._figure(self.ours), baseline, ratio, self.target]) + " |"
+
+    def _figure(self, times: list[float]) -> str:
+        seconds = statistics.median(times)
+        return _rate(self.samples / seconds) if self.samples else f"{seconds:.3g} s"
 
 
 HEADER = "| | Ours, samples/s | Baseline, samples/s | Ratio (quartiles) | Target |\n|---|---|---|---|---|"
+SECONDS_HEADER = HEADER.replace(", samples/s", "")
 
 
 def _rate(value: float) -> str:

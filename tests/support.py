@@ -24,6 +24,7 @@ from ds_train.runtime.launch import free_port
 
 ROOT = Path(__file__).parent.parent
 SHARED = ROOT.parent / "shared"
+DEVICE = torch.device("cuda" if torch.cuda.device_count() else "cpu")
 BIN = Path(sys.executable).parent
 
 # Shrinks video-text/tiny further. A 32-pixel frame is still larger than a window, so windows shift.

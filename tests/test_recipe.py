@@ -125,3 +125,18 @@ def test_schedules(settings, rates, warmup):
     optim = Optim(lr=2, warmup=warmup, **settings)
     found = [learning_rate(optim, done, 100, scale=0.5) for done in (0, 10, 20, 40, 60, 100)]
     assert found == pytest.approx(rates, abs=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("text", "steps"),
+    [("3", [3]), ("3-5", [3, 4, 5]), ("3 .. 4", [3, 4]), ("[2, 7-8]", [2, 7, 8]), ("[]", [])],
+)
+def test_skipped_steps_are_ranges_that_include_their_ends(text, steps):
+    train = load_recipe("video-text/tiny", [f"train.skip={text}"]).train
+    assert list(filter(train.skips, range(1, 10))) == steps
+
+
+@pytest.mark.parametrize("text", ["5-3", "0", "-4", "1.5", "a-b"])
+def test_other_skips_are_refused(text):
+    with pytest.raises(UserError, match="such as 1001-1020"):
+        load_recipe("video-text/tiny", [f"train.skip={text}"])

@@ -61,7 +61,7 @@ if __name__ == "__main__":
     from ds_train.runtime.ranks import Ranks
 
     folder = Path(sys.argv[-1])
-    with Ranks.join() as joined:
+    with Ranks.join(deterministic=True) as joined:
         reports = list(_follow(pickle.loads((folder / "plan").read_bytes()), joined))
         if joined.is_first:
             (folder / "reports").write_bytes(pickle.dumps(reports))

@@ -26,13 +26,14 @@ COVERING = [
     ),
     *(("fp32", layout, layout) for layout in zip(WORLDS, STAGES[::-1], strict=False)),
 ]
+# All pairs in fp32. With offload or 16 bits, each layout goes to itself and to another stage and world size.
 EVERYTHING = [
-    *itertools.product(["fp32"], ALL_LAYOUTS, ALL_LAYOUTS),
+    *itertools.product(["fp32"], LAYOUTS, LAYOUTS),
     *(
         (precision, layout, ALL_LAYOUTS[(at + shift) % len(ALL_LAYOUTS)])
-        for precision in ("bf16", "fp16")
+        for precision in ("fp32", "bf16", "fp16")
         for at, layout in enumerate(ALL_LAYOUTS)
-        for shift in (0, 3, 7, 14)
+        for shift in (0, 8)
     ),
 ]
 # The design's tolerance for fp32. For 16 bits, as far as test_rules.py lets such a run lie from fp32.
@@ -46,7 +47,6 @@ def name_of(*parts):
 
 def run_matrix(clips, root, moves):
     def recipe(precision, layout, folder, **changes):
-        changes["run"] = {"deterministic": True, **changes.get("run", {})}
         settings = {"deepspeed": layout[1], "precision": precision, "checkpoint": {"keep_lowest": "loss"}}
         return toy_recipe(clips, root / folder, **settings, eval={"every": 5}, **changes)
 

@@ -17,7 +17,7 @@ from ds_train.weights import whole_model
 from tests.distributed.many_runs import train_all
 from tests.distributed.toy import ToyEngine
 from tests.distributed.toy_config import toy_recipe
-from tests.support import command, curve, rows_of, tensors
+from tests.support import DEVICE, at_most, command, curve, rows_of, tensors
 
 PRESETS = ["zero0", "zero1", "zero2", "zero3", "zero2-offload", "zero3-offload"]
 LAYOUTS = list(itertools.product(PRESETS, ["fp32", "bf16", "fp16"]))
@@ -116,10 +116,10 @@ def runs(clips, tmp_path_factory):
     add("changed", run={"stop_after": 2})
     add("changed", optim={"lr": 0.5})
 
-    reports = train_all(2, [recipe for _, recipe in plan])
+    reports = train_all(at_most(2), [recipe for _, recipe in plan])
     later = [toy_recipe(clips, root / f"world_{preset}", deepspeed="zero2") for preset in ("zero0", "zero3")]
     later.append(toy_recipe(clips, root / "overflow-moved", deepspeed=too_high, precision="fp16"))
-    assert [report["error"] for report in train_all(3, later)] == [None] * 3
+    assert [report["error"] for report in train_all(at_most(3), later)] == [None] * 3
     return {name: (recipe, report) for (name, recipe), report in zip(plan, reports, strict=True)}
 
 
@@ -132,7 +132,7 @@ def folder(runs, *name):
 def plain_loop(recipe):
     """One process, whole batches, ordinary means and AdamW, in which an unused head has no gradient."""
     engine, mixture = ToyEngine(recipe, None), Mixture(recipe, Run(recipe).train)
-    model = whole_model(engine, {})
+    model = whole_model(engine, {}).to(DEVICE)
     groups = [
         {
             "params": [weight],
@@ -147,9 +147,11 @@ def plain_loop(recipe):
         parts, outputs = [part for part in parts if part.rows], []
         for part in parts:
             torch.manual_seed(part.job.seed)
-            outputs.append(model(part.batch["inputs"]))
+            outputs.append(model(part.on(DEVICE)["inputs"]))
         main, rare, _ = map(torch.cat, zip(*outputs, strict=True))
-        inputs, is_rare = (torch.cat([part.batch[key] for part in parts]) for key in ("inputs", "is_rare"))
+        inputs, is_rare = (
+            torch.cat([part.on(DEVICE)[key] for part in parts]) for key in ("inputs", "is_rare")
+        )
         loss = (main * model.gain - inputs[:, 0]).square().mean()
         if is_rare.any():
             loss = loss + 0.5 * (rare - inputs[:, 1])[is_rare].square().mean()
@@ -180,7 +182,7 @@ def test_losses_and_weights_match_a_plain_loop(runs, name):
     assert curve(folder(runs, *name)) == pytest.approx(losses, rel=1e-5)
     saved = tensors(folder(runs, *name))
     for key, weight in weights.items():
-        np.testing.assert_allclose(saved[key], weight, atol=1e-5, err_msg=key)
+        np.testing.assert_allclose(saved[key], weight.cpu(), atol=1e-5, err_msg=key)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS, ids="-".join)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import signal
 import subprocess
 import time
@@ -12,6 +13,8 @@ import pytest
 import torch
 from torch.nn import functional
 
+import ds_train
+from ds_train.branch import training_arguments
 from ds_train.checkpoint.saved import SavedModel
 from ds_train.data.loader import training_batches
 from ds_train.data.mixture import Mixture
@@ -21,9 +24,15 @@ from ds_train.run import Run
 from ds_train.runtime.ranks import Ranks
 from ds_train.weights import whole_model
 from tests.distributed.many_runs import train_all
-from tests.support import BIN, SMALL, command, curve, is_alive, launch, rows_of
+from tests.support import BIN, DEVICE, SMALL, at_most, command, curve, is_alive, launch, rows_of
 
-TWENTY_STEPS = ["train.steps=20", "train.global_batch=16", "train.micro_batch=4", "inputs.crop=frame"]
+TWENTY_STEPS = [
+    "train.steps=20",
+    "train.global_batch=16",
+    "train.micro_batch=4",
+    "inputs.crop=frame",
+    "run.deterministic=true",
+]
 DROPOUT = ["model.text.dropout=0.1", "model.video.drop_path=0.2", "optim.warmup=2"]
 
 
@@ -43,7 +52,7 @@ def reference(settings, tmp_path_factory):
 def test_one_rank_matches_a_plain_pytorch_loop(reference):
     recipe = load_recipe(reference / "recipe.yaml")
     engine, optim = VideoTextEngine(recipe, reference / "assets"), recipe.optim
-    model = whole_model(engine, {})
+    model = whole_model(engine, {}).to(DEVICE)
     exempt = {name: "bias" in name or "LayerNorm" in name for name, _ in model.named_parameters()}
     groups = [
         {
@@ -63,11 +72,11 @@ def test_one_rank_matches_a_plain_pytorch_loop(reference):
         outputs = []
         for part in parts:
             torch.manual_seed(part.job.seed)
-            outputs.append(model(part.batch))
+            outputs.append(model(part.on(DEVICE)))
         words = torch.cat([output["mlm"] for output in outputs])
         scores = torch.cat([output["match"][..., 0] for output in outputs]) / recipe.objective.temperature
-        loss = functional.cross_entropy(words, torch.cat([part.batch["mlm_labels"] for part in parts]))
-        loss = loss + functional.cross_entropy(scores, torch.zeros(16, dtype=torch.long))
+        loss = functional.cross_entropy(words, torch.cat([part.on(DEVICE)["mlm_labels"] for part in parts]))
+        loss = loss + functional.cross_entropy(scores, torch.zeros(16, dtype=torch.long, device=DEVICE))
         adamw.zero_grad()
         loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), optim.clip)
@@ -108,7 +117,7 @@ def test_every_layout_gives_the_same_curve(settings, reference, tmp_path, ranks,
         )
         for layout in layouts
     ]
-    assert [report["error"] for report in train_all(ranks, recipes)] == [None] * len(layouts)
+    assert [report["error"] for report in train_all(at_most(ranks), recipes)] == [None] * len(layouts)
     for recipe in recipes:
         assert_same_run(recipe.run.dir, reference)
 
@@ -141,7 +150,7 @@ def test_a_killed_run_resumes_bit_for_bit(settings, reference, tmp_path):
 
 def test_an_export_evaluates_and_predicts_like_its_run(reference, clips, tmp_path):
     command("ds-ckpt", "export", reference, tmp_path / "export")
-    launch(2, "ds_train", "eval", tmp_path / "export", "--out", tmp_path / "metrics.json")
+    launch(at_most(2), "ds_train", "eval", tmp_path / "export", "--out", tmp_path / "metrics.json")
     logged = {
         key.removeprefix("eval/val/"): value for key, value in rows_of(reference, "eval/val/loss")[-1].items()
     }
@@ -158,6 +167,28 @@ def test_an_export_evaluates_and_predicts_like_its_run(reference, clips, tmp_pat
         (entry["score"] for entry in ranking), reverse=True
     )
     assert len({entry["id"] for entry in ranking}) == 5
+    loaded = ds_train.load(tmp_path / "export", device=DEVICE.type)
+    assert loaded.predict(text="[a] red star", data=clips / "val", top=5) == ranking
+    assert (loaded.assets / "tokenizer.json").is_file() and not loaded.model.training
+
+
+def test_a_refusal_gives_the_branch_command_that_goes_on(settings, reference, tmp_path):
+    changes = ["train.steps=22", "train.micro_batch=2", "optim.betas=[0.8,0.9]", "optim.cooldown=2"]
+    refused = command(
+        "ds-train", "train", "video-text/tiny", *settings, *changes, f"run.dir={reference}", check=False
+    )
+    lines = refused.stderr.splitlines()
+    assert refused.returncode == 1
+    assert ["train.steps", "20", "22"] in [line.split() for line in lines]
+
+    suggested = shlex.split(lines[-1])
+    assert "branching from" in command(*suggested, "data.val=null", cwd=tmp_path).stderr
+    assert [row["step"] for row in rows_of(tmp_path / "NEW_RUN")] == [21, 22]
+    changed = json.loads((tmp_path / "NEW_RUN" / "run.json").read_text())["parent"]["changes"]
+    assert changed.keys() == {change.partition("=")[0] for change in changes}
+
+    source, *keys = training_arguments(reference, tmp_path / "NEW_RUN", None, suggested[4:])
+    assert len(Run(load_recipe(source, keys)).checkpoints()) == 2  # The same command would resume it.
 
 
 def test_16_bit_offload_and_fine_tuning_runs_learn(settings, reference, tmp_path):
@@ -175,7 +206,7 @@ def test_16_bit_offload_and_fine_tuning_runs_learn(settings, reference, tmp_path
         load_recipe(f"video-text/{name}", [*settings, *short, *changes, f"run.dir={tmp_path / run}"])
         for run, (name, *changes) in plans.items()
     ]
-    errors = [report["error"] for report in train_all(2, recipes)]
+    errors = [report["error"] for report in train_all(at_most(2), recipes)]
     assert errors[:-1] == [None] * 5
     assert "match_head.output.weight: [1, 64] in the file, [16, 64] in the model" in errors[-1]
     for run, term in (("bf16", "mlm"), ("fp16", "mlm"), ("unified", "vtm")):

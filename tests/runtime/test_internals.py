@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.support import launch
+from tests.support import at_most, launch
 
 LAYOUTS = [(0, "fp32"), (1, "fp32"), (1, "bf16"), (2, "fp16"), (3, "fp32"), (3, "fp16")]
 
@@ -45,6 +45,9 @@ def observe(stage, precision, ranks):
         ],
         "compiled": "deepspeed_shm_comm" in " ".join(sys.modules),
     }
+    seen["captured"] = sorted(
+        name for names in ranks.gather(list(internals.capture_checkpoint(engine, {}))) for name in names
+    )
     if precision == "fp16":
         scale = internals.LossScale(engine, factor=1.5)
         seen["can_fall"], first = [], scale.state()
@@ -55,6 +58,9 @@ def observe(stage, precision, ranks):
         seen["later_scaler"] = scale.state()
         scale.restore(first)
         seen["restored_scale"] = engine.optimizer.loss_scale
+    engine.save_checkpoint(folder := Path(sys.argv[-1]).with_name(f"{stage}-{precision}"), "tag")
+    seen["written"] = sorted(path.name for path in (folder / "tag").iterdir())
+    seen["has_script"] = (folder / "zero_to_fp32.py").exists()
     engine.destroy()
     return seen
 
@@ -62,7 +68,7 @@ def observe(stage, precision, ranks):
 @pytest.fixture(scope="module")
 def observed(tmp_path_factory):
     out = tmp_path_factory.mktemp("internals") / "observed.json"
-    launch(2, "tests.runtime.test_internals", out)
+    launch(at_most(2), "tests.runtime.test_internals", out)
     return dict(zip(LAYOUTS, json.loads(out.read_text()), strict=True))
 
 
@@ -76,10 +82,14 @@ class TestEachLayout:
 
     def test_fragments_tile_the_fp32_master(self, observed, layout):
         assert observed[layout]["master"] == pytest.approx([at + 0.001 for at in range(15)], abs=1e-6)
-        assert sum(observed[layout]["owned"]) == (15 if layout[0] else 30)
+        assert sum(observed[layout]["owned"]) == (15 if layout[0] else 15 * at_most(2))
 
     def test_flat_tensors_know_their_group(self, observed, layout):
         assert observed[layout]["groups"] == [1]
+
+    def test_a_captured_checkpoint_has_the_files_of_a_written_one(self, observed, layout):
+        assert observed[layout]["captured"] == observed[layout]["written"]
+        assert observed[layout]["has_script"] == bool(layout[0])  # The engine was put back as it had been.
 
     def test_nothing_is_compiled(self, observed, layout):
         assert not observed[layout]["compiled"]

@@ -104,6 +104,13 @@ def test_resuming_drops_later_and_half_written_rows(tmp_path, tail):
     assert curve(tmp_path) == [1, 2, None]
 
 
+def test_an_evaluation_that_is_done_again_is_logged_once(tmp_path):
+    rows = ['{"step": 1, "eval/val/loss": 1}', '{"step": 2, "loss": 2}', '{"step": 2, "eval/val/loss": 2}']
+    (tmp_path / "metrics.jsonl").write_text("\n".join(rows) + "\n")
+    MetricsFile(tmp_path / "metrics.jsonl", resumed_step=2, evaluates_again=True).close()
+    assert (tmp_path / "metrics.jsonl").read_text().splitlines() == rows[:2]
+
+
 @pytest.mark.parametrize("terminal", [True, False])
 def test_progress_shows_loss_speed_and_time_left(terminal):
     screen, speed = io.StringIO(), Speed()

@@ -112,12 +112,15 @@ class TorchFile:
         def untyped(storage: _Storage, *view: Any) -> Any:
             return self._tensor(storage, dtypes.BY_NAME.get(view[5].origin[1]), *view)
 
-        known: dict[str, Callable[..., Any]] = {
+        def subclassed(rebuild: Callable[..., Any], _class: Any, arguments: Any, _state: Any) -> Any:
+            return rebuild(*arguments)
+
+        known: dict[str, Any] = {
             "torch._utils._rebuild_tensor_v2": typed,
             "torch._utils._rebuild_tensor_v3": untyped,
             "torch._utils._rebuild_parameter": lambda data, *_: data,
             "torch._utils._rebuild_parameter_with_state": lambda data, *_: data,
-            "torch._tensor._rebuild_from_type_v2": lambda rebuild, _, arguments, __: rebuild(*arguments),
+            "torch._tensor._rebuild_from_type_v2": subclassed,
             "torch.Size": Size,
         }
         return pickles.load(file, self.path, known, self._storage)

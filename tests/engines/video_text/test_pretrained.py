@@ -6,6 +6,7 @@ from data_tools.errors import UserError
 from ds_train.models.swin_sizes import SWIN_SIZES, SwinSize
 from ds_train.models.video_swin import VideoSwin
 from ds_train.weights import starting_weights, whole_model
+from tests.checkpoint.foreign import ds_ckpt
 
 SMALL_BERT = {"vocab_size": 200, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
 
@@ -99,3 +100,13 @@ def test_first_weights_depend_on_the_seed_and_the_name_alone(make_engine):
     )
     assert torch.equal(first.match_head.hidden.weight, deeper.match_head.hidden.weight)
     assert not torch.equal(first.match_head.hidden.weight, reseeded.match_head.hidden.weight)
+
+
+def test_a_published_file_of_another_model_is_not_imported(bert_folder, tmp_path):
+    torch.save({"fc.1.weight": torch.ones(3, 3)}, tmp_path / "published.pt")
+    bert = f"model.text.pretrained={bert_folder(hidden_size=24, num_hidden_layers=1)}"
+    with pytest.raises(
+        UserError, match=r"(?s)published\.pt: .*match_head\.hidden\.weight: \[3, 3\] in the file"
+    ):
+        ds_ckpt("import", "video-text/base", tmp_path / "published.pt", tmp_path / "export", bert)
+    assert not (tmp_path / "export").exists()

@@ -4,24 +4,24 @@ import numpy as np
 import pytest
 import torch
 
+import ds_train
 from ds_train.engines.video_text import data, losses
+from ds_train.engines.video_text.engine import VideoTextEngine
 from ds_train.recipe import built_in_recipes, load_recipe
 from ds_train.schedule import learning_rate
-from ds_train.weights import starting_weights, whole_model
+from tests.checkpoint.foreign import ds_ckpt
 from tests.parity import Case, capture
 
 
 @torch.no_grad()
-def test_outputs_and_losses_match_the_original(shared, make_engine, bert_folder, tmp_path):
+def test_outputs_and_losses_match_the_original(shared, bert_folder, tmp_path):
     case = Case(shared / "parity" / "video-text")
     torch.save(case.weights(), tmp_path / "published.pt")
-    engine = make_engine(
-        "model.video.size=tiny",
-        f"model.text.pretrained={bert_folder(**case.spec['model']['bert'])}",
-        f"model.weights={tmp_path / 'published.pt'}",
-        recipe="video-text/base",
-    )
-    model = whole_model(engine, starting_weights(engine)).eval()
+    sizes = ["model.video.size=tiny", f"model.text.pretrained={bert_folder(**case.spec['model']['bert'])}"]
+    ds_ckpt("import", "video-text/base", tmp_path / "published.pt", tmp_path / "export", *sizes)
+    (tmp_path / "published.pt").unlink()
+    loaded = ds_train.load(tmp_path / "export")
+    engine, model = VideoTextEngine(loaded.recipe, loaded.assets), loaded.model
     tokens, mask = case.given("token_ids"), case.given("attention_mask").bool()
     labels, candidates = case.given("mlm_labels"), case.given("vtm_captions")
     texts = engine.texts.batch([row[real].numpy() for row, real in zip(tokens, mask, strict=True)])
