@@ -87,7 +87,7 @@ class Trainer:
 
     def take_steps(self, batches: Iterable[Sequence[MicroBatch]]) -> None:
         recipe, state, is_due = self.recipe, self.state, self.mixture.is_due
-        with self.ranks.pulse.within(recipe.run.hang_seconds):
+        with self.ranks.pulse.within(recipe.patience):  # The first step also starts workers and kernels.
             for micro_batches in batches:
                 state.step += 1
                 must_save = self._step(micro_batches)
@@ -115,6 +115,7 @@ class Trainer:
             return {**self.interrupts.votes(), "save": self.saver.is_pressing()}
 
         result = optimizer_step(self.engine, self.zero, self.ranks, self.state.step, micro_batches, votes)
+        self.ranks.pulse.limit = self.recipe.run.hang_seconds
         self.faults.count_skip(result.skipped)
         self.journal.step(result)
         self.faults.note_bad_samples(result.merged.bad_samples)

@@ -14,7 +14,7 @@ echo "== Generating data"
 [[ -f $out/data/val/manifest.json ]] || ds-shard generate "$task" "$out/data" --train 4096 --val 256 --overwrite
 
 echo "== Training"
-# This starts DeepSpeed's launcher, on the CPU if there is no GPU. A lone GPU takes a lone rank.
+# The ranks run on the CPU if there is no GPU. A lone GPU takes a lone rank.
 ranks=$(python -c 'import torch; print(min(2, torch.cuda.device_count() or 2))')
 ds-train train "${settings[@]}" --ranks "$ranks"
 

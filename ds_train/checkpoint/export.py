@@ -11,7 +11,7 @@ from typing import Any, Literal
 import numpy as np
 
 from data_tools.errors import UserError
-from data_tools.files import naming, new_file, new_folder, read_settings
+from data_tools.files import naming, new_file, new_folder, parse_json, read_settings
 from ds_train.checkpoint import header
 from ds_train.checkpoint.checksums import Checksum
 from ds_train.checkpoint.formats import weight_files
@@ -150,16 +150,24 @@ def _split(tensors: Mapping[str, StoredTensor], limit: int) -> dict[str, dict[st
 
 def _copy_companions(source: Path, folder: Path, dtype: np.dtype) -> None:
     home = next((place for place in (source, source.parent) if (place / "config.json").is_file()), None)
-    if home is None:
+    if home is None or "model_type" not in (config := read_settings(home / "config.json", _parse_leniently)):
         return
     for path in {path for pattern in _COMPANIONS for path in home.glob(pattern) if path.is_file()}:
         shutil.copyfile(path, folder / path.name)
     # from_pretrained would otherwise round the export to the type that the model was trained in.
-    config = read_settings(home / "config.json")
     _write_json(
         folder / "config.json",
         config | dict.fromkeys(config.keys() & {"dtype", "torch_dtype"}, name_of(dtype)),
     )
+
+
+def _parse_leniently(text: str, path: Path) -> Any:
+    """Any program may keep a config.json of its own beside its checkpoints."""
+    try:
+        content = parse_json(text, path)
+    except UserError:
+        return {}
+    return content if isinstance(content, dict) else {}
 
 
 def _write_json(path: Path, content: Mapping[str, Any]) -> None:

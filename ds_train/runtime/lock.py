@@ -1,7 +1,7 @@
 """One job per run folder.
 
 flock is missing or local to a node on many cluster file systems, so the lock is a lease. Each job creates the
-next numbered file in `lock/` and keeps rewriting it. The highest number owns the folder.
+next numbered file in `.lock/` and keeps rewriting it. The highest number owns the folder.
 """
 
 import json
@@ -28,7 +28,7 @@ _FILE_BYTES = 512
 class RunLock:
     def __init__(self, run: Path, lease: float = LEASE_SECONDS) -> None:
         """Take the lock, or raise UserError if a live job has it."""
-        self._run, self._folder, self._lease = run, run / "lock", lease
+        self._run, self._folder, self._lease = run, run / ".lock", lease
         self._folder.mkdir(parents=True, exist_ok=True)
         self._presence, self._released = this_process(), threading.Event()
         self.number = 0

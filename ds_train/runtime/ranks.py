@@ -10,6 +10,7 @@ from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
+import torch.utils.deterministic
 from torch import Tensor, distributed
 
 from data_tools.errors import UserError
@@ -41,6 +42,8 @@ class Ranks:
         if deterministic:
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
             torch.use_deterministic_algorithms(True)
+            # Otherwise ZeRO's gradient bucket, of up to gigabytes, is filled with NaN for every micro-batch.
+            torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
         device = _claim_device()
         if not launch.is_rank():
             yield cls(device=device)

@@ -12,6 +12,8 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
+from rich.console import Console
+
 from data_tools.errors import UserError
 from ds_train.runtime import launch, signals
 
@@ -61,6 +63,7 @@ def supervise(world: int, arguments: Sequence[str]) -> int:
         return _wait(ranks)
     finally:
         signals.kill_children()
+        Console(stderr=True).show_cursor()  # A killed rank's progress bar leaves it hidden.
 
 
 def _wait(ranks: list[subprocess.Popen[bytes]]) -> int:

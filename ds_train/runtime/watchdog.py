@@ -20,7 +20,7 @@ from ds_train.runtime import signals
 from ds_train.runtime.presence import Presence, is_alive, this_process
 from ds_train.runtime.ranks import Ranks
 
-FOLDER = "watch"
+_FOLDER = ".watch"
 _REPORTED_RANKS = 4
 _FIRST_RANK_HEAD_START = 10.0
 _COLLECTIVES = ("/torch/distributed/", "/deepspeed/comm/")
@@ -43,7 +43,7 @@ class Watchdog:
     """`longest` is the longest limit that the rank's pulse will be given."""
 
     def __init__(self, run: Path, job: int, ranks: Ranks, longest: float) -> None:
-        self._folder, self._ranks, self._longest = run / FOLDER / str(job), ranks, longest
+        self._folder, self._ranks, self._longest = run / _FOLDER / str(job), ranks, longest
         self._failure = self._folder / "failure"
         # At most about 16 writes a second in all, up to 128 ranks.
         self._tick = min(8.0, max(0.5, ranks.world / 16))

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from data_tools.errors import UserError
+from ds_train.checkpoint.zero.reader import ZeroCheckpoint
 from tests.checkpoint.foreign import (
     BASIC,
     CASES,
@@ -91,6 +92,13 @@ def test_fp16_state_and_loss_scale_carry_over(foreign, moved, case, stage):
 def test_zero_to_fp32_reads_it(foreign, moved, case, stage):
     theirs = zero_to_fp32(moved / f"{case}-to-{stage}")
     assert_same(theirs, record_of(foreign / case)["saved"])
+
+
+def test_reordered_groups_are_put_back_in_the_programs_order(foreign, moved):
+    def order(folder):
+        return [list(group.parameters) for group in ZeroCheckpoint(folder / "global_step3").groups]
+
+    assert order(foreign / "round-robin") == order(moved / "own") == order(foreign / "3-fp32")
 
 
 def test_more_ranks_than_values_leave_some_empty(foreign, tmp_path):

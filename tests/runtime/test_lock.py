@@ -43,7 +43,7 @@ def test_a_killed_job_on_this_machine_gives_way_at_once(holder, tmp_path):
     holder.kill()
     holder.wait()
     with closing(RunLock(tmp_path, lease=FOR_EVER)):
-        assert [path.name for path in (tmp_path / "lock").iterdir()] == ["2"]
+        assert [path.name for path in (tmp_path / ".lock").iterdir()] == ["2"]
 
 
 def test_a_job_on_another_machine_keeps_its_lock_until_it_falls_silent(holder, elsewhere, tmp_path):
@@ -64,7 +64,7 @@ def test_a_job_that_was_taken_for_dead_exits_when_it_wakes(holder, elsewhere, tm
 def test_a_restart_waits_for_a_job_that_is_saving_on_its_way_out(tmp_path, monkeypatch):
     monkeypatch.setattr(signals, "received", [signal.SIGTERM])
     leaving = RunLock(tmp_path)
-    wait_until(lambda: "stopping" in (tmp_path / "lock" / "1").read_text())
+    wait_until(lambda: "stopping" in (tmp_path / ".lock" / "1").read_text())
     with ThreadPoolExecutor() as pool:
         restart = pool.submit(RunLock, tmp_path, FOR_EVER)
         assert wait([restart], timeout=1).not_done
@@ -73,8 +73,8 @@ def test_a_restart_waits_for_a_job_that_is_saving_on_its_way_out(tmp_path, monke
 
 
 def test_a_lock_cut_short_by_a_crash_does_not_block(tmp_path):
-    (tmp_path / "lock").mkdir()
-    (tmp_path / "lock" / "7").touch()
+    (tmp_path / ".lock").mkdir()
+    (tmp_path / ".lock" / "7").touch()
     with closing(RunLock(tmp_path, lease=0.2)) as taken:
         assert taken.number == 8
 

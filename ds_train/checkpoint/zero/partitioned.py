@@ -3,13 +3,14 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from ds_train.checkpoint.zero.state import Group, ParameterState, options_of, split_state
 from ds_train.tensors import StoredTensor, concatenate
 
+Item = TypeVar("Item")
 Shapes = dict[str, tuple[int, ...]]
 
 
@@ -20,8 +21,12 @@ class FlatGroups:
     is wrong under round_robin_gradients.
     """
 
-    def __init__(self, shapes: list[Shapes], shards: list[dict[str, Any]]) -> None:
+    def __init__(self, shapes: list[Shapes], shards: list[dict[str, Any]], config: dict[str, Any]) -> None:
         self._shapes, self._shards = shapes, shards
+        # BF16_Optimizer, which saves no stage, ignores the key.
+        self._round_robin = "zero_stage" in shards[0] and (config.get("zero_optimization") or {}).get(
+            "round_robin_gradients"
+        )
         paddings = shards[0].get("param_alignment_paddings") or [[0] * len(group) for group in shapes]
         self._starts: dict[str, int] = {}
         self.masters: dict[str, StoredTensor] = {}
@@ -60,11 +65,21 @@ class FlatGroups:
             yield Group(options, parameters)
 
     def _given_order(self, group: int) -> list[str]:
-        """The mappings are in this order even where round_robin_gradients has changed the stored one."""
-        mappings = [
+        stored = list(self._shapes[group])
+        # Without the configuration, the mappings give it away: they list names in the program's order.
+        mapped = (
             shard["param_slice_mappings"][group] for shard in self._shards if "param_slice_mappings" in shard
-        ]
-        return list(dict.fromkeys(name for names in (*mappings, self._shapes[group]) for name in names))
+        )
+        named = dict.fromkeys(name for names in mapped for name in names)
+        if not self._round_robin and list(named) == [name for name in stored if name in named]:
+            return stored
+        positions = dict(zip(stored, round_robin(range(len(stored)), len(self._shards)), strict=True))
+        return sorted(stored, key=positions.__getitem__)
+
+
+def round_robin(parameters: Sequence[Item], world: int) -> list[Item]:
+    """The order in which round_robin_gradients stores a group."""
+    return [parameter for rank in range(world) for parameter in parameters[rank::world]]
 
 
 def _check_size(flat: StoredTensor, needed: int, world: int) -> None:

@@ -75,8 +75,9 @@ class ZeroCheckpoint:
     def _open_layout(self, shards: list[dict[str, Any]]) -> WholeGroups | FlatGroups | SplitParameters:
         if shards:
             self._check_same_save(shards)
-            layout = SplitParameters if "fp32_flat_groups" in shards[0] else FlatGroups
-            return layout(self.model["param_shapes"], shards)
+            if "fp32_flat_groups" in shards[0]:
+                return SplitParameters(self.model["param_shapes"], shards)
+            return FlatGroups(self.model["param_shapes"], shards, self.config)
         others = self.buffers | self.ties.keys()
         parameters = {
             name: tensor for name, tensor in self.working.items() if name not in others and tensor.size

@@ -13,6 +13,7 @@ from data_tools.errors import UserError
 from data_tools.pickles import inert_class
 from ds_train.checkpoint.formats.torch_reader import Size
 from ds_train.checkpoint.zero import files, loss_scale
+from ds_train.checkpoint.zero.partitioned import round_robin
 from ds_train.checkpoint.zero.reader import ZeroCheckpoint
 from ds_train.checkpoint.zero.state import Group
 from ds_train.floats import PRECISIONS
@@ -79,7 +80,7 @@ class Resharding:
                     first, size = last, 0
             return
         if self.stage and not self._has_bf16_optimizer and self.zero.get("round_robin_gradients"):
-            names = [name for rank in range(self.world) for name in names[rank :: self.world]]
+            names = round_robin(names, self.world)
         is_aligned = self.stage and not self._has_bf16_optimizer and self.zero.get("parameter_alignment")
         alignment = 16 // self.source.dtype.itemsize if is_aligned else 1
         yield _Flat(at, names, [-self.masters[name].size % alignment for name in names[:-1]] + [0])
@@ -137,8 +138,8 @@ class Resharding:
             "optimizer": None if self.stage else self._stage_0(),
             "param_shapes": [self._shapes(flat.names) for flat in self.flats] if self.stage else None,
             "shared_params": source.ties if self.stage else None,
-            "frozen_param_shapes": self._shapes(frozen) if self.stage > 1 else None,
-            "frozen_param_fragments": OrderedDict(fragments) if self.stage > 1 else None,
+            "frozen_param_shapes": self._shapes(frozen) if frozen and self.stage > 1 else None,
+            "frozen_param_fragments": OrderedDict(fragments) if frozen and self.stage > 1 else None,
             "dp_world_size": self.world,
             "ds_config": self.config,
         }
