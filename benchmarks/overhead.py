@@ -63,7 +63,7 @@ def compare(folder: Path, ranks: Ranks) -> Comparison:
             _wait_for_all(ranks)
 
         times = race({"ours": our_step, "bare": bare_step}, _ROUNDS)
-    name, samples = f"Trainer step time, tiny model on {ranks.world} ranks", recipe.train.global_batch
+    name, samples = f"Trainer step time, tiny model at world size {ranks.world}", recipe.train.global_batch
     return Comparison(
         name, times["ours"], "bare DeepSpeed", times["bare"], samples, "at most 1.03×", is_cost=True
     )

@@ -6,6 +6,7 @@ from contextlib import closing, contextmanager, suppress
 from typing import Any
 
 from ds_train.best import note_best
+from ds_train.checkpoint.formats.checks import never
 from ds_train.checkpoint.resume import Start, begin
 from ds_train.checkpoint.saver import Saver
 from ds_train.checkpoint.zero.reader import ZeroCheckpoint
@@ -57,7 +58,7 @@ class Trainer:
 
     def _load_model(self) -> ZeroEngine:
         """Files that do not fit are refused before the model is built."""
-        checkpoint = ZeroCheckpoint(self.start.saved.path, checked=False) if self.start.saved else None
+        checkpoint = ZeroCheckpoint(self.start.saved.path, never) if self.start.saved else None
         if checkpoint:
             check_fit(checkpoint.folder, checkpoint.weights, model_shapes(self.engine))
         weights = checkpoint.weights if checkpoint else starting_weights(self.engine)

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Self, TypedDict
 
@@ -25,22 +26,27 @@ class ChecksumWriter:
     ) -> None:
         self._path, self._durable, self._on_progress = path, durable, on_progress
         self._file = path.open("wb", buffering=0)
+        self._summer = ThreadPoolExecutor(1, "checksum")
         self._error: OSError | None = None
         self.checksum = Checksum(bytes=0, crc32=0)
 
     def write(self, data: Any) -> int:
-        rest = whole = memoryview(data).cast("B") if len(data) else memoryview(b"")
+        whole = memoryview(data).cast("B") if len(data) else memoryview(b"")
+        for start in range(0, len(whole), _CHUNK_BYTES):
+            chunk = whole[start : start + _CHUNK_BYTES]
+            summed = self._summer.submit(crc32, chunk, self.checksum["crc32"])
+            self._write_all(chunk)
+            self.checksum = Checksum(bytes=self.checksum["bytes"] + len(chunk), crc32=summed.result())
+            self._on_progress()
+        return len(whole)
+
+    def _write_all(self, rest: memoryview) -> None:
         try:
             while rest:
-                written = self._file.write(rest[:_CHUNK_BYTES])
-                self.checksum["crc32"] = crc32(rest[:written], self.checksum["crc32"])
-                self.checksum["bytes"] += written
-                rest = rest[written:]
-                self._on_progress()
+                rest = rest[self._file.write(rest) :]
         except OSError as error:
             self._error = self._error or error
             raise
-        return len(whole)
 
     def flush(self) -> None:
         """Nothing is buffered."""
@@ -49,7 +55,7 @@ class ChecksumWriter:
         return self
 
     def __exit__(self, kind: object, *_: object) -> None:
-        with naming(self._path), self._file:
+        with naming(self._path), self._file, self._summer:
             if self._error:  # torch.save would hide it behind an error of its own.
                 raise self._error from None
             if self._durable and not kind:

@@ -13,8 +13,8 @@ import numpy as np
 from data_tools.errors import UserError
 from data_tools.files import naming, new_file, new_folder, parse_json, read_settings
 from ds_train.checkpoint import header
-from ds_train.checkpoint.checksums import Checksum
 from ds_train.checkpoint.formats import weight_files
+from ds_train.checkpoint.formats.checks import Meanwhile
 from ds_train.checkpoint.formats.safetensors_file import write_safetensors
 from ds_train.checkpoint.formats.torch_writer import write_torch_file
 from ds_train.checkpoint.saved import SavedModel
@@ -50,11 +50,13 @@ class ExportOptions:
 def export(saved: SavedModel, out: Path, options: ExportOptions) -> None:
     """`out` is a folder, unless it is named like a weights file."""
     require_sound(saved)
-    tensors = prepare(saved.weights(), options)
+    checks = Meanwhile()
+    tensors = prepare(saved.weights(checks), options)
     suffix = out.suffix.lower()
     if suffix in (".safetensors", ".pt", ".pth", ".bin"):
         with new_file(out, options.overwrite) as scratch:
             (write_safetensors if suffix == ".safetensors" else write_torch_file)(scratch, tensors)
+            checks.wait()
         return
     with new_export(out, options) as scratch:
         if saved.has_recipe:
@@ -62,6 +64,7 @@ def export(saved: SavedModel, out: Path, options: ExportOptions) -> None:
         else:
             _copy_companions(saved.path, scratch, PRECISIONS[options.dtype])
         write_weights(scratch, tensors, options, step=saved.header.get("step"))
+        checks.wait()
 
 
 def new_export(out: Path, options: ExportOptions) -> AbstractContextManager[Path]:
@@ -117,9 +120,8 @@ def write_weights(
     folder: Path, tensors: dict[str, StoredTensor], options: ExportOptions, **facts: Any
 ) -> None:
     """The header comes last, and covers whatever else the folder holds."""
-    checksums: dict[str, Checksum] = {}
     if options.format == "pt":
-        write_torch_file(folder / weight_files.STATE_DICT, tensors)
+        checksums = {weight_files.STATE_DICT: write_torch_file(folder / weight_files.STATE_DICT, tensors)}
     else:
         shards = _split(tensors, options.shard_bytes)
         checksums = {name: write_safetensors(folder / name, shard) for name, shard in shards.items()}

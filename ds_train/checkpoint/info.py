@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from data_tools.errors import UserError
+from ds_train.checkpoint.formats.checks import never
 from ds_train.checkpoint.saved import SavedModel, saved_checkpoints
 from ds_train.checkpoint.zero.reader import ZeroCheckpoint
 from ds_train.floats import PRECISIONS, name_of
@@ -12,7 +13,7 @@ from ds_train.tensors import StoredTensor
 
 
 def describe(saved: SavedModel, with_tensors: bool) -> dict[str, Any]:
-    checkpoint = ZeroCheckpoint(saved.path, checked=False) if saved.is_checkpoint else None
+    checkpoint = ZeroCheckpoint(saved.path, never) if saved.is_checkpoint else None
     weights = checkpoint.weights if checkpoint else saved.weights()
     files = (
         [saved.path] if saved.path.is_file() else [path for path in saved.path.rglob("*") if path.is_file()]

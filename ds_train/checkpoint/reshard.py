@@ -41,10 +41,11 @@ def reshard(
         folder = scratch / saved.path.resolve().name
         folder.mkdir()
         files = target.files()
-        list(pool.map(lambda name: write_torch_file(folder / name, files[name]()), files))
+        written = pool.map(lambda name: write_torch_file(folder / name, files[name]()), files)
+        checksums = dict(zip(files, written, strict=True))
         if saved.header:
             header.copy_description(saved.path, folder)
-            facts = saved.header | {"files": header.list_files(folder, {})}
+            facts = saved.header | {"files": header.list_files(folder, checksums)}
             header.write_header(folder, header.CHECKPOINT_FORMAT, facts)
         write_atomically(scratch / LATEST, folder.name)
     return target

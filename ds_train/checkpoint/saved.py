@@ -7,6 +7,7 @@ from typing import Any
 
 from data_tools.errors import UserError
 from data_tools.files import text_lines
+from ds_train.checkpoint.formats.checks import Checker, at_once
 from ds_train.checkpoint.formats.weight_files import open_tensors, weights_in
 from ds_train.checkpoint.header import ASSETS, CHECKPOINT_FORMAT, HEADER, RECIPE, read_header
 from ds_train.checkpoint.zero.files import holds_zero_files
@@ -84,9 +85,9 @@ class SavedModel:
     def assets(self) -> Path:
         return self.path / ASSETS
 
-    def weights(self) -> dict[str, StoredTensor]:
+    def weights(self, checker: Checker = at_once) -> dict[str, StoredTensor]:
         if self.is_checkpoint:
-            return ZeroCheckpoint(self.path).weights
+            return ZeroCheckpoint(self.path, checker).weights
         if not (file := self.path if self.path.is_file() else weights_in(self.path)):
             raise UserError(f"{self.path}: its weights file is missing")
         if not (tensors := open_tensors(file)):

@@ -4,6 +4,7 @@ import io
 import pickle
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -45,7 +46,7 @@ class Snapshots:
                 source = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
                 buffer = spare.pop() if spare else None
                 if buffer is None or len(buffer) != len(source):
-                    buffer = torch.empty(len(source), dtype=torch.uint8, pin_memory=source.is_cuda)
+                    buffer = _allocate(len(source), pinned=source.is_cuda)
                 buffers[id(storage)] = buffer.copy_(source, non_blocking=True)
         self._buffers = list(buffers.values())
         if any(tensor.is_cuda for tensor in tensors):
@@ -56,3 +57,11 @@ class Snapshots:
             )
             for tensor, storage in zip(tensors, storages, strict=True)
         ]
+
+
+def _allocate(size: int, pinned: bool) -> Tensor:
+    if pinned:
+        return torch.empty(size, dtype=torch.uint8, pin_memory=True)
+    return torch.from_numpy(
+        np.empty(size, np.uint8)
+    )  # NumPy asks for huge pages, which are quicker to touch.

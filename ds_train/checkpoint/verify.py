@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from data_tools.errors import UserError
 from data_tools.parallel import available_cores
 from ds_train.checkpoint import checksums
+from ds_train.checkpoint.formats.checks import never
 from ds_train.checkpoint.saved import SavedModel
 from ds_train.checkpoint.zero.files import ZeroFiles
 from ds_train.checkpoint.zero.reader import ZeroCheckpoint
@@ -30,7 +31,7 @@ def problems(saved: SavedModel) -> list[str]:
 def _assemble(saved: SavedModel) -> None:
     """Sound files may still not belong together."""
     if saved.is_checkpoint:
-        ZeroCheckpoint(saved.path, checked=False)
+        ZeroCheckpoint(saved.path, never)
         return
     for tensor in saved.weights().values():
         tensor.read(0, 1)  # Checks its storage.

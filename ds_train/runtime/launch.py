@@ -81,6 +81,7 @@ def run_reporting_once(command: Callable[[], object]) -> None:
             command()
         except Exception:
             if rank():
+                signal.signal(signal.SIGTERM, signal.SIG_DFL)  # There is nothing left to save.
                 time.sleep(_FIRST_RANK_HEAD_START)
             raise
 

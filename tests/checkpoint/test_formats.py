@@ -1,4 +1,5 @@
 import os
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import numpy as np
@@ -111,6 +112,16 @@ def test_a_flipped_bit_is_found_when_its_tensor_is_read(tmp_path):
     assert stored["good"].whole().sum() == 9
     with pytest.raises(UserError, match=r"weights\.pt: damaged"):
         stored["bad"].whole()
+
+
+def test_threads_can_read_one_storage_at_once(tmp_path):
+    torch.save({"weight": torch.ones(1 << 23)}, tmp_path / "weights.pt")
+    with ThreadPoolExecutor(8) as pool:
+        for _ in range(5):
+            weight = open_tensors(tmp_path / "weights.pt")["weight"]
+            assert [values.sum() for values in pool.map(weight.read, range(8), [9] * 8)] == list(
+                range(9, 1, -1)
+            )
 
 
 @given(st.lists(st.integers(0, 5), min_size=1, max_size=6), st.data())

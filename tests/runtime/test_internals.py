@@ -1,5 +1,6 @@
 """Each assumption that internals.py makes about DeepSpeed's private names, checked on two real ranks."""
 
+import gc
 import json
 import sys
 from pathlib import Path
@@ -7,7 +8,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.support import at_most, launch
+from tests.ranks import on_ranks
+from tests.support import at_most
 
 LAYOUTS = [(0, "fp32"), (1, "fp32"), (1, "bf16"), (2, "fp16"), (3, "fp32"), (3, "fp16")]
 
@@ -68,7 +70,7 @@ def observe(stage, precision, ranks):
 @pytest.fixture(scope="module")
 def observed(tmp_path_factory):
     out = tmp_path_factory.mktemp("internals") / "observed.json"
-    launch(at_most(2), "tests.runtime.test_internals", out)
+    on_ranks(at_most(2), "tests.runtime.test_internals", out)
     return dict(zip(LAYOUTS, json.loads(out.read_text()), strict=True))
 
 
@@ -113,6 +115,7 @@ if __name__ == "__main__":
     from ds_train.runtime.ranks import Ranks
 
     with Ranks.join() as joined:
+        gc.freeze()  # DeepSpeed collects garbage many times per start.
         prepare_deepspeed(joined.device)
         results = [observe(*layout, joined) for layout in LAYOUTS]
         if joined.is_first:

@@ -15,6 +15,7 @@ from zlib_ng.zlib_ng import crc32
 from data_tools import pickles
 from data_tools.errors import UserError
 from ds_train.checkpoint.formats import dtypes
+from ds_train.checkpoint.formats.checks import Checker, at_once
 from ds_train.tensors import StoredTensor
 
 _OLD_FORMAT_MAGIC = 0x1950A86A20F9469CFC6C
@@ -36,11 +37,11 @@ class _Storage:
 class TorchFile:
     """`content` is the saved object, with tensors as StoredTensors and unknown classes as `pickles.Inert`.
 
-    With `checked`, a storage is compared with its checksum in the archive when it is first read.
+    `checker` is asked to compare a storage with the archive's checksum when it is first read.
     """
 
-    def __init__(self, path: Path, checked: bool = True) -> None:
-        self.path, self._checked = path, checked
+    def __init__(self, path: Path, checker: Checker = at_once) -> None:
+        self.path, self._checker = path, checker
         self._storages: dict[str, _Storage] = {}
         self._tensors: dict[tuple[Any, ...], StoredTensor] = {}
         with path.open("rb") as file:
@@ -60,18 +61,23 @@ class TorchFile:
 
     def verify(self) -> None:
         for storage in self._storages.values():
-            self._check(storage)
+            self._check(storage, at_once)
 
-    def _check(self, storage: _Storage) -> None:
-        if storage.crc and crc32(storage.data) != storage.crc:
-            raise UserError(f"{self.path}: damaged: a tensor does not match its checksum")
-        storage.crc = 0
+    def _check(self, storage: _Storage, checker: Checker) -> None:
+        expected, storage.crc = storage.crc, 0
+
+        def compare() -> None:
+            if crc32(storage.data) != expected:
+                raise UserError(f"{self.path}: damaged: it does not match its checksums")
+
+        if expected:
+            checker(compare)
 
     def _read_zip(self, file: IO[bytes]) -> Any:
         with zipfile.ZipFile(file) as archive:
             folder = archive.namelist()[0].partition("/")[0]
             pickled = self._record(archive.getinfo(f"{folder}/data.pkl"), _Storage(None))
-            self._check(pickled)
+            self._check(pickled, at_once)
             content = self._unpickle(io.BytesIO(pickled.data))
             for key, storage in self._storages.items():
                 self._record(archive.getinfo(f"{folder}/data/{key}"), storage)
@@ -83,7 +89,7 @@ class TorchFile:
         # The local header's variable fields need not match the directory's.
         extra = sum(struct.unpack_from("<HH", self._mapped, entry.header_offset + 26))
         storage.data = self._slice(entry.header_offset + 30 + extra, entry.file_size)
-        storage.crc = entry.CRC if self._checked else 0  # torch writes 0 if told to skip checksums.
+        storage.crc = entry.CRC  # torch writes 0 if told to skip checksums.
         return storage
 
     def _read_old_format(self, file: IO[bytes]) -> Any:
@@ -139,7 +145,7 @@ class TorchFile:
             return pickles.Inert()
 
         def stretches(start: int, stop: int) -> Iterator[np.ndarray]:
-            self._check(storage)
+            self._check(storage, self._checker)
             steps = [stride * dtype.itemsize for stride in strides]
             try:
                 array = np.ndarray(shape, dtype, storage.data, offset * dtype.itemsize, steps)

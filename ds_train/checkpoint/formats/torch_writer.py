@@ -10,13 +10,13 @@ from collections import OrderedDict
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import IO, Any, cast
 
 import numpy as np
 
 from data_tools.errors import UserError
-from data_tools.files import naming
 from data_tools.pickles import Inert, inert_class
+from ds_train.checkpoint.checksums import Checksum, ChecksumWriter
 from ds_train.checkpoint.formats import dtypes
 from ds_train.checkpoint.formats.torch_reader import Size
 from ds_train.floats import name_of
@@ -26,17 +26,17 @@ _ALIGNMENT = 64
 _STORAGE_NAMES = {dtype: name for name, dtype in dtypes.TORCH_STORAGES.items()}
 
 
-def write_torch_file(path: Path, content: Any) -> None:
+def write_torch_file(path: Path, content: Any) -> Checksum:
     """`content` is what `TorchFile` gives. An inert object is written as it was read, and never run."""
     pickled = io.BytesIO()
     pickler = _Pickler(pickled)
     pickler.dump(content)
-    with naming(path), path.open("wb") as file, zipfile.ZipFile(file, "w") as archive:
+    with ChecksumWriter(path) as file, zipfile.ZipFile(cast(IO[bytes], file), "w") as archive:
 
         def record(name: str, chunks: Iterable[Any]) -> None:
             entry = zipfile.ZipInfo(f"archive/{name}")
             # Aligned like torch's own records, for its mmap. 54 bytes of fixed fields come before the data.
-            padding = -(file.tell() + 54 + len(entry.filename)) % _ALIGNMENT
+            padding = -(file.checksum["bytes"] + 54 + len(entry.filename)) % _ALIGNMENT
             entry.extra = struct.pack("<2sH", b"FB", padding) + bytes(padding)
             with archive.open(entry, "w", force_zip64=True) as stream:
                 for chunk in chunks:
@@ -47,6 +47,7 @@ def write_torch_file(path: Path, content: Any) -> None:
         for key, tensor in enumerate(pickler.tensors):
             record(f"data/{key}", (chunk.view(np.uint8) for chunk in tensor.chunks()))
         record("version", [b"3\n"])
+    return file.checksum
 
 
 @dataclass

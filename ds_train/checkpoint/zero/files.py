@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from data_tools.errors import UserError
+from ds_train.checkpoint.formats.checks import Checker, at_once
 from ds_train.checkpoint.formats.torch_reader import TorchFile
 
 SHARED_MODEL_FILE = "mp_rank_00_model_states.pt"
@@ -37,8 +38,8 @@ def holds_zero_files(folder: Path) -> bool:
 class ZeroFiles:
     """Says which files there should be, as long as any one of them can be read."""
 
-    def __init__(self, folder: Path, checked: bool = True) -> None:
-        self.folder, self._checked = folder, checked
+    def __init__(self, folder: Path, checker: Checker = at_once) -> None:
+        self.folder, self._checker = folder, checker
         self._opened: dict[str, TorchFile] = {}
         names = sorted(path.name for path in folder.iterdir())
         for pattern, layout in _OTHER_LAYOUTS.items():
@@ -73,7 +74,7 @@ class ZeroFiles:
         if name not in self._opened:
             if not (self.folder / name).is_file():
                 raise UserError(f"{self.folder / name}: missing")
-            file = TorchFile(self.folder / name, self._checked)
+            file = TorchFile(self.folder / name, self._checker)
             if not isinstance(file.content, dict):
                 raise UserError(f"{file.path}: not a file of a DeepSpeed checkpoint")
             self._opened[name] = file

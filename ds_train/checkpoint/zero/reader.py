@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from data_tools.errors import UserError
+from ds_train.checkpoint.formats.checks import Checker, at_once
 from ds_train.checkpoint.zero.files import SHARED_MODEL_FILE, ZeroFiles
 from ds_train.checkpoint.zero.partitioned import FlatGroups, SplitParameters, gather
 from ds_train.checkpoint.zero.state import Group, ParameterState, steps_taken
@@ -22,13 +23,10 @@ log = logging.getLogger(__name__)
 
 
 class ZeroCheckpoint:
-    """`weights` is the model's state dict: fp32 masters, frozen and tied parameters, and buffers.
+    """`weights` is the model's state dict: fp32 masters, frozen and tied parameters, and buffers."""
 
-    Without `checked`, tensors are not compared with their checksums as they are read.
-    """
-
-    def __init__(self, folder: Path, checked: bool = True) -> None:
-        self.folder, self.files = folder, ZeroFiles(folder, checked)
+    def __init__(self, folder: Path, checker: Checker = at_once) -> None:
+        self.folder, self.files = folder, ZeroFiles(folder, checker)
         with self._explained("its files do not form a ZeRO checkpoint"):
             # What rank 0 saved: DeepSpeed's facts, the program's client state, and its part of the optimizer.
             self.model: dict[str, Any] = self.files.open(self.files.model_files[0]).content
