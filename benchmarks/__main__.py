@@ -46,7 +46,8 @@ def measure(parts: list[str], folder: Path, tsv: Path | None) -> Iterator[str]:
         for stage in (2, 3):
             launch("benchmarks.saving", folder, 2, str(stage))
             yield (folder / "saving.txt").read_text()
-            yield from conversion.compare(folder / "large", stage, folder)
+            yield from conversion.exporting(folder / "large", stage, folder)
+            yield from conversion.resharding(folder / "large", stage, folder)
             shutil.rmtree(folder / "large")
         yield position.compare().row()
     if "agreement" in parts and torch.cuda.device_count() != 1:  # It needs two ranks.

@@ -37,16 +37,19 @@ def _peak_private_mb(command: _Command) -> float:
     return peak / 1e6
 
 
-def compare(run: Path, stage: int, scratch: Path) -> Iterator[str]:
+def _clear(out: Path) -> None:
+    shutil.rmtree(out, ignore_errors=True)
+    os.sync()  # No rival pays for another's writes.
+
+
+def _race(commands: dict[str, _Command], out: Path, rounds: int, warm_up: int) -> dict[str, list[float]]:
+    return race(
+        {name: partial(_run, one) for name, one in commands.items()}, rounds, partial(_clear, out), warm_up
+    )
+
+
+def exporting(run: Path, stage: int, scratch: Path) -> Iterator[str]:
     saved, out, whole = SavedModel.find(run), scratch / "out", scratch / "whole.safetensors"
-
-    def clear() -> None:
-        shutil.rmtree(out, ignore_errors=True)
-        os.sync()  # No rival pays for another's writes.
-
-    def times(commands: dict[str, _Command], rounds: int, warm_up: int) -> dict[str, list[float]]:
-        return race({name: partial(_run, one) for name, one in commands.items()}, rounds, clear, warm_up)
-
     _run([*_DS_CKPT, "export", run, whole, "--overwrite"])
     script = run / CHECKPOINTS / "zero_to_fp32.py"
     exports: dict[str, _Command] = {
@@ -54,23 +57,28 @@ def compare(run: Path, stage: int, scratch: Path) -> Iterator[str]:
         "theirs": [sys.executable, script, script.parent, out, "--safe_serialization"],
         "copy": ["install", "-D", whole, out / "copy"],
     }
-    seconds, name = times(exports, 5, warm_up=1), f"`export`, stage {stage}"
+    seconds, name = _race(exports, out, 5, warm_up=1), f"`export`, stage {stage}"
     yield Comparison(name, seconds["ours"], "zero_to_fp32.py", seconds["theirs"], None, "5×").row()
     yield Comparison("The same", seconds["ours"], "copying its output", seconds["copy"], None).row()
 
     peaks = []
     for rival in ("ours", "theirs"):
-        clear()
+        _clear(out)
         peaks.append(_peak_private_mb(exports[rival]))
     limit = 300 + max(tensor.nbytes for tensor in saved.weights().values()) / 1e6
     cells = f"{peaks[0]:,.0f} MB | {peaks[1]:,.0f} MB (zero_to_fp32.py) | {peaks[1] / peaks[0]:.0f}× less"
     yield f"| Its peak private memory | {cells} | under {limit:.0f} MB |"
 
+
+def resharding(run: Path, stage: int, scratch: Path) -> Iterator[str]:
+    saved, out = SavedModel.find(run), scratch / "out"
     universal = [sys.executable, "-m", "deepspeed.checkpoint.ds_to_universal", "--input_folder"]
     reshards: dict[str, _Command] = {
         "ours": [*_DS_CKPT, "reshard", run, out / "resharded", "--ranks", "3"],
         "theirs": [*universal, str(saved.path), "--output_folder", out / "universal"],
+        "copy": ["cp", "-r", saved.path, out],
     }
-    seconds, name = times(reshards, 2, warm_up=0), f"`reshard` to 3 ranks, stage {stage}"
+    seconds, name = _race(reshards, out, 2, warm_up=0), f"`reshard` to 3 ranks, stage {stage}"
     yield Comparison(name, seconds["ours"], "ds_to_universal.py", seconds["theirs"], None, "3×").row()
-    clear()
+    yield Comparison("The same", seconds["ours"], "copying the checkpoint", seconds["copy"], None).row()
+    _clear(out)

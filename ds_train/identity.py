@@ -1,5 +1,6 @@
 """Compare the keys that fix a run's loss curve."""
 
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -19,7 +20,7 @@ def changes(saved: Mapping[str, Any], now: Mapping[str, Any]) -> Changes:
 def _has_moved(before: Any, now: Any) -> bool:
     """Another cluster mounts the same first weights somewhere else."""
     are_paths = all(isinstance(value, str) and value.startswith("/") for value in (before, now))
-    return are_paths and Path(before).name == Path(now).name and not Path(before).exists()
+    return are_paths and Path(before).name == Path(now).name and not os.access(before, os.F_OK)
 
 
 def table(changed: Changes, before: str, after: str) -> str:

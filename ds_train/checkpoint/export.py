@@ -132,7 +132,7 @@ def write_weights(
             }
             _write_json(folder / weight_files.INDEX, index)
     header.write_header(
-        folder, header.EXPORT_FORMAT, {**facts, "files": header.list_files(folder, checksums)}
+        folder, header.EXPORT_FORMAT, {**facts, "files": header.list_files(folder, checksums)}, durable=False
     )
 
 

@@ -38,9 +38,15 @@ def read_header(folder: Path) -> dict[str, Any]:
     return header
 
 
-def write_header(folder: Path, kind: str, facts: Mapping[str, Any]) -> None:
+def write_header(folder: Path, kind: str, facts: Mapping[str, Any], durable: bool = True) -> None:
+    """Flushing even this small file waits for whatever else the disk has been given."""
     header = {**facts, "format": kind, "version": VERSIONS[kind]}
-    write_atomically(folder / HEADER, json.dumps({**header, "crc32": _crc(header)}, indent=1) + "\n")
+    text = json.dumps({**header, "crc32": _crc(header)}, indent=1) + "\n"
+    if durable:
+        write_atomically(folder / HEADER, text)
+        return
+    with naming(folder / HEADER):
+        (folder / HEADER).write_text(text)
 
 
 def _crc(header: Mapping[str, Any]) -> int:

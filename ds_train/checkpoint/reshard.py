@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from data_tools.errors import UserError
-from data_tools.files import new_folder, write_atomically
+from data_tools.files import new_folder
 from data_tools.parallel import available_cores
 from ds_train.checkpoint import header
 from ds_train.checkpoint.formats.torch_writer import write_torch_file
@@ -46,6 +46,6 @@ def reshard(
         if saved.header:
             header.copy_description(saved.path, folder)
             facts = saved.header | {"files": header.list_files(folder, checksums)}
-            header.write_header(folder, header.CHECKPOINT_FORMAT, facts)
-        write_atomically(scratch / LATEST, folder.name)
+            header.write_header(folder, header.CHECKPOINT_FORMAT, facts, durable=False)
+        (scratch / LATEST).write_text(folder.name)
     return target

@@ -1,4 +1,5 @@
 import os
+import zipfile
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -83,6 +84,7 @@ def test_written_files_open_in_torch_and_safetensors(tmp_path):
     write_torch_file(tmp_path / "copy.pt", stored)
     write_safetensors(tmp_path / "copy.safetensors", stored)
 
+    assert zipfile.ZipFile(tmp_path / "copy.pt").testzip() is None
     mapped = torch.load(tmp_path / "copy.pt", weights_only=True, mmap=True)
     for copy in (mapped, load_file(tmp_path / "copy.safetensors")):
         torch.testing.assert_close(copy, tensors, rtol=0, atol=0)

@@ -8,10 +8,9 @@ import pytest
 import torch
 
 from data_tools.errors import UserError
-from ds_train.checkpoint.formats.torch_reader import TorchFile
-from ds_train.checkpoint.formats.torch_writer import write_torch_file
 from ds_train.checkpoint.zero.reader import ZeroCheckpoint
 from tests.checkpoint.foreign import CASES, ds_ckpt, record_of
+from tests.ranks import on_ranks
 from tests.support import at_most, flip_byte, need_ranks
 
 RANK_1 = "zero_pp_rank_1_mp_rank_00_optim_states.pt"
@@ -26,11 +25,6 @@ def printed(capsys, *arguments):
     capsys.readouterr()
     status = ds_ckpt(*arguments, "--json")
     return status, json.loads(capsys.readouterr().out)
-
-
-def rewrite(path, **changes):
-    write_torch_file(path.with_name("new"), TorchFile(path).content | changes)
-    path.with_name("new").replace(path)
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -87,26 +81,26 @@ def test_a_rank_file_from_another_save_is_refused(copy_of):
         ds_ckpt("verify", folder)
 
 
-@pytest.mark.parametrize(
-    ("layout", "file", "facts"),
-    [
-        ("tensor parallel", "mp_rank_01_model_states.pt", {}),
-        ("tensor parallel", None, {"checkpoint_parallel_dimensions": {"tp_degree": 2, "pp_degree": 1}}),
-        ("tensor parallel", None, {"checkpoint_parallel_dimensions": None, "mp_world_size": 2}),
-        ("pipeline parallel", "layer_01-model_00-model_states.pt", {}),
-        ("pipeline parallel", None, {"module": None}),
-        ("expert parallel", "layer_0_expert_1_mp_rank_00_model_states.pt", {}),
-        ("expert parallel", None, {"num_experts": [4]}),
-    ],
-)
-def test_other_kinds_of_parallelism_are_named_and_refused(copy_of, tmp_path, layout, file, facts):
-    folder = copy_of("1-fp32")
-    rewrite(folder / "mp_rank_00_model_states.pt", **facts)
-    if file:
-        (folder / file).touch()
-    for arguments in (["info"], ["verify"], ["export", tmp_path / "out"], ["reshard", tmp_path / "out"]):
-        with pytest.raises(UserError, match=f"cannot convert this {layout} checkpoint"):
-            ds_ckpt(arguments[0], folder, *arguments[1:])
+@pytest.mark.parametrize("kind", ["pipeline", "expert", "tensor"])
+def test_other_kinds_of_parallelism_are_named_and_refused(tmp_path, kind):
+    on_ranks(2, "tests.checkpoint.parallel_program", tmp_path, kind)
+
+    def assert_refused():
+        for command, *out in (
+            ["info"],
+            ["verify"],
+            ["export", tmp_path / "out"],
+            ["reshard", tmp_path / "out"],
+        ):
+            with pytest.raises(UserError, match=f"cannot convert this {kind} parallel checkpoint"):
+                ds_ckpt(command, tmp_path, *out)
+
+    assert_refused()
+    # Rank 0's file alone would pass for a whole model.
+    for path in (tmp_path / "global_step0").iterdir():
+        if path.name != "mp_rank_00_model_states.pt":
+            path.unlink()
+    assert_refused()
 
 
 def test_diff_compares_weights_and_optimizers_across_layouts(foreign, capsys):

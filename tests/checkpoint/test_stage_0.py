@@ -15,7 +15,7 @@ MASTERS = {
 }
 
 
-def saved(tmp_path, groups, is_fused):
+def saved(tmp_path, groups, is_fused, **client_state):
     masters = [[MASTERS[name] for name in group] for group in groups]
     stepped = [[torch.cat([one.flatten() for one in group])] for group in masters] if is_fused else masters
     adam = torch.optim.Adam([{"params": group} for group in stepped])
@@ -24,7 +24,9 @@ def saved(tmp_path, groups, is_fused):
     kept = {"fp32_groups_flat": [group[0] for group in stepped]} if is_fused else {"fp32_groups": masters}
     module = {name: master.bfloat16() for name, master in MASTERS.items()}
     optimizer = {"optimizer_state_dict": adam.state_dict(), **kept}
-    torch.save({"module": module, "optimizer": optimizer}, tmp_path / "mp_rank_00_model_states.pt")
+    torch.save(
+        {"module": module, "optimizer": optimizer, **client_state}, tmp_path / "mp_rank_00_model_states.pt"
+    )
     return ZeroCheckpoint(tmp_path)
 
 
@@ -47,3 +49,11 @@ def test_nothing_is_guessed(tmp_path, is_fused):
     assert checkpoint.weights["first_norm"].whole().tolist() == [1.0] * 4
     with pytest.raises(UserError, match="several parameters fit it"):
         _ = checkpoint.groups
+
+
+@pytest.mark.parametrize("is_fused", [False, True])
+def test_saved_names_settle_it(tmp_path, is_fused):
+    groups = [["second_norm", "bias"], ["first_norm"]]
+    checkpoint = saved(tmp_path, groups, is_fused, parameter_names=groups)
+    for name in ("first_norm", "second_norm", "bias"):
+        assert checkpoint.optimizer[name].moments["exp_avg"].whole().tolist() == (-MASTERS[name]).tolist()

@@ -4,13 +4,11 @@ import copyreg
 import io
 import math
 import pickle
-import struct
-import zipfile
 from collections import OrderedDict
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any, cast
+from typing import Any
 
 import numpy as np
 
@@ -19,10 +17,10 @@ from data_tools.pickles import Inert, inert_class
 from ds_train.checkpoint.checksums import Checksum, ChecksumWriter
 from ds_train.checkpoint.formats import dtypes
 from ds_train.checkpoint.formats.torch_reader import Size
+from ds_train.checkpoint.formats.zip_writer import write_zip
 from ds_train.floats import name_of
 from ds_train.tensors import StoredTensor
 
-_ALIGNMENT = 64
 _STORAGE_NAMES = {dtype: name for name, dtype in dtypes.TORCH_STORAGES.items()}
 
 
@@ -31,22 +29,12 @@ def write_torch_file(path: Path, content: Any) -> Checksum:
     pickled = io.BytesIO()
     pickler = _Pickler(pickled)
     pickler.dump(content)
-    with ChecksumWriter(path) as file, zipfile.ZipFile(cast(IO[bytes], file), "w") as archive:
-
-        def record(name: str, chunks: Iterable[Any]) -> None:
-            entry = zipfile.ZipInfo(f"archive/{name}")
-            # Aligned like torch's own records, for its mmap. 54 bytes of fixed fields come before the data.
-            padding = -(file.checksum["bytes"] + 54 + len(entry.filename)) % _ALIGNMENT
-            entry.extra = struct.pack("<2sH", b"FB", padding) + bytes(padding)
-            with archive.open(entry, "w", force_zip64=True) as stream:
-                for chunk in chunks:
-                    stream.write(chunk)
-
-        record("data.pkl", [pickled.getvalue()])
-        record("byteorder", [b"little"])
-        for key, tensor in enumerate(pickler.tensors):
-            record(f"data/{key}", (chunk.view(np.uint8) for chunk in tensor.chunks()))
-        record("version", [b"3\n"])
+    records: dict[str, Iterable[Any]] = {"data.pkl": [pickled.getvalue()], "byteorder": [b"little"]}
+    for key, tensor in enumerate(pickler.tensors):
+        records[f"data/{key}"] = (chunk.view(np.uint8) for chunk in tensor.chunks())
+    records["version"] = [b"3\n"]
+    with ChecksumWriter(path) as file:
+        write_zip(file, ((f"archive/{name}", chunks) for name, chunks in records.items()))
     return file.checksum
 
 

@@ -1,6 +1,8 @@
 """Stage 0 saves its master weights and optimizer state without names. Work out whose they are."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -35,11 +37,14 @@ class WholeGroups:
 
     def _name_group(self, at: int, group: dict[str, Any], given: list[list[str]] | None) -> dict[str, int]:
         """Each parameter's position: among the group's values if fused, and among its tensors otherwise."""
+        known = given[at] if given else group.get("param_names", [])
+        known = known if set(known) <= self._parameters.keys() else []
         if self._is_fused:
             flat = self._wrapper["fp32_groups_flat"][at]
-            places = self._agreed(
-                flat.size, lambda name, start: self._rounds_to(flat, start, name), self._size
-            )
+            *starts, end = accumulate(map(self._size, known), initial=0)
+            places = dict(zip(known, starts, strict=True))
+            if end != flat.size:
+                places = self._agreed(flat.size, partial(self._rounds_to, flat), self._size)
             for name, start in places.items():
                 self.masters[name] = flat.part(start, self._size(name)).reshape(*self._parameters[name].shape)
             return places
@@ -49,12 +54,11 @@ class WholeGroups:
         def fits(name: str, position: int) -> bool:
             shape = self._parameters[name].shape
             if masters:
-                return masters[position].shape == shape and self._rounds_to(masters[position], 0, name)
+                return masters[position].shape == shape and self._rounds_to(masters[position], name, 0)
             tensors = (value for value in states[position].values() if isinstance(value, StoredTensor))
             return max((tensor.shape for tensor in tensors), default=shape) == shape
 
-        known = given[at] if given else group.get("param_names", ())
-        if len(known) == len(states) and set(known) <= self._parameters.keys():
+        if len(known) == len(states):
             places = {name: place for place, name in enumerate(known)}
         else:
             places = self._agreed(len(states), fits, lambda _: 1)
@@ -64,7 +68,7 @@ class WholeGroups:
     def _size(self, name: str) -> int:
         return self._parameters[name].size
 
-    def _rounds_to(self, masters: StoredTensor, start: int, name: str) -> bool:
+    def _rounds_to(self, masters: StoredTensor, name: str, start: int) -> bool:
         weight = self._parameters[name]
         count = min(weight.size, _COMPARED_VALUES)
         for first in (0, weight.size - count):
