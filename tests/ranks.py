@@ -12,22 +12,29 @@ from multiprocessing.connection import wait
 import torch
 
 from ds_train.runtime.launch import free_port
-from tests.support import launch, need_ranks
+from tests.support import DEVICE, launch, need_ranks
 
 _FORKS = multiprocessing.get_context("forkserver")
 _FORKS.set_forkserver_preload(["ds_train.trainer", "ds_train.engines.video_text.engine", "tests.ranks"])
 
 
-def on_ranks(world, module, *arguments, env=None):
+def on_ranks(world, module, *arguments, site=None):
+    """Packages in the folder `site` take the place of the installed ones."""
     need_ranks(world)
-    if env or torch.cuda.device_count():
-        launch(world, module, *arguments, env=env, timeout=3000)
+    if torch.cuda.device_count() and not site:
+        launch(world, module, *arguments, timeout=3000)
         return
-    shared = {**os.environ, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "DS_ACCELERATOR": "cpu"}
+    context = multiprocessing.get_context("spawn") if site else _FORKS
+    shared = {
+        **os.environ,
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": free_port(),
+        "DS_ACCELERATOR": DEVICE.type,
+    }
     shared |= {"WORLD_SIZE": world, "LOCAL_SIZE": world}
     ranks = [
-        _FORKS.Process(
-            target=_run, args=(shared | {"RANK": at, "LOCAL_RANK": at}, [module, *map(str, arguments)])
+        context.Process(
+            target=_run, args=(shared | {"RANK": at, "LOCAL_RANK": at}, [module, *map(str, arguments)], site)
         )
         for at in range(world)
     ]
@@ -45,7 +52,8 @@ def on_ranks(world, module, *arguments, env=None):
                 rank.kill()
 
 
-def _run(environment, arguments):
+def _run(environment, arguments, site):
+    sys.path[:0] = [str(site)] if site else []
     os.environ.update({name: str(value) for name, value in environment.items()})
     sys.argv = arguments
     runpy.run_module(arguments[0], run_name="__main__", alter_sys=True)

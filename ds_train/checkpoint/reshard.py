@@ -30,7 +30,7 @@ def reshard(
     if stage is None:
         stage = ((config or {}).get("zero_optimization") or {}).get("stage", source.stage)
     if stage not in (0, 1, 2, 3):
-        raise UserError(f"zero_optimization.stage must be 0, 1, 2 or 3, not {stage!r}")
+        raise UserError(f"--deepspeed: zero_optimization.stage must be 0, 1, 2 or 3, not {stage!r}")
     target = Resharding(source, stage, world or source.world, source.config if config is None else config)
     if source.dtype == PRECISIONS["fp16"] and bool(stage) != bool(source.stage):
         log.warning(

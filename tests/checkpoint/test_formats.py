@@ -105,6 +105,8 @@ def test_a_tensor_of_an_unsupported_type_hides_no_others(tmp_path):
         tmp_path / "a.pt",
     )
     assert list(open_tensors(tmp_path / "a.pt")) == ["weight"]
+    with pytest.raises(UserError, match=r"b\.pt: cannot be rewritten"):
+        write_torch_file(tmp_path / "b.pt", TorchFile(tmp_path / "a.pt").content)
 
 
 def test_a_flipped_bit_is_found_when_its_tensor_is_read(tmp_path):

@@ -9,21 +9,37 @@ from safetensors.torch import load_file
 from ds_train.checkpoint.zero.reader import ZeroCheckpoint
 from tests.checkpoint.foreign import BASIC, assert_same, ds_ckpt, record_of, run_cases, zero_to_fp32
 from tests.ranks import on_ranks
-from tests.support import at_most, command
+from tests.support import ROOT, at_most, command
 
 # The releases, with what each can run on a CPU.
 OLDER = {"0.16.9": ("fp32", "bf16", "fp16"), "0.14.5": ("fp32", "bf16")}
 
 
-def assert_exports_like_the_script_beside_it(checkpoint, out, environment):
-    ds_ckpt("export", checkpoint, out / "ours")
-    script = "import sys, torch; from zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint as read; "
-    script += "torch.save(read('.'), sys.argv[1])"
+# Runs the copy of zero_to_fp32.py that the release put beside its checkpoint. It needs the program's classes.
+THEIR_CONVERSION = """
+import sys, torch
+from tests.checkpoint.foreign_program import Mood, Notes
+sys.path.insert(0, sys.argv[1])
+from zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint
+for folder in sys.argv[1:]:
+    torch.save(get_fp32_state_dict_from_zero_checkpoint(folder), folder + "/theirs.pt")
+"""
+
+
+def assert_exports_match(folder, cases, release):
+    partitioned = [folder / name for name, case in cases.items() if case["stage"]]
     # Older copies of the script predate torch's weights_only default.
-    environment = {**environment, "TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD": "1"}
-    command("python", "-c", script, out / "theirs.pt", cwd=checkpoint, env=environment)
-    ours, theirs = load_file(out / "ours" / "model.safetensors"), torch.load(out / "theirs.pt")
-    assert_same({name: ours[name] for name in theirs}, theirs)
+    environment = {**os.environ, "PYTHONPATH": str(folder / "site"), "TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD": "1"}
+    command("python", "-c", THEIR_CONVERSION, *partitioned, cwd=ROOT, env=environment)
+    for checkpoint in (folder / name for name in cases):
+        assert ZeroCheckpoint(checkpoint / "global_step3").model["ds_version"] == release
+        ds_ckpt("export", checkpoint, checkpoint / "ours.safetensors")
+        ours = load_file(checkpoint / "ours.safetensors")
+        assert_same(ours, record_of(checkpoint)["saved"])
+        if checkpoint in partitioned:
+            theirs = torch.load(checkpoint / "theirs.pt")
+            theirs["calls"] = theirs["calls"].float()  # Older scripts turn integer buffers into floats.
+            assert_same({name: ours[name].float() for name in theirs}, theirs)
 
 
 def assert_from_pretrained_loads(checkpoint, out, expected):
@@ -50,13 +66,6 @@ def test_the_trainers_checkpoint_exports_for_from_pretrained(tmp_path, stage):
 def test_older_releases(tmp_path, release):
     install = ["install", "--no-deps", "--no-build-isolation", "--target", tmp_path / "site"]
     command("pip", *install, f"deepspeed=={release}")
-    environment = {**os.environ, "PYTHONPATH": str(tmp_path / "site")}
     cases = {name: case for name, case in BASIC.items() if case["precision"] in OLDER[release]}
-    run_cases(at_most(2), cases, tmp_path, env=environment)
-    for name, case in cases.items():
-        folder = tmp_path / name
-        if case["stage"] and case["precision"] == "bf16":
-            assert_exports_like_the_script_beside_it(folder, folder, environment)
-        ds_ckpt("export", folder, folder / "all.safetensors")
-        assert_same(load_file(folder / "all.safetensors"), record_of(folder)["saved"])
-        assert ZeroCheckpoint(folder / "global_step3").model["ds_version"] == release
+    run_cases(at_most(2), cases, tmp_path, site=tmp_path / "site")
+    assert_exports_match(tmp_path, cases, release)

@@ -128,17 +128,25 @@ def test_a_run_killed_again_and_again_is_the_uninterrupted_one(clips, tmp_path):
     def half_written():
         return set(recipe.run.dir.glob("checkpoints/.partial/*/step-*/*.pt"))
 
+    def logged_steps():
+        return (recipe.run.dir / "metrics.jsonl").read_text().count('"loss"')
+
+    def wait_for_a_save():
+        deadline = time.monotonic() + 3
+        wait_until(lambda: half_written() - earlier or time.monotonic() > deadline)
+        time.sleep(rng.uniform(0, 0.01))
+
     for kill in range(kills):
         layout = rng.choice([other for other in layouts if other != layout])
-        earlier, last_step = half_written(), min(steps - 3, 4 * (kill + 1))
-        with Job(recipe, *layout, f"mishaps=hang {last_step + 1} 0") as job:
-            job.reach("micro-batches of" if kill % 10 < 9 else "")
-            if kill % 2 == 0:
-                deadline = time.monotonic() + 5
-                wait_until(lambda: half_written() - earlier or time.monotonic() > deadline)  # noqa: B023
-                time.sleep(rng.uniform(0, 0.01))
+        earlier, goal = half_written(), 4 * kill + rng.randint(-2, 1)
+        # However slow this test is to look, the job cannot run far ahead.
+        with Job(recipe, *layout, f"mishaps=hang {min(goal + 6, steps)} 0") as job:
+            if kill % 10 == 5:
+                time.sleep(rng.uniform(1, 15))  # Somewhere in its start-up.
             else:
-                time.sleep(rng.uniform(0, 1.2) if kill % 10 < 9 else rng.uniform(1, 12))
+                job.reach("samples/s")
+                wait_until(lambda goal=goal: logged_steps() >= goal)
+                wait_for_a_save() if kill % 2 == 0 else time.sleep(rng.uniform(0, 0.4))
             assert job.process.poll() is None
             (os.killpg if rng.random() < 0.5 else os.kill)(job.process.pid, signal.SIGKILL)
             assert job.wait() == -signal.SIGKILL
@@ -149,7 +157,7 @@ def test_a_run_killed_again_and_again_is_the_uninterrupted_one(clips, tmp_path):
     assert in_a_save >= kills // 3
     with Job(recipe, 1) as last, Job(toy_recipe(clips, tmp_path / "whole", **settings), 1) as whole:
         assert last.wait() == whole.wait() == 0
-        assert "resuming from" in last.output
+        assert int(re.search(r"resuming from .*step-(\d+)", last.output)[1]) > steps - 20
     assert [row["step"] for row in rows_of(last.folder)] == list(range(1, steps + 1))
     assert curve(last.folder, "step") == curve(whole.folder, "step")
     for key in ("loss", "eval/val/loss", "epoch_mean/loss"):

@@ -28,7 +28,13 @@ def write_torch_file(path: Path, content: Any) -> Checksum:
     """`content` is what `TorchFile` gives. An inert object is written as it was read, and never run."""
     pickled = io.BytesIO()
     pickler = _Pickler(pickled)
-    pickler.dump(content)
+    try:
+        pickler.dump(content)
+    except pickle.PicklingError:
+        raise UserError(
+            f"{path.name}: cannot be rewritten, as it holds a tensor of an unsupported type, such as a "
+            "quantised or sparse one"
+        ) from None
     records: dict[str, Iterable[Any]] = {"data.pkl": [pickled.getvalue()], "byteorder": [b"little"]}
     for key, tensor in enumerate(pickler.tensors):
         records[f"data/{key}"] = (chunk.view(np.uint8) for chunk in tensor.chunks())
@@ -56,9 +62,7 @@ class _Pickler(pickle._Pickler):
             return
         module, name = value.origin
         if not all(part.isidentifier() for part in f"{module}.{name}".split(".")):
-            raise UserError(
-                "the checkpoint holds an object that cannot be copied, such as a quantised tensor"
-            )
+            raise pickle.PicklingError
         self.write(pickle.GLOBAL + f"{module}\n{name}\n".encode())  # type: ignore[attr-defined]
 
     def persistent_id(self, value: Any) -> Any:
