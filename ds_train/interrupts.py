@@ -12,6 +12,7 @@ from ds_train.runtime import signals
 from ds_train.runtime.ranks import Ranks
 
 STOP_FILES = ("STOP", "stop")
+_REASONS = ("a signal", "the stop file", "run.max_minutes")
 # Rank 0 always looks for the stop file. The others spare the file system.
 _SECONDS_PER_LOOK = 10.0
 
@@ -28,18 +29,15 @@ class Interrupts:
         if not self._has_file and (self._ranks.is_first or time.monotonic() > self._next_look):
             self._has_file = any(map(Path.exists, self._files))
             self._next_look = time.monotonic() + _SECONDS_PER_LOOK
-        return {
-            "a signal": bool(signals.received),
-            "the stop file": self._has_file,
-            "run.max_minutes": time.time() >= self._deadline,
-        }
+        wishes = bool(signals.received), self._has_file, time.time() >= self._deadline
+        return dict(zip(_REASONS, wishes, strict=True))
 
     def is_wanted_here(self) -> bool:
         return any(self.votes().values())
 
     def decide(self, cast: Collection[str]) -> None:
         """`cast` has each vote that any rank gave."""
-        self.reason = self.reason or next((reason for reason in self.votes() if reason in cast), None)
+        self.reason = self.reason or next((reason for reason in _REASONS if reason in cast), None)
 
     def agree(self) -> bool:
         """Hold a vote of its own. A training step's rides on its other sums."""

@@ -36,6 +36,7 @@ class Start:
 def begin(run: Run, engine_type: type[Engine[Any]], ranks: Ranks) -> Start:
     """Choose the checkpoint to start from, if any, and bring the run folder in line with it."""
     start = _resume(run, ranks) or _branch(run, ranks) or Start(RunState())
+    ranks.on_first(Store(run.folder).clear_scratch)
     ranks.on_first(lambda: run.prepare(engine_type, start.saved, start.state, is_new=not start.resumes))
     return start
 
@@ -62,7 +63,6 @@ def _resume(run: Run, ranks: Ranks) -> Start | None:
 def _tidy(store: Store, damaged: dict[Path, str], state: RunState) -> None:
     for path, problem in damaged.items():
         log.warning("%s. The checkpoint is set aside as %s", problem, store.set_aside(path).name)
-    store.clear_scratch()
     store.point_to(asdict(state))  # A kill may have come between a checkpoint and its `latest` file.
 
 

@@ -62,6 +62,5 @@ class Snapshots:
 def _allocate(size: int, pinned: bool) -> Tensor:
     if pinned:
         return torch.empty(size, dtype=torch.uint8, pin_memory=True)
-    return torch.from_numpy(
-        np.empty(size, np.uint8)
-    )  # NumPy asks for huge pages, which are quicker to touch.
+    # NumPy asks for huge pages, which are quicker to touch.
+    return torch.from_numpy(np.empty(size, np.uint8))

@@ -22,7 +22,6 @@ class Store:
 
     def new_scratch(self) -> Path:
         """One for each job, because a killed job's ranks may not all have stopped writing yet."""
-        self.clear_scratch()
         return self._scratch / uuid.uuid4().hex[:12]
 
     def clear_scratch(self) -> None:

@@ -94,7 +94,7 @@ def _wait(ranks: list[subprocess.Popen[bytes]]) -> int:
     statuses = {rank.poll() for rank in ranks}
     failures = [status for status in statuses if status and status != signals.STOPPED]
     if failures:
-        return max(max(failures), signals.FAILED)
+        return max(*failures, signals.FAILED)
     return signals.STOPPED if signals.STOPPED in statuses else 0
 
 

@@ -72,8 +72,10 @@ class Watchdog:
         for thread in self._threads:
             thread.join()
         faulthandler.cancel_dump_traceback_later()
-        if error is None and self._ranks.gather(None) and self._ranks.is_first:
-            shutil.rmtree(self._folder.parent, ignore_errors=True)
+        if error is None:
+            self._ranks.gather(None)  # Every rank has stopped writing its status.
+            if self._ranks.is_first:
+                shutil.rmtree(self._folder.parent, ignore_errors=True)
 
     def _publish(self) -> None:
         while not self._done.is_set():
