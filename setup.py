@@ -2,6 +2,8 @@ from pathlib import Path
 
 from setuptools import find_packages, setup
 
+S3 = "s3fs>=2025.3"
+
 setup(
     name="ds-train",
     version="0.1.0",
@@ -10,9 +12,13 @@ setup(
     long_description_content_type="text/markdown",
     python_requires=">=3.11",
     packages=find_packages(include=["data_tools*", "ds_train*", "ds_configs*"]),
-    package_data={"ds_configs": ["*.json", "recipes/*/*.yaml"]},
+    package_data={"ds_configs": ["*.json", "recipes/*/*.yaml"], "data_tools.look": ["*.css"]},
     install_requires=[
+        "aiohttp>=3.10,<4",
+        "av>=17",
+        "braceexpand>=0.1.7,<1",
         "deepspeed>=0.20.3,<0.21",  # ds_train/runtime/internals.py relies on this series
+        "fsspec>=2025.3",
         "hjson>=3,<4",
         "huggingface_hub>=1.0,<3",
         "ijson>=3.2,<4",
@@ -23,25 +29,33 @@ setup(
         "pyyaml>=6,<7",
         "rich>=13",
         "safetensors>=0.5,<1",
+        "simplejpeg>=1.8,<2",
         "tensorboard>=2.18,<3",
         "tokenizers>=0.22,<1",
         "torch>=2.9,<3",
         "transformers>=5.27,<6",
         "typer>=0.16,<1",
         "wandb>=0.22,<1",
+        "xxhash>=3,<5",
         "zlib-ng>=0.5,<2",
     ],
     extras_require={
+        "s3": [S3],  # Not a requirement, because it pins botocore.
         "dev": [
+            S3,
             "accelerate>=1.10,<2",
+            "flask",  # With flask-cors, all that moto's S3 server needs of its large `server` extra.
+            "flask-cors",
             "hypothesis>=6",
             "import-linter>=2",
+            "moto[s3]>=5,<6",
             "mypy>=1.15",
+            "pycocotools>=2.0.8,<3",
             "pytest>=8",
             "ruff>=0.12",
             "types-PyYAML",
             "webdataset>=1.0,<2",
-        ]
+        ],
     },
     entry_points={
         "console_scripts": [

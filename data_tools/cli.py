@@ -2,23 +2,32 @@
 
 import json
 import logging
+import random
+import sqlite3
+import warnings
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
-from rich.console import Console
-from rich.filesize import decimal
-from rich.progress import Progress
 
-from data_tools import manifest
+from data_tools.conditions import Condition
 from data_tools.errors import UserError, run_command
-from data_tools.files import new_folder
-from data_tools.generators import GENERATORS
+from data_tools.files import new_file
+from data_tools.foreign.adopt import adopt
+from data_tools.foreign.tars import find_tars
+from data_tools.generators import GENERATORS, generated
+from data_tools.look import info as summary
+from data_tools.look.preview import page
+from data_tools.look.unpack import TABLE
+from data_tools.look.unpack import unpack as write_files
+from data_tools.look.verify import problems
+from data_tools.packing.cli import Out, Overwrite, SkipBad, Workers, pack_command
+from data_tools.packing.writer import PackOptions, write_dataset
 from data_tools.parallel import available_cores
 from data_tools.reader import Dataset
-from data_tools.record import Source
-from data_tools.sources.tsv import open_tsv
-from data_tools.writer import SKIPPED, PackOptions, write_dataset
+from data_tools.sources import LAYOUTS, options
+from data_tools.storage.location import Location, locate
+from data_tools.subset import write_subset
 
 app = typer.Typer(
     help="Pack data into WebDataset shards, and look inside them.",
@@ -26,46 +35,67 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-pack = typer.Typer(help="Convert a dataset into shards.", no_args_is_help=True)
+pack = typer.Typer(
+    help="Convert a dataset into shards. Run it again to continue after a kill.", no_args_is_help=True
+)
 app.add_typer(pack, name="pack")
 
-Out = Annotated[Path, typer.Argument(help="The folder to create.")]
-Workers = Annotated[int | None, typer.Option(min=1, help="Processes to use.", show_default="all cores")]
-Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace an existing dataset.")]
+Stored = Annotated[str, typer.Argument(help="A dataset's folder or URL.")]
 
 
-@pack.command()
-def tsv(
-    sources: Annotated[list[Path], typer.Argument(help="TSV files, a pattern, a folder, or one YAML file.")],
+def _report(folder: Location) -> None:
+    dataset = Dataset(folder)
+    print("\n".join(summary.lines(dataset, summary.facts(dataset))))
+
+
+for name, layout in LAYOUTS.items():
+    pack.command(name)(pack_command(layout, _report))
+
+
+@app.command()
+def index(
+    shards: options.Shards,
     out: Out,
-    captions: Annotated[Path | None, typer.Option(help="A txt_<name>.json file.")] = None,
-    split: Annotated[str | None, typer.Option(help="Which split of the caption file to pack.")] = None,
-    all_captions: Annotated[
-        bool, typer.Option("--all-captions", help="Make a sample of every caption, not only the first.")
-    ] = False,
-    shuffle: Annotated[bool, typer.Option(help="Store records in a seeded random order.")] = True,
-    seed: Annotated[int, typer.Option(help="Seed of the shuffle.")] = 0,
-    shard_mb: Annotated[float, typer.Option(min=0.001, help="Approximate shard size, in MiB.")] = 256,
-    skip_bad: Annotated[int, typer.Option(min=0, help="Leave out up to this many bad rows.")] = 0,
+    fields: options.MemberFields = None,
+    optional: options.Optional = None,
+    key_ends: options.KeyEnds = None,
+    skip_bad: SkipBad = 0,
     workers: Workers = None,
     overwrite: Overwrite = False,
 ) -> None:
-    """Pack TSV files of base64 frames. With no captions, the frames are packed alone."""
-    options = PackOptions(workers or available_cores(), shard_bytes=int(shard_mb * 2**20), skip_bad=skip_bad)
-    with (
-        new_folder(out, manifest.NAME, overwrite) as folder,
-        open_tsv(
-            sources,
-            folder,
-            captions=captions,
-            split=split,
-            all_captions=all_captions,
-            seed=seed if shuffle else None,
-            workers=options.workers,
-        ) as source,
-    ):
-        _write(source, folder, options)
-    info(out)
+    """Adopt existing WebDataset tars, without changing them. OUT may be their own folder."""
+    adopt(
+        find_tars(shards),
+        folder := locate(out),
+        fields=fields or [],
+        optional=optional or [],
+        key_end=key_ends,
+        skip_bad=skip_bad,
+        workers=workers or available_cores(),
+        overwrite=overwrite,
+    )
+    _report(folder)
+
+
+@app.command()
+def subset(
+    dataset: Stored,
+    out: Out,
+    ids: Annotated[Path | None, typer.Option(help="A file with one id per line.")] = None,
+    where: Annotated[
+        list[str] | None,
+        typer.Option(metavar="CONDITION", help="Such as 'label < 10' or 'class in cat,dog'."),
+    ] = None,
+    invert: Annotated[bool, typer.Option("--invert", help="Keep the other samples instead.")] = False,
+    skip_bad: SkipBad = 0,
+    overwrite: Overwrite = False,
+) -> None:
+    """Make a new index of some samples, over the same tars."""
+    conditions, folder = [Condition.parse(text) for text in where or []], locate(out)
+    write_subset(
+        Dataset(dataset), folder, ids, conditions, invert=invert, skip_bad=skip_bad, overwrite=overwrite
+    )
+    _report(folder)
 
 
 @app.command()
@@ -81,57 +111,81 @@ def generate(
     """Generate a small dataset for a task, in OUT/train and OUT/val."""
     if task not in GENERATORS:
         raise UserError(f"no generator for {task!r}; choose from: {', '.join(GENERATORS)}")
-    options = PackOptions(workers or available_cores(), shard_records=1024)
-    for split, count in (("train", train), ("val", val)):
-        with new_folder(out / split, manifest.NAME, overwrite) as folder:
-            _write(GENERATORS[task](split, count, seed), folder, options)
-        info(out / split)
+    settings = PackOptions(workers or available_cores(), shard_records=1024, overwrite=overwrite)
+    for folder in write_dataset(generated(task, {"train": train, "val": val}, seed), locate(out), settings):
+        _report(folder)
 
 
 @app.command()
 def info(
-    dataset: Annotated[Path, typer.Argument(help="A dataset's folder.")],
+    dataset: Stored,
+    sample: Annotated[
+        int, typer.Option(min=1, help="How many samples the distributions are taken from.")
+    ] = 5000,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
-    """Show what a dataset holds."""
+    """Show a dataset's counts, sizes, fields and distributions."""
     opened = Dataset(dataset)
-    content = opened.manifest
-    for shard in range(len(content.shards)):
+    for shard in () if opened.files.is_remote else range(len(opened.manifest.shards)):
         opened.files.check(shard)
-    size = sum(shard.bytes for shard in content.shards)
-    if as_json:
-        facts = {
-            name: getattr(content, name) for name in ("samples", "records", "groups", "fields", "skipped")
-        }
-        print(
-            json.dumps(
-                {**facts, "shards": len(content.shards), "bytes": size, "fingerprint": content.fingerprint}
-            )
-        )
-        return
-    print(dataset)
-    print(f"  samples  {content.samples:,} ({_counts(content.groups)})")
-    print(f"  records  {content.records:,}")
-    print(f"  shards   {len(content.shards):,} ({decimal(size)})")
-    print(f"  fields   {', '.join(map(json.dumps, content.fields))}")
-    if content.skipped:
-        print(f"  skipped  {_counts(content.skipped)}; listed in {dataset / SKIPPED}")
+    found = summary.facts(opened) | summary.distributions(opened, sample)
+    print(json.dumps(found) if as_json else "\n".join(summary.lines(opened, found)))
 
 
-def _counts(counts: dict[str, int]) -> str:
-    return ", ".join(f"{name}: {count:,}" for name, count in counts.items())
+@app.command()
+def verify(
+    dataset: Stored,
+    decode: Annotated[
+        bool, typer.Option("--decode", help="Also decode every picture, video and field.")
+    ] = False,
+    workers: Workers = None,
+) -> None:
+    """Check the index and every checksum, and name each bad shard and key."""
+    opened, count = Dataset(dataset), 0
+    for problem in problems(opened, decode, workers or available_cores()):
+        count += 1
+        print(problem, flush=True)
+    if count:
+        raise UserError(f"{opened.path}: {count:,} problem{'s' * (count > 1)} found")
+    print(f"{opened.path}: all {len(opened):,} samples match their checksums{' and decode' * decode}")
 
 
-def _write(source: Source[Any], folder: Path, options: PackOptions) -> None:
-    console = Console(stderr=True)
-    # No refresh thread: worker processes are forked while the bar is showing.
-    with Progress(
-        console=console, transient=True, auto_refresh=False, disable=not console.is_terminal
-    ) as bar:
-        packing = bar.add_task("Packing", total=source.count)
-        write_dataset(source, folder, options, lambda done: bar.update(packing, advance=done, refresh=True))
+@app.command()
+def preview(
+    dataset: Stored,
+    out: Annotated[Path, typer.Argument(help="The HTML file to write.")] = Path("preview.html"),
+    samples: Annotated[int, typer.Option(min=1, max=10_000, help="How many to show.")] = 48,
+    seed: Annotated[int, typer.Option(help="Another seed shows other samples.")] = 0,
+    overwrite: Overwrite = False,
+) -> None:
+    """Write one HTML page of frames, captions, masks and polygons."""
+    opened = Dataset(dataset)
+    rows = sorted(random.Random(seed).sample(range(len(opened)), min(samples, len(opened))))
+    with new_file(out, overwrite) as scratch:
+        scratch.write_text(page(opened, rows), encoding="utf-8", errors="replace")
+    print(out)
+
+
+@app.command()
+def unpack(
+    dataset: Stored,
+    out: Annotated[Path, typer.Argument(help="The folder to create.")],
+    skip_bad: SkipBad = 0,
+    overwrite: Overwrite = False,
+) -> None:
+    """Write the samples back to files, with a table of their fields."""
+    write_files(Dataset(dataset), out, skip_bad, overwrite)
+    print(out / TABLE)
+
+
+def _run() -> None:
+    try:
+        app()
+    except sqlite3.OperationalError as error:
+        raise UserError(f"cannot keep temporary tables ({error}); set TMPDIR to a disk with room") from None
 
 
 def main() -> None:
     logging.basicConfig(format="warning: %(message)s")
-    run_command(app)
+    warnings.filterwarnings("ignore", module="PIL")  # Whatever matters is reported with its file.
+    run_command(_run)

@@ -2,7 +2,8 @@
 
 import io
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 
 class UserError(Exception):
@@ -11,6 +12,15 @@ class UserError(Exception):
 
 class BadSample(UserError):
     """One unusable sample. The rest of its dataset may be fine, so a budget can let it be skipped."""
+
+
+@contextmanager
+def placed(place: object) -> Iterator[None]:
+    """Say where an error from inside the block happened."""
+    try:
+        yield
+    except UserError as error:
+        raise type(error)(f"{place}: {error}") from None
 
 
 def describe(error: UserError | OSError) -> str:

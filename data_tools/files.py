@@ -112,7 +112,7 @@ def read_settings(path: Path, parse: Callable[[str, Path], Any] | None = None) -
     return settings
 
 
-def check_format(header: dict[str, Any], name: str, newest: int, path: Path) -> None:
+def check_format(header: dict[str, Any], name: str, newest: int, path: object) -> None:
     if header.get("format") != name or not isinstance(header.get("version"), int):
         raise UserError(f"{path}: not a {name} file")
     if header["version"] > newest:

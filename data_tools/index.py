@@ -4,44 +4,53 @@ A row is one training sample: a run of entries in the member table, and which of
 it uses. Several rows may share members, so twenty captions store their video once.
 """
 
-import hashlib
 import shutil
 import tempfile
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import IO
 
 import numpy as np
 
+from data_tools.checksums import Checksummed
 from data_tools.errors import UserError
 from data_tools.manifest import StoredFile
+from data_tools.storage.cache import local_index
+from data_tools.storage.location import Location
 
 ROWS, MEMBERS = "index-rows.npy", "index-members.npy"
 ROW = np.dtype([("first", "<u8"), ("count", "<u4"), ("annotation", "<i4")])
-MEMBER = np.dtype([("shard", "<u4"), ("name", "<u4"), ("offset", "<u8"), ("size", "<u4")])
+MEMBER = np.dtype([("name", "<u4"), ("shard", "<u4"), ("offset", "<u8"), ("size", "<u4"), ("crc", "<u4")])
 NO_ANNOTATION = -1
+# The name of a row's first member if its tar header is longer than a block. It covers the rest of the header.
+LONG_HEADER = "/"
 
 
-def open_table(path: Path, dtype: np.dtype) -> np.ndarray:
+def open_table(folder: Location, files: list[StoredFile], name: str, dtype: np.dtype) -> np.ndarray:
+    if (file := next((file for file in files if file.name == name), None)) is None:
+        raise UserError(f"{folder}: damaged manifest: it does not list {name}")
     try:
-        table = np.load(path, mmap_mode="r")
+        table = np.load(
+            folder / name if isinstance(folder, Path) else local_index(folder, file), mmap_mode="r"
+        )
     except (ValueError, EOFError) as error:
-        raise UserError(f"{path}: damaged index ({error}); copy or pack the dataset again") from None
-    if table.dtype != dtype:
-        raise UserError(f"{path}: not a ds-shard index")
+        raise UserError(f"{folder / name}: damaged index ({error}); copy or pack the dataset again") from None
+    if getattr(table, "dtype", None) != dtype or table.ndim != 1:
+        raise UserError(f"{folder / name}: not a ds-shard index")
     return np.asarray(table)  # A plain view indexes several times faster than np.memmap.
 
 
 class IndexWriter:
     """Collects each shard's tables on disk, so memory does not grow with the dataset."""
 
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    def __init__(self) -> None:
         self.names: dict[str, int] = {}
         self._members = self._spool()
         self._rows: dict[str, IO[bytes]] = {}
 
     def _spool(self) -> IO[bytes]:
-        return tempfile.TemporaryFile(dir=self.folder)
+        return tempfile.TemporaryFile()
 
     def add(self, shard: int, names: list[str], members: np.ndarray, rows: dict[str, np.ndarray]) -> None:
         """Append one shard's tables, which number their names and members from zero."""
@@ -58,19 +67,21 @@ class IndexWriter:
     def groups(self) -> dict[str, int]:
         return {group: self._rows[group].tell() // ROW.itemsize for group in sorted(self._rows)}
 
-    def finish(self) -> list[StoredFile]:
-        rows = [self._rows[group] for group in self.groups]
-        return [self._save(ROWS, ROW, rows), self._save(MEMBERS, MEMBER, [self._members])]
-
-    def _save(self, name: str, dtype: np.dtype, parts: list[IO[bytes]]) -> StoredFile:
-        length = sum(part.tell() for part in parts) // dtype.itemsize
-        with (self.folder / name).open("w+b") as file:
-            header = {"descr": dtype.descr, "fortran_order": False, "shape": (length,)}
-            np.lib.format.write_array_header_1_0(file, header)
-            for part in parts:
-                with part:
-                    part.seek(0)
-                    shutil.copyfileobj(part, file)
-            size = file.tell()
-            file.seek(0)
-            return StoredFile(name, size, hashlib.file_digest(file, "sha256").hexdigest())
+    def finish(self, create: Callable[[str], AbstractContextManager[IO[bytes]]]) -> list[StoredFile]:
+        tables = (
+            (ROWS, ROW, [self._rows[group] for group in self.groups]),
+            (MEMBERS, MEMBER, [self._members]),
+        )
+        saved = []
+        for name, dtype, parts in tables:
+            length = sum(part.tell() for part in parts) // dtype.itemsize
+            with create(name) as file:
+                out = Checksummed(file)
+                header = {"descr": dtype.descr, "fortran_order": False, "shape": (length,)}
+                np.lib.format.write_array_header_1_0(out, header)
+                for part in parts:
+                    with part:
+                        part.seek(0)
+                        shutil.copyfileobj(part, out)
+            saved.append(out.stored(name))
+        return saved

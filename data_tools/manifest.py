@@ -2,23 +2,33 @@
 
 import hashlib
 import json
+import re
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 from data_tools.errors import UserError
-from data_tools.files import check_format, write_atomically
+from data_tools.files import check_format
+from data_tools.storage.location import Location
 
 NAME = "manifest.json"
+# Holds the work of a command that has not finished.
+UNFINISHED = ".unfinished"
 FORMAT = "ds-shard dataset"
 VERSION = 1
 
 
 @dataclass(frozen=True)
 class StoredFile:
+    # Relative to the dataset's folder. That of a borrowed shard may also be absolute, or a URL.
     name: str
     bytes: int
-    sha256: str
+    xxh128: str
+
+    def __post_init__(self) -> None:
+        # Caches name their files by the checksum.
+        if not re.fullmatch("[0-9a-f]{32}", self.xxh128) or not isinstance(self.bytes, int):
+            raise ValueError(f"the size or checksum of {self.name!r} is not one")
 
 
 @dataclass
@@ -31,42 +41,53 @@ class Manifest:
     fields: dict[str, int] = field(default_factory=dict)
     # Member names without their key, such as "frame000.jpg". The index refers to them by position.
     members: list[str] = field(default_factory=list)
-    # Facts about the whole dataset, such as the names of its answers.
+    # For tars that another tool wrote: which members give the frames and each field. See mapping.py.
+    mapping: dict[str, str] | None = None
+    # Facts about the whole dataset, such as the names of its classes.
     attributes: dict[str, Any] = field(default_factory=dict)
-    # What packing left out, by cause.
+    # What was left out, by cause.
     skipped: dict[str, int] = field(default_factory=dict)
+    # Whether the shards are someone else's, as they are for adopted tars and for subsets.
+    borrows_shards: bool = False
     shards: list[StoredFile] = field(default_factory=list)
     index: list[StoredFile] = field(default_factory=list)
 
     @property
     def fingerprint(self) -> str:
         """Identifies the content, wherever the folder is."""
-        checksums = "".join(file.sha256 for file in self.shards + self.index)
-        return hashlib.sha256(checksums.encode()).hexdigest()[:16]
+        checksums = "".join(file.xxh128 for file in self.shards + self.index)
+        return hashlib.sha256((checksums + json.dumps(self.mapping, sort_keys=True)).encode()).hexdigest()[
+            :16
+        ]
 
-    def write(self, folder: Path) -> None:
-        content = {"format": FORMAT, "version": VERSION, **asdict(self)}
-        write_atomically(folder / NAME, json.dumps(content, indent=1) + "\n")
+    def text(self) -> str:
+        return json.dumps({"format": FORMAT, "version": VERSION, **asdict(self)}, indent=1) + "\n"
 
     @classmethod
-    def read(cls, folder: Path) -> "Manifest":
+    def read(cls, folder: Location) -> "Manifest":
         path = folder / NAME
-        if not path.is_file():
-            raise UserError(f"{folder}: {_why_not_a_dataset(folder)}")
         try:
-            content = json.loads(path.read_bytes())
+            content = json.loads((path if isinstance(path, Path) else path.impatient()).read_bytes())
             check_format(content, FORMAT, VERSION, path)
             del content["format"], content["version"]
             for key in ("shards", "index"):
                 content[key] = [StoredFile(**file) for file in content[key]]
             return cls(**content)
+        except (FileNotFoundError, NotADirectoryError):
+            raise UserError(f"{folder}: {_why_not_a_dataset(folder)}") from None
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
             raise UserError(f"{path}: damaged manifest: {error}") from None
 
 
-def _why_not_a_dataset(folder: Path) -> str:
+def _why_not_a_dataset(folder: Location) -> str:
+    if not isinstance(folder, Path):
+        return f"no finished dataset is there (no {NAME})"
     if not folder.exists():
         return "no such dataset; make one with `ds-shard pack` or `ds-shard generate`"
+    if (folder / UNFINISHED).exists() or any(folder.glob(f"*/{UNFINISHED}")):
+        return "this dataset is unfinished; run the command that began it again, and it will continue"
     if inner := sorted(str(path.parent) for path in folder.glob(f"*/{NAME}")):
         return f"not a dataset, but it holds these: {', '.join(inner)}"
+    if folder.suffix == ".tar" or any(folder.glob("*.tar")):
+        return f"not a dataset (no {NAME}); adopt WebDataset tars with `ds-shard index`"
     return f"not a dataset (no {NAME}); pack it with `ds-shard pack`"

@@ -1,29 +1,42 @@
-"""Random access to a packed dataset, by byte offset."""
+"""Random access to a dataset, by byte offset."""
 
-import json
+import io
 import os
-from collections.abc import Iterable
-from pathlib import Path
+import posixpath
+import tarfile
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing
 from typing import Any
 
 import numpy as np
-import pydantic_core
+from zlib_ng.zlib_ng import crc32
 
-from data_tools import index
-from data_tools.errors import BadSample
+from data_tools import index, mapping
+from data_tools.errors import BadSample, UserError
 from data_tools.manifest import Manifest
-from data_tools.record import FIELDS_MEMBER, FRAME_PREFIX
-from data_tools.storage import ShardFiles
+from data_tools.media import pictures
+from data_tools.media.videos import Video
+from data_tools.record import FIELDS_MEMBER, group_of
+from data_tools.storage.location import locate
+from data_tools.storage.read_ahead import read_ahead
+from data_tools.storage.remote import RemoteOptions, Url
+from data_tools.storage.shards import ShardFiles
+from data_tools.storage.spans import Place, Span, Stretch, spans_of
 
 
 class Dataset:
-    def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = Path(path)
-        self.manifest = Manifest.read(self.path)
-        self.rows = index.open_table(self.path / index.ROWS, index.ROW)
-        self.members = index.open_table(self.path / index.MEMBERS, index.MEMBER)
-        self.frame_names = {name for name in self.manifest.members if name.startswith(FRAME_PREFIX)}
-        self.files = ShardFiles(self.path, self.manifest.shards)
+    def __init__(self, path: str | os.PathLike[str] | Url, remote: RemoteOptions | None = None) -> None:
+        self.remote = remote or RemoteOptions()
+        self.path = locate(path, self.remote)
+        self.manifest = manifest = Manifest.read(self.path)
+        self.rows = index.open_table(self.path, manifest.index, index.ROWS, index.ROW)
+        self.members = index.open_table(self.path, manifest.index, index.MEMBERS, index.MEMBER)
+        if len(self.rows) != manifest.samples:
+            raise UserError(
+                f"{self.path}: the index has {len(self.rows):,} rows, and the manifest another count"
+            )
+        self.roles = mapping.role_finder(manifest.mapping or mapping.PACKED)
+        self.files = ShardFiles(self.path, manifest.shards, self.remote)
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -32,7 +45,7 @@ class Dataset:
         return Sample(self, row)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Dataset, (self.path,)
+        return Dataset, (self.path, self.remote)
 
     @property
     def groups(self) -> dict[str, range]:
@@ -47,58 +60,150 @@ class Dataset:
         """The first row of each stored record: one per video, however many captions it has."""
         return np.sort(np.unique(self.rows["first"], return_index=True)[1]).tolist()
 
+    def stored_order(self) -> Iterator[int]:
+        """Every row, in the order of the shards. Rows of one record come together."""
+        return map(int, np.argsort(self.rows["first"], kind="stable"))
+
+    def spread(self, count: int) -> range:
+        """At most `count` rows, evenly spaced."""
+        return range(0, len(self), -(-len(self) // count))
+
+    def samples(self, rows: Iterable[int], fields_only: bool = False) -> Iterator["Sample"]:
+        """These samples in turn. Remote ones are fetched ahead: whole, or only as far as their fields."""
+        samples = (Sample(self, row) for row in rows)
+        if not self.files.is_remote:
+            yield from samples
+            return
+        ahead = read_ahead(samples, lambda sample: (self.files, sample.spans(fields_only)), self.remote)
+        with closing(ahead):
+            yield from (Sample(self, sample.row, stretches) for sample, stretches in ahead)
+
 
 class Sample:
-    """One index row. Nothing is read from a shard until it is asked for."""
+    """One index row. Nothing is read from a shard until it is asked for, and all of it is checked."""
 
-    __slots__ = ("_annotation", "_fields", "_members", "dataset", "record", "row")
+    __slots__ = ("_fetched", "_fields", "_video", "annotation", "dataset", "places", "record", "roles", "row")
 
-    def __init__(self, dataset: Dataset, row: int) -> None:
-        self.dataset, self.row = dataset, row
+    def __init__(self, dataset: Dataset, row: int, fetched: Sequence[Stretch] = ()) -> None:
+        self.dataset, self.row, self._fetched = dataset, row, fetched
         # `record` is equal for rows that share their members.
-        self.record, count, self._annotation = dataset.rows.item(row)
+        self.record, count, self.annotation = dataset.rows.item(row)
         self._fields: dict[str, Any] | None = None
+        self._video: Video | None = None
         names = dataset.manifest.members
-        self._members: dict[str, tuple[int, int, int]] = {
-            names[name]: (shard, offset, size)
-            for shard, name, offset, size in dataset.members[self.record : self.record + count].tolist()
+        self.places: dict[str, Place] = {
+            names[member[0]]: member[1:]
+            for member in dataset.members[self.record : self.record + count].tolist()
         }
+        self.roles = dataset.roles(tuple(self.places))
 
     @property
     def frames(self) -> list[str]:
-        """The names of the frame members, in time order."""
-        is_frame = self.dataset.frame_names
-        return [name for name in self._members if name in is_frame]
+        """The names of the frame members, in time order. A video that was kept whole has none."""
+        return list(self.roles.frames)
+
+    @property
+    def masks(self) -> list[str]:
+        return list(self.roles.masks)
+
+    @property
+    def members(self) -> list[str]:
+        return [name for name in self.places if name != index.LONG_HEADER]
+
+    @property
+    def group(self) -> str:
+        return group_of(len(self.roles.frames), self.roles.video is not None)
+
+    @property
+    def shard(self) -> int:
+        return next(iter(self.places.values()))[0]
 
     @property
     def fields(self) -> dict[str, Any]:
         """The record's fields, with those of this sample's annotation."""
         if self._fields is None:
-            try:
-                fields = _parse_json(self.dataset.files.read(self._members[FIELDS_MEMBER]))
-                annotations = fields.pop("annotations", None)
-                if self._annotation != index.NO_ANNOTATION:
-                    fields.update(annotations[self._annotation])
-            except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
-                raise BadSample(f"damaged {FIELDS_MEMBER} member: {error}") from None
-            self._fields = fields
+            self._fields = self._mapped_fields() if self.dataset.manifest.mapping else self._packed_fields()
         return self._fields
+
+    @property
+    def video(self) -> Video | None:
+        if self._video is None and self.roles.video:
+            self._video = Video(self._member(self.roles.video))
+        return self._video
+
+    @property
+    def frame_count(self) -> int:
+        return len(self.video or self.roles.frames)
+
+    def pictures(self, positions: Sequence[int]) -> list[np.ndarray]:
+        """These frames, stored or in a video, as upright uint8 [height, width, 3]."""
+        if self.video:
+            return self.video.frames(positions)
+        return [pictures.decode(self._member(self.roles.frames[position])) for position in positions]
 
     def read(self, names: Iterable[str]) -> list[bytes]:
         """The bytes of these members."""
-        read, members = self.dataset.files.read, self._members
-        return [read(members[name]) for name in names]
+        return [self._member(name) for name in names]
+
+    @property
+    def key(self) -> str:
+        """The sample's name in its tar."""
+        first, (shard, offset, size, _) = next(iter(self.places.items()))
+        length = tarfile.BLOCKSIZE + (size if first == index.LONG_HEADER else 0)
+        header = self._bytes(shard, offset - tarfile.BLOCKSIZE, length)
+        try:
+            name = tarfile.TarFile(fileobj=io.BytesIO(header), encoding="utf-8").next().name  # type: ignore[union-attr]
+        except (tarfile.TarError, AttributeError):
+            return f"(row {self.row})"
+        return posixpath.normpath(name).removesuffix(f".{self.members[0]}")
 
     def locate(self) -> dict[str, Any]:
         """Where this sample is stored, for reports."""
-        shard, offset, _ = next(iter(self._members.values()))
-        tar_name = self.dataset.files.read((shard, offset - 512, 100))
-        key = tar_name.partition(b".")[0].rstrip(b"\0").decode(errors="replace")
-        return {"shard": str(self.dataset.files.path(shard)), "key": key, "row": self.row}
+        return {"shard": str(self.dataset.files.path(self.shard)), "key": self.key, "row": self.row}
 
+    def describe(self, problem: object) -> str:
+        return f"{self.dataset.files.path(self.shard)}, key {self.key}: {problem}"
 
-def _parse_json(payload: bytes) -> Any:
-    try:
-        return pydantic_core.from_json(payload)  # Four times as fast as the standard parser.
-    except ValueError:
-        return json.loads(payload)  # Also accepts lone surrogates, which web captions can hold.
+    def spans(self, fields_only: bool = False) -> list[Span]:
+        if not fields_only:
+            return spans_of(self.places.values())
+        spans = spans_of({self.places[name] for _, name, _ in self.roles.sources})
+        first, (shard, offset, *_) = next(iter(self.places.items()))
+        if self.dataset.manifest.mapping:  # The id is in the first header.
+            spans += spans_of([self.places[first] if first == index.LONG_HEADER else (shard, offset, 0, 0)])
+        return spans
+
+    def _packed_fields(self) -> dict[str, Any]:
+        payload = self._member(FIELDS_MEMBER)
+        try:
+            fields = mapping.parse_fields(payload)
+            if self.annotation != index.NO_ANNOTATION:
+                fields.update(fields.pop("annotations")[self.annotation])
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+            raise BadSample(f"damaged {FIELDS_MEMBER} member: {error}") from None
+        return fields
+
+    def _mapped_fields(self) -> dict[str, Any]:
+        fields = self.roles.fields(self._member)
+        return fields if "id" in fields else {"id": self.key, **fields}
+
+    def _member(self, name: str) -> bytes:
+        shard, offset, size, crc = self.places[name]
+        if crc32(payload := self._bytes(shard, offset, size)) != crc:
+            raise BadSample(f"the {name} member does not match its checksum")
+        return payload
+
+    def _bytes(self, shard: int, offset: int, size: int) -> bytes:
+        files = self.dataset.files
+        if not files.is_remote:
+            return files.read(shard, offset, size)
+        if (found := self._among_fetched(shard, offset, size)) is None:
+            self._fetched = [(span.shard, span.start, *files.fetch([span])) for span in self.spans()]  # type: ignore[misc]
+            found = self._among_fetched(shard, offset, size)
+        return found or b""
+
+    def _among_fetched(self, shard: int, offset: int, size: int) -> bytes | None:
+        for held, start, content in self._fetched:
+            if held == shard and start <= offset <= start + len(content) - size:
+                return content[offset - start : offset - start + size]
+        return None

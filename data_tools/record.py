@@ -1,13 +1,21 @@
 """What a source hands to the writer."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Generic, TypeVar
+from pathlib import Path
+from typing import Any, Generic, NamedTuple, TypeVar
 
 Ticket = TypeVar("Ticket")
+# A file extension, and the file's bytes.
+Encoded = tuple[str, bytes]
 
 FIELDS_MEMBER = "json"
-FRAME_PREFIX = "frame"
+MAX_MEMBER_BYTES = 1 << 30
+BAD_ROW = "bad row"
+
+
+def group_of(frames: int, has_video: bool) -> str:
+    return "clips" if has_video or frames > 1 else "stills" if frames else "other"
 
 
 @dataclass
@@ -15,32 +23,70 @@ class Record:
     """One WebDataset sample: a picture or clip, stored once, with everything said about it."""
 
     fields: dict[str, Any]
-    # File extension and encoded bytes of each frame.
-    frames: list[tuple[str, bytes]]
+    frames: list[Encoded]
     annotations: list[dict[str, Any]] = field(default_factory=list)
     # The annotations that become training samples. With none, the record itself is one sample.
     samples: Sequence[int] = ()
+    # In place of frames.
+    video: Encoded | None = None
+    # None, or one per frame.
+    masks: list[Encoded] = field(default_factory=list)
+    # Members that are kept as they are, by name.
+    extras: dict[str, bytes] = field(default_factory=dict)
 
     @property
     def group(self) -> str:
-        return "stills" if len(self.frames) == 1 else "clips"
+        return group_of(len(self.frames), self.video is not None)
+
+    def media(self) -> Iterator[tuple[str, bytes]]:
+        """The name and bytes of each member but the fields."""
+        for kind, files in (("frame", self.frames), ("mask", self.masks)):
+            for number, (extension, payload) in enumerate(files):
+                yield f"{kind}{number:03d}.{extension}", payload
+        if self.video:
+            yield f"video.{self.video[0]}", self.video[1]
+        yield from self.extras.items()
 
 
-@dataclass(frozen=True)
-class Skip:
+class Entry(NamedTuple, Generic[Ticket]):
+    """A record before it is loaded."""
+
+    # Unique in the source. It decides the record's place in the shuffle.
+    id: str
+    # The file and row, for messages.
+    place: str
+    # A small description that a worker turns into the record. Equal tickets must give equal records.
+    ticket: Ticket
+    # Rough, in bytes.
+    size: int
+    # The fields that a split can group by.
+    fields: Mapping[str, Any] = {}
+    split: str = ""
+
+
+class Skip(NamedTuple):
+    """Something that is left out. Only a BAD_ROW needs the user's leave."""
+
     cause: str
     detail: str
 
 
+class Resources(NamedTuple):
+    """What a source may use while it lists its entries."""
+
+    workers: int
+    # A folder to create if it is needed. What is in it stays until packing has finished.
+    scratch: Path
+
+
 @dataclass
 class Source(Generic[Ticket]):
-    """Records in their final order. A ticket is a small description that a worker turns into a record."""
-
-    count: int
-    # Each ticket with the rough size of its record, in bytes.
-    tickets: Iterable[tuple[Ticket, int]]
+    entries: Callable[[Resources], Iterable[Entry[Ticket] | Skip]]
     # Must be picklable. Raises BadSample for a record that cannot be used.
     load: Callable[[Ticket], Record]
+    # Facts about the whole dataset. They are read after the last entry.
     attributes: dict[str, Any] = field(default_factory=dict)
-    # What the source left out on purpose, such as videos without a caption.
-    skipped: Iterable[Skip] = ()
+    # If the source has its own. Each becomes a dataset.
+    splits: Sequence[str] = ()
+    # Whether the entries' order means anything. If not, they are sorted by id when they are not shuffled.
+    is_ordered: bool = True

@@ -21,6 +21,10 @@ from pydantic import (
     model_validator,
 )
 
+from data_tools.errors import UserError
+from data_tools.storage.location import locate
+from data_tools.storage.remote import RemoteOptions, Url
+
 
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, validate_default=True)
@@ -32,6 +36,14 @@ def _absolute(path: Any) -> Path:
     if "://" in str(path):
         raise ValueError("must be a local path, not a URL")
     return Path(os.path.abspath(Path(str(path)).expanduser()))  # noqa: PTH100 (links stay unresolved)
+
+
+def _path_or_url(place: Any) -> Path | str:
+    try:
+        found = locate(place) if isinstance(place, str) and place.strip() else place
+    except UserError:
+        raise ValueError("must be a path or a plain URL; commands and chained URLs are never run") from None
+    return str(found) if isinstance(found, Url) else _absolute(found)
 
 
 def _interval(value: Any) -> int | str:
@@ -85,6 +97,7 @@ def _listed(value: Any) -> Any:
 
 
 LocalPath = Annotated[Path, BeforeValidator(_absolute)]
+DatasetPath = Annotated[Path | str, BeforeValidator(_path_or_url)]
 Interval = Annotated[int | str, PlainValidator(_interval)]
 Probability = Annotated[float, Field(ge=0, lt=1)]
 # Lets a single value stand for a list of one.
@@ -92,11 +105,24 @@ OneOrMore = BeforeValidator(_listed)
 
 
 class DatasetEntry(Section):
-    path: LocalPath
+    path: DatasetPath
     weight: PositiveFloat | None = None
 
 
 Datasets = Annotated[dict[str, DatasetEntry], BeforeValidator(name_datasets)]
+
+
+class Remote(Section):
+    timeout_seconds: PositiveFloat = RemoteOptions.timeout_seconds
+    patience_seconds: NonNegativeFloat = RemoteOptions.patience_seconds
+    requests: PositiveInt = RemoteOptions.requests
+    read_ahead_mb: PositiveFloat = RemoteOptions.read_ahead_mb
+    cache: LocalPath | None = None
+    cache_gb: PositiveFloat = RemoteOptions.cache_gb
+
+    @property
+    def options(self) -> RemoteOptions:
+        return RemoteOptions(**dict(self))
 
 
 class Data(Section):
@@ -106,6 +132,7 @@ class Data(Section):
     workers: NonNegativeInt = 4
     lanes: PositiveInt | None = None
     max_bad_samples: NonNegativeInt = 100
+    remote: Remote = Remote()
 
     @model_validator(mode="after")
     def _check_weights(self) -> Self:
@@ -223,6 +250,7 @@ class Recipe(Section):
     free_keys: ClassVar[tuple[str, ...]] = (
         "checkpoint",
         "data.max_bad_samples",
+        "data.remote",
         "data.train",  # Compared by content instead, so that datasets can move.
         "data.val",
         "data.workers",

@@ -23,7 +23,7 @@ from ds_train.weights import check_fit, model_shapes, whole_model
 
 def evaluate_saved(saved: SavedModel, overrides: Sequence[str], ranks: Ranks) -> dict[str, dict[str, float]]:
     engine = _engine(saved, overrides)
-    datasets = open_datasets(engine.recipe.data.val)
+    datasets = open_datasets(engine.recipe.data.val, engine.recipe)
     if not datasets:
         raise UserError("nothing to evaluate on: pass data.val=DATASET")
     for dataset in datasets.values():
@@ -63,10 +63,9 @@ class LoadedModel:
     def predict(self, **options: Any) -> list[dict[str, Any]]:
         """Takes the keys of `ds-train predict`, and returns the rows that it prints."""
 
-        def open_data(path: Path) -> DatasetPass:
-            return DatasetPass(
-                self._engine, self.model, Dataset(path), self._ranks, self._faults.note_bad_samples
-            )
+        def open_data(path: Path | str) -> DatasetPass:
+            dataset = Dataset(path, self.recipe.data.remote.options)
+            return DatasetPass(self._engine, self.model, dataset, self._ranks, self._faults.note_bad_samples)
 
         chosen = validate(self._engine.predict_options, options, "predict")
         return list(self._engine.predict(self.model, chosen, open_data))

@@ -30,8 +30,8 @@ FORMAT, VERSION = "ds-train run", 1
 _PACKAGES = ("ds-train", "torch", "deepspeed", "transformers", "tokenizers", "numpy", "pillow")
 
 
-def open_datasets(entries: dict[str, DatasetEntry]) -> dict[str, Dataset]:
-    return {name: Dataset(entry.path) for name, entry in entries.items()}
+def open_datasets(entries: dict[str, DatasetEntry], recipe: Recipe) -> dict[str, Dataset]:
+    return {name: Dataset(entry.path, recipe.data.remote.options) for name, entry in entries.items()}
 
 
 class Run:
@@ -41,7 +41,10 @@ class Run:
         if (recipe.checkpoint.keep_lowest or recipe.checkpoint.keep_highest) and not recipe.data.val:
             raise UserError("the best checkpoints are chosen by evaluation: pass data.val=DATASET")
         self.recipe, self.folder = recipe, recipe.run.dir
-        self.train, self.val = open_datasets(recipe.data.train), open_datasets(recipe.data.val)
+        self.train, self.val = (
+            open_datasets(recipe.data.train, recipe),
+            open_datasets(recipe.data.val, recipe),
+        )
         fingerprints = [dataset.manifest.fingerprint for dataset in self.train.values()]
         if len(set(fingerprints)) < len(fingerprints):
             raise UserError("data.train names the same data twice; list it once and give it a weight")

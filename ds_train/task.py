@@ -164,6 +164,6 @@ class Engine(ABC, Generic[TaskRecipe]):
 
     @abstractmethod
     def predict(
-        self, model: nn.Module, options: Any, open_data: Callable[[Path], Evaluation]
+        self, model: nn.Module, options: Any, open_data: Callable[[Path | str], Evaluation]
     ) -> Iterable[dict[str, Any]]:
         """Results to print, one JSON line each."""

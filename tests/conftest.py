@@ -1,10 +1,11 @@
 import os
+from pathlib import Path
 
 import pytest
 from hypothesis import settings
 
 from data_tools.generators import moving_shapes
-from data_tools.writer import PackOptions, write_dataset
+from data_tools.packing.writer import PackOptions, write_dataset
 from tests.support import SHARED
 
 # Tests reach no tracking service and no cloud metadata server.
@@ -24,6 +25,15 @@ def pytest_collection_modifyitems(config, items):
         items[:] = [item for item in items if not item.get_closest_marker("full")]
 
 
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    """Remote indexes are copied here, not into the user's home. Downloaded models stay where they are."""
+    os.environ.setdefault(
+        "HF_HOME", str(Path(os.environ.get("XDG_CACHE_HOME", "~/.cache"), "huggingface").expanduser())
+    )
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+
+
 @pytest.fixture(scope="session")
 def shared():
     if not SHARED.is_dir():
@@ -36,6 +46,5 @@ def clips(tmp_path_factory):
     """A folder with small generated `train` and `val` datasets."""
     folder = tmp_path_factory.mktemp("clips")
     for split, count in (("train", 200), ("val", 22)):
-        (folder / split).mkdir()
         write_dataset(moving_shapes.source(split, count, 0), folder / split, PackOptions(shard_records=64))
     return folder

@@ -15,9 +15,10 @@ import pytest
 import torch
 from PIL import Image
 
+from data_tools.packing.plan import Arrangement
+from data_tools.packing.writer import PackOptions, write_dataset
 from data_tools.reader import Dataset
-from data_tools.record import Record, Source
-from data_tools.writer import PackOptions, write_dataset
+from data_tools.record import Entry, Record, Source
 from ds_train.checkpoint.saved import SavedModel
 from ds_train.checkpoint.zero.reader import ZeroCheckpoint
 from ds_train.runtime.launch import free_port
@@ -97,11 +98,9 @@ def record(number, frames=1, **annotation):
 
 
 def dataset_of(folder, records, attributes=None, **options):
-    folder.mkdir()
-    source = Source(
-        len(records), ((at, 1) for at in range(len(records))), records.__getitem__, attributes or {}
-    )
-    write_dataset(source, folder, PackOptions(**options))
+    entries = [Entry(str(at), f"record {at}", at, 1) for at in range(len(records))]
+    source = Source(lambda _: entries, records.__getitem__, attributes or {})
+    write_dataset(source, folder, PackOptions(arrangement=Arrangement(shuffle=False), **options))
     return Dataset(folder)
 
 

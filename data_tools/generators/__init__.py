@@ -1,10 +1,24 @@
 """Small generated datasets, one module per task, for demos and tests."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 from data_tools.generators import moving_shapes
-from data_tools.record import Source
+from data_tools.record import Entry, Resources, Source
 
 # Each takes a split's name, a number of records and a seed.
 GENERATORS: dict[str, Callable[[str, int, int], Source[Any]]] = {"video-text": moving_shapes.source}
+
+
+def generated(task: str, counts: Mapping[str, int], seed: int) -> Source[Any]:
+    """One source with a split for each count."""
+    parts = {split: GENERATORS[task](split, count, seed) for split, count in counts.items()}
+
+    def entries(resources: Resources) -> Iterator[Entry[Any]]:
+        for split, part in parts.items():
+            yield from (
+                one._replace(split=split) for one in part.entries(resources) if isinstance(one, Entry)
+            )
+
+    return replace(next(iter(parts.values())), entries=entries, splits=list(parts))

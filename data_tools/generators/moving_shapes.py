@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 from PIL import Image, ImageDraw
 
-from data_tools.record import Record, Source
+from data_tools.record import Entry, Record, Source
 
 WIDTH, HEIGHT, FRAMES = 80, 64, 8
 COLOURS = {
@@ -57,8 +57,10 @@ class _Shape:
 
 
 def source(split: str, count: int, seed: int) -> Source[str]:
-    names = ((f"{split}-{seed}-{number:06d}", FRAMES * 2048) for number in range(count))
-    return Source(count, names, make_clip, {"answers": ANSWERS})
+    names = (f"{split}-{seed}-{number:06d}" for number in range(count))
+    return Source(
+        lambda _: (Entry(name, name, name, FRAMES * 2048) for name in names), make_clip, {"answers": ANSWERS}
+    )
 
 
 def make_clip(name: str) -> Record:

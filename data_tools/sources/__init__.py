@@ -1,1 +1,19 @@
-"""Input layouts that `ds-shard pack` reads."""
+"""Input layouts that `ds-shard pack` reads.
+
+A layout is a function from its own command-line parameters to a `Source`. Its docstring is its
+help. The options for shards, shuffling, splitting and resizing are added to every layout.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from data_tools.record import Source
+from data_tools.sources import coco, imagefolder, table, tsv, webdataset
+
+LAYOUTS: dict[str, Callable[..., Source[Any]]] = {
+    "imagefolder": imagefolder.source,
+    "coco": coco.source,
+    "table": table.source,
+    "tsv": tsv.source,
+    "webdataset": webdataset.source,
+}

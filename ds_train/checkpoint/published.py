@@ -27,7 +27,7 @@ def import_published(
     with new_export(out, options) as scratch:
         assets, kind = scratch / header.ASSETS, engine_type(recipe.task)
         assets.mkdir()
-        kind.write_assets(recipe, list(open_datasets(recipe.data.train).values()), assets, None)
+        kind.write_assets(recipe, list(open_datasets(recipe.data.train, recipe).values()), assets, None)
         engine = kind(recipe, assets)
         tensors = starting_weights(engine, "Name the recipe and keys that describe the published model.")
         check_fit(file, tensors, model_shapes(engine))

@@ -14,7 +14,10 @@ import torch
 from torch.utils.data import DataLoader
 
 from data_tools.errors import BadSample, UserError
-from data_tools.reader import Dataset
+from data_tools.reader import Dataset, Sample
+from data_tools.storage.read_ahead import read_ahead
+from data_tools.storage.shards import ShardFiles
+from data_tools.storage.spans import Span, Stretch
 from ds_train.data.mixture import Mixture
 from ds_train.runtime import signals
 from ds_train.runtime.ranks import Ranks
@@ -109,6 +112,34 @@ def load(
     ahead: int = 1,
 ) -> Generator[MicroBatch, None, None]:
     """Micro-batches in the order of their jobs. Workers keep at least `ahead` of them ready."""
+    with closing(_with_remote_bytes(jobs, datasets)) as supplied:
+        yield from _decoded(engine, datasets, supplied, workers, ranks, ahead)
+
+
+def _with_remote_bytes(
+    jobs: Iterable[Job], datasets: Sequence[Dataset]
+) -> Generator[tuple[Job, list[Stretch]], None, None]:
+    """The rank fetches for all its workers, as only it sees enough jobs to merge their requests."""
+
+    def wants(job: Job) -> tuple[ShardFiles, list[Span]]:
+        dataset = datasets[job.dataset]
+        rows = job.rows if dataset.files.is_remote else []
+        return dataset.files, [span for row in rows for span in dataset[row].spans()]
+
+    if any(dataset.files.is_remote for dataset in datasets):
+        yield from read_ahead(jobs, wants, datasets[0].remote)
+    else:
+        yield from ((job, []) for job in jobs)
+
+
+def _decoded(
+    engine: Engine[Any],
+    datasets: Sequence[Dataset],
+    jobs: Iterable[tuple[Job, list[Stretch]]],
+    workers: int,
+    ranks: Ranks,
+    ahead: int,
+) -> Iterator[MicroBatch]:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "This DataLoader will create")  # It would repeat on every rank.
         results: Iterator[MicroBatch | Exception] = iter(
@@ -139,21 +170,22 @@ class _Decoder(torch.utils.data.Dataset[Any]):
     def __init__(self, engine: Engine[Any], datasets: Sequence[Dataset]) -> None:
         self.engine, self.datasets = engine, datasets
 
-    def __getitem__(self, job: Job) -> MicroBatch | Exception:
+    def __getitem__(self, supplied: tuple[Job, list[Stretch]]) -> MicroBatch | Exception:
         try:
-            return self._decode(job)
+            return self._decode(*supplied)
         except (UserError, OSError) as error:
             return error  # Raised in a worker, it would reach the user wrapped in a traceback.
 
-    def _decode(self, job: Job) -> MicroBatch:
+    def _decode(self, job: Job, fetched: list[Stretch]) -> MicroBatch:
         dataset = self.datasets[job.dataset]
         examples, rows, bad_samples = [], [], []
         for row in job.rows:
+            sample = Sample(dataset, row, fetched)
             try:
-                examples.append(self._prepare(job, row))
+                examples.append(self._prepare(job, sample))
                 rows.append(row)
             except BadSample as error:
-                place = dataset[row].locate()
+                place = sample.locate()
                 bad_samples.append({"dataset": dataset.manifest.fingerprint, **place, "error": str(error)})
         batch = self.engine.collate(
             examples or [self._stand_in(job)], np.random.default_rng(job.seed), job.context
@@ -162,9 +194,9 @@ class _Decoder(torch.utils.data.Dataset[Any]):
             rows, bad_samples = [], []
         return MicroBatch(job, batch, self.engine.counts(batch), rows, bad_samples)
 
-    def _prepare(self, job: Job, row: int) -> Any:
-        rng = np.random.default_rng(derive_seed(job.sample_seed, row))
-        return self.engine.prepare(self.datasets[job.dataset][row], rng, job.context)
+    def _prepare(self, job: Job, sample: Sample) -> Any:
+        rng = np.random.default_rng(derive_seed(job.sample_seed, sample.row))
+        return self.engine.prepare(sample, rng, job.context)
 
     def _stand_in(self, job: Job) -> Any:
         """Any good sample, to run at zero weight when none of a micro-batch's own decodes."""
@@ -172,7 +204,7 @@ class _Decoder(torch.utils.data.Dataset[Any]):
         rows = dataset.groups[job.context.group]
         for row in rows[:: -(-len(rows) // _STAND_IN_TRIES)]:
             try:
-                return self._prepare(job, row)
+                return self._prepare(job, dataset[row])
             except BadSample as error:
                 cause = error
         raise UserError(

@@ -1,6 +1,5 @@
-"""Images to uint8 squares in the workers, and to normalised floats on the device."""
+"""Decoded pictures to uint8 squares in the workers, and to normalised floats on the device."""
 
-import io
 from functools import cache
 
 import numpy as np
@@ -9,44 +8,27 @@ from PIL import Image
 from torch import Tensor
 from torch.nn import functional
 
-from data_tools.errors import BadSample
-
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)
-MAX_PIXELS = 64_000_000
-_FORMATS = ("JPEG", "PNG", "WEBP", "GIF")
 
 
-def decode(payload: bytes) -> Image.Image:
-    try:
-        image = Image.open(io.BytesIO(payload), formats=_FORMATS)
-        if image.width * image.height > MAX_PIXELS:
-            raise ValueError(f"{image.width}×{image.height} is over the limit of {MAX_PIXELS:,} pixels")
-        image.load()
-        return image if image.mode == "RGB" else image.convert("RGB")
-    except Image.UnidentifiedImageError:
-        raise BadSample("a frame is not a readable image") from None
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        raise BadSample(f"a frame does not decode: {error}") from None
-
-
-def random_crop(image: Image.Image, size: int, position: float) -> Tensor:
+def random_crop(pixels: np.ndarray, size: int, position: float) -> Tensor:
     """The largest square, `position` (0 to 1) along the long side, resized to [size, size, 3].
 
     Cropping first resizes no pixel that would be thrown away, and torch's uint8 kernel is vectorised.
     """
-    side = min(image.size)
-    left, top = (int(position * (length - side + 1)) for length in image.size)
-    square = image.crop((left, top, left + side, top + side))
-    pixels = torch.frombuffer(bytearray(square.tobytes()), dtype=torch.uint8).view(1, side, side, 3)
+    side = min(pixels.shape[:2])
+    top, left = (int(position * (length - side + 1)) for length in pixels.shape[:2])
+    square = torch.from_numpy(np.ascontiguousarray(pixels[None, top : top + side, left : left + side]))
     resized = functional.interpolate(
-        pixels.permute(0, 3, 1, 2), (size, size), mode="bilinear", antialias=True
+        square.permute(0, 3, 1, 2), (size, size), mode="bilinear", antialias=True
     )
     return resized[0].permute(1, 2, 0)
 
 
-def centre_crop(image: Image.Image, size: int) -> Tensor:
+def centre_crop(pixels: np.ndarray, size: int) -> Tensor:
     """The pixels of resizing the short side to `size` and cropping the centre, in one pass."""
+    image = Image.fromarray(pixels)
     resized = [size * length // min(image.size) for length in image.size]
     (left, right), (top, bottom) = (
         [(round((full - size) / 2) + edge) * length / full for edge in (0, size)]
@@ -55,8 +37,9 @@ def centre_crop(image: Image.Image, size: int) -> Tensor:
     return _tensor(image.resize((size, size), Image.Resampling.BILINEAR, box=(left, top, right, bottom)))
 
 
-def pad_to_square(image: Image.Image, size: int) -> Tensor:
+def pad_to_square(pixels: np.ndarray, size: int) -> Tensor:
     """The whole image, centred on black."""
+    image = Image.fromarray(pixels)
     width, height = (max(1, round(size * length / max(image.size))) for length in image.size)
     square = Image.new("RGB", (size, size))
     square.paste(

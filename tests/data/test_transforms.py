@@ -1,13 +1,10 @@
-import io
 
 import numpy as np
 import pytest
 import torch
 from PIL import Image
 
-from data_tools.errors import BadSample
 from ds_train.data import transforms
-from tests.support import picture
 
 
 def noise(size):
@@ -24,18 +21,18 @@ def test_the_centre_crop_is_the_usual_resize_then_crop(size):
     width, height = (int(224 * length / min(size)) for length in size)
     left, top = round((width - 224) / 2), round((height - 224) / 2)
     usual = image.resize((width, height), Image.Resampling.BILINEAR).crop((left, top, left + 224, top + 224))
-    assert largest_difference(transforms.centre_crop(image, 224), usual) <= 1
+    assert largest_difference(transforms.centre_crop(np.array(image), 224), usual) <= 1
 
 
 @pytest.mark.parametrize(("position", "start"), [(0, 0), (0.5, 40), (0.99999, 80)])
 def test_the_random_crop_reaches_both_ends(position, start):
     for size, box in (((320, 240), (start, 0, start + 240, 240)), ((240, 320), (0, start, 240, start + 240))):
         expected = noise(size).crop(box).resize((224, 224), Image.Resampling.BILINEAR)
-        assert largest_difference(transforms.random_crop(noise(size), 224, position), expected) <= 1
+        assert largest_difference(transforms.random_crop(np.array(noise(size)), 224, position), expected) <= 1
 
 
 def test_padding_keeps_the_whole_picture():
-    square = transforms.pad_to_square(Image.new("RGB", (80, 40), "white"), 32)
+    square = transforms.pad_to_square(np.full((40, 80, 3), 255, np.uint8), 32)
     assert square[:, :, 0].float().mean(1).tolist() == [0] * 8 + [255] * 16 + [0] * 8
 
 
@@ -43,23 +40,3 @@ def test_normalisation():
     pixels = torch.randint(0, 256, (2, 3, 4, 5, 3), dtype=torch.uint8)
     expected = (pixels / 255 - torch.tensor([0.485, 0.456, 0.406])) / torch.tensor([0.229, 0.224, 0.225])
     torch.testing.assert_close(transforms.normalize(pixels), expected)
-
-
-@pytest.mark.parametrize(("mode", "kind"), [("L", "JPEG"), ("CMYK", "JPEG"), ("P", "PNG"), ("RGBA", "PNG")])
-def test_other_colour_modes_become_rgb(mode, kind):
-    encoded = io.BytesIO()
-    Image.new("RGB", (9, 7), (102, 102, 102)).convert(mode).save(encoded, kind)
-    square = transforms.random_crop(transforms.decode(encoded.getvalue()), 4, 0.5)
-    assert square.shape == (4, 4, 3) and (square.int() - 102).abs().max() <= 2
-
-
-@pytest.mark.parametrize("payload", [b"", b"text", picture(0)[:700], picture(0, kind="PNG")[:200]])
-def test_undecodable_bytes_are_a_bad_sample(payload):
-    with pytest.raises(BadSample):
-        transforms.decode(payload)
-
-
-def test_an_oversized_image_is_refused(monkeypatch):
-    monkeypatch.setattr(transforms, "MAX_PIXELS", 1000)
-    with pytest.raises(BadSample, match="40×32 is over the limit"):
-        transforms.decode(picture(0))

@@ -1,19 +1,19 @@
-import hashlib
 import json
 import os
 import tarfile
 
 import numpy as np
 import pytest
+import xxhash
 from hypothesis import given
 from hypothesis import strategies as st
 
-from data_tools import storage
 from data_tools.errors import UserError
 from data_tools.generators import moving_shapes
+from data_tools.media.pictures import decode
 from data_tools.reader import Dataset
 from data_tools.record import Record
-from ds_train.data.transforms import decode
+from data_tools.storage import shards
 from tests.support import command, dataset_of, record
 
 
@@ -51,11 +51,11 @@ def test_the_manifest_has_true_sizes_and_checksums(clips):
     assert (len(manifest.shards), len(manifest.index)) == (4, 2)
     for file in manifest.shards + manifest.index:
         content = (clips / "train" / file.name).read_bytes()
-        assert (file.bytes, file.sha256) == (len(content), hashlib.sha256(content).hexdigest())
+        assert (file.bytes, file.xxh128) == (len(content), xxhash.xxh128_hexdigest(content))
 
 
 def test_few_shards_stay_open(tmp_path, monkeypatch):
-    monkeypatch.setattr(storage, "MAX_OPEN_FILES", 3)
+    monkeypatch.setattr(shards, "MAX_OPEN_FILES", 3)
     dataset = dataset_of(tmp_path / "d", [record(at) for at in range(12)], shard_records=1)
     before = len(os.listdir("/dev/fd"))  # noqa: PTH208
     assert len({sample.fields["id"] for sample in dataset}) == 12

@@ -253,8 +253,9 @@ def test_yaml_mistakes_name_their_place(pack, yaml_set, keys, message):
 @pytest.mark.parametrize(
     ("bad", "message"),
     [
-        (line("x", "@@@@", *FRAMES["é"]), r"row 4 \(id 'x'\), column 2: invalid base64"),
-        (line("x", FRAMES["é"][0], b"plain text"), r"row 4 \(id 'x'\), column 3: not a JPEG"),
+        (line("x", "@@@@", *FRAMES["é"]), r"row 4 \(id 'x'\): column 2: invalid base64"),
+        (line("x", FRAMES["é"][0], b"plain text"), r"row 4 \(id 'x'\): column 3: not a JPEG"),
+        (line("x", FRAMES["é"][0][:-40]), r"row 4 \(id 'x'\): column 2: the picture does not decode"),
         (LINES[0], r"row 4 \(id '007'\): the id is already used by x.tsv, row 1"),
         (b"one column", r"row 4 .*: expected an id and base64 frames"),
     ],

@@ -1,46 +1,50 @@
 """TSV files of base64 frames, with captions in a JSON file or in row-aligned TSVs named by a YAML file."""
 
 import glob
-from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Iterator
+from contextlib import closing
 from pathlib import Path
+from typing import Annotated, Any
+
+import typer
 
 from data_tools.errors import UserError
-from data_tools.record import Source
+from data_tools.record import Entry, Resources, Skip, Source
+from data_tools.sources.options import AllCaptions
 from data_tools.sources.tsv.caption_json import add_caption_json
 from data_tools.sources.tsv.catalog import Catalog
-from data_tools.sources.tsv.frames import Ticket
+from data_tools.sources.tsv.frames import Ticket, load_record
 from data_tools.sources.tsv.yaml_set import add_yaml_set
 
 
-@contextmanager
-def open_tsv(
-    sources: Sequence[Path],
-    scratch: Path,
-    *,
-    captions: Path | None = None,
-    split: str | None = None,
-    all_captions: bool = False,
-    seed: int | None = 0,
-    workers: int = 1,
-) -> Iterator[Source[Ticket]]:
-    """`scratch` is a folder for temporary tables. A `seed` of None keeps the source's order."""
+def source(
+    sources: Annotated[list[Path], typer.Argument(help="TSV files, a pattern, a folder, or one YAML file.")],
+    captions: Annotated[Path | None, typer.Option(help="A txt_<name>.json file.")] = None,
+    split: Annotated[str | None, typer.Option(help="Which split of the caption file to pack.")] = None,
+    all_captions: AllCaptions = False,
+) -> Source[Ticket]:
+    """TSV files of base64 frames. With no captions, the frames are packed alone."""
     paths = [path for source in sources for path in _expand(source)]
-    with closing(Catalog(scratch, workers)) as catalog:
-        if any(path.suffix.lower() in (".yaml", ".yml") for path in paths):
-            if len(paths) > 1 or captions or split:
-                raise UserError("a YAML file names its own TSVs and captions; give it alone")
-            add_yaml_set(catalog, paths[0], all_captions)
-        else:
-            if captions:
-                add_caption_json(catalog, captions, split, paths, all_captions)
-            elif split or all_captions:
-                raise UserError(
-                    "--split and --all-captions choose from a caption file; name it with --captions"
-                )
-            for path in paths:
-                catalog.add_frames(path)
-        yield catalog.source(seed)
+    is_set = any(path.suffix.lower() in (".yaml", ".yml") for path in paths)
+    if is_set and (len(paths) > 1 or captions or split):
+        raise UserError("a YAML file names its own TSVs and captions; give it alone")
+    if not is_set and not captions and (split or all_captions):
+        raise UserError("--split and --all-captions choose from a caption file; name it with --captions")
+    attributes: dict[str, Any] = {}
+
+    def entries(resources: Resources) -> Iterator[Entry[Ticket] | Skip]:
+        with closing(Catalog(resources.workers)) as catalog:
+            if is_set:
+                add_yaml_set(catalog, paths[0], all_captions)
+            else:
+                if captions:
+                    add_caption_json(catalog, captions, split, paths, all_captions)
+                for path in paths:
+                    catalog.add_frames(path)
+            attributes.update(catalog.attributes)
+            yield from catalog.entries()
+
+    return Source(entries, load_record, attributes)
 
 
 def _expand(source: Path) -> list[Path]:

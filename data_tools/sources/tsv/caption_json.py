@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from data_tools.errors import UserError
+from data_tools.sources.json_stream import Section, sections
 from data_tools.sources.tsv.catalog import Catalog
-from data_tools.sources.tsv.json_stream import Section, sections
+from data_tools.sources.values import id_text
 
 _ANSWER_NAMES = ("ans2label", "vocab")
 
@@ -44,10 +45,6 @@ def caption_text(caption: Any, place: str) -> str:
     if not all(isinstance(sentence, str) for sentence in sentences):
         raise UserError(f"{place}: a caption must be text, not {str(caption)[:60]}")
     return " ".join(sentence.strip() for sentence in sentences).strip()
-
-
-def id_text(value: Any) -> str:
-    return str(int(value) if isinstance(value, float) and value.is_integer() else value).strip()
 
 
 def _choose_split(path: Path, splits: list[str], asked: str | None, tsvs: Sequence[Path]) -> str:

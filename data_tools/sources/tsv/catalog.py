@@ -1,23 +1,20 @@
-"""Join frame rows to their captions and shuffle them, in a temporary SQLite file so memory stays bounded."""
+"""Join frame rows to their captions, on disk so that memory stays bounded."""
 
-import hashlib
 import json
 import logging
-import sqlite3
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from data_tools.record import Skip, Source
+from data_tools.record import Entry, Skip
+from data_tools.scratch import scratch_database
 from data_tools.sources.tsv import rows
-from data_tools.sources.tsv.frames import FrameFile, Ticket, load_record
+from data_tools.sources.tsv.frames import FrameFile, Ticket
 
 log = logging.getLogger(__name__)
 
 # A key joins the tables: a row's id, or its position where files are row-aligned.
 _SCHEMA = """
-    PRAGMA journal_mode = OFF;
-    PRAGMA synchronous = OFF;
     CREATE TABLE frames (file, number, offset, size, id, key, PRIMARY KEY (file, offset));
     CREATE INDEX frames_by_key ON frames (key);
     CREATE TABLE annotations (key, position, json, uses, PRIMARY KEY (key, position)) WITHOUT ROWID;
@@ -35,10 +32,8 @@ def position_key(file: int, row: int) -> str:
 
 
 class Catalog:
-    def __init__(self, scratch: Path, workers: int) -> None:
-        self._path = scratch / "catalog.sqlite"
-        self._db = sqlite3.connect(self._path)
-        self._db.executescript(_SCHEMA)
+    def __init__(self, workers: int) -> None:
+        self._db = scratch_database(_SCHEMA)
         self._workers = workers
         self.files: list[FrameFile] = []
         self.attributes: dict[str, Any] = {}
@@ -49,7 +44,6 @@ class Catalog:
 
     def close(self) -> None:
         self._db.close()
-        self._path.unlink()
 
     def add_frames(self, path: Path, by_position: bool = False) -> None:
         rows.check_encoding(path)
@@ -121,36 +115,20 @@ class Catalog:
     def skip(self, cause: str, detail: str) -> None:
         self._db.execute("INSERT INTO skips VALUES (?, ?)", (cause, detail))
 
-    def source(self, seed: int | None) -> Source[Ticket]:
-        chosen = "FROM frames" + (" WHERE key IN wanted" if self.captions or self.listed else "")
-        (count,) = self._db.execute(f"SELECT count(*) {chosen}").fetchone()
-        return Source(count, self._tickets(chosen, seed), load_record, self.attributes, self._skipped())
-
-    def _tickets(self, chosen: str, seed: int | None) -> Iterator[tuple[Ticket, int]]:
-        def place(file: int, number: int) -> bytes:
-            return hashlib.blake2b(f"{seed}:{file}:{number}".encode(), digest_size=8).digest()
-
-        self._db.create_function("place", 2, place, deterministic=True)
-        order = "file, number" if seed is None else "place(file, number)"
+    def entries(self) -> Iterator[Entry[Ticket] | Skip]:
+        yield from self._skipped()
         query = self._db.execute
-        for file, number, offset, size, source_id, key in query(f"SELECT * {chosen} ORDER BY {order}"):
-            first = query("SELECT file, number FROM frames WHERE key = ? ORDER BY rowid", (key,)).fetchone()
+        chosen = "WHERE key IN wanted" if self.captions or self.listed else ""
+        for file, number, offset, size, source_id, key in query(
+            f"SELECT * FROM frames {chosen} ORDER BY file, offset"
+        ):
             fields = [text for (text,) in query("SELECT json FROM fields WHERE key = ?", (key,))]
             if references := query("SELECT caption FROM refs WHERE id = ?", (source_id,)).fetchall():
                 fields.append(json.dumps({"references": [caption for (caption,) in references]}))
             annotations = query("SELECT json, uses FROM annotations WHERE key = ? ORDER BY position", (key,))
-            duplicate_of = None if first == (file, number) else self._describe(*first)
-            ticket = Ticket(
-                self.files[file],
-                number,
-                offset,
-                size,
-                source_id,
-                duplicate_of,
-                fields,
-                annotations.fetchall(),
-            )
-            yield ticket, size * 3 // 4
+            ticket = Ticket(self.files[file], offset, size, source_id, fields, annotations.fetchall())
+            place = f"{self._describe(file, number)} (id {source_id[:60]!r})"
+            yield Entry(key, place, ticket, size * 3 // 4, {"id": source_id})
 
     def _describe(self, file: int, number: int) -> str:
         return f"{self.files[file].path}, row {number + 1}"

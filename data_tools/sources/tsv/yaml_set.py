@@ -8,10 +8,11 @@ from typing import Any
 
 from data_tools.errors import UserError
 from data_tools.files import parse_json, read_settings, text_lines
-from data_tools.sources.tsv.caption_json import caption_text, id_text
+from data_tools.sources.json_stream import sections
+from data_tools.sources.tsv.caption_json import caption_text
 from data_tools.sources.tsv.catalog import Catalog, position_key
-from data_tools.sources.tsv.json_stream import sections
 from data_tools.sources.tsv.rows import quoted_cells, separator_of
+from data_tools.sources.values import id_text
 
 _KEYS = ("img", "caption", "label", "caption_linelist", "linelist", "caption_coco_format", "composite")
 

@@ -10,7 +10,7 @@ from transformers.models.bert.configuration_bert import BertConfig
 
 from data_tools.errors import BadSample, UserError
 from data_tools.files import read_settings
-from data_tools.reader import Dataset
+from data_tools.reader import Dataset, Sample
 from ds_train.engines.video_text import text
 from ds_train.engines.video_text.config import VideoTextRecipe
 
@@ -51,14 +51,14 @@ def write_assets(
 
 
 def _sentences(dataset: Dataset) -> Iterator[str]:
-    for row in range(0, len(dataset), -(-len(dataset) // _VOCABULARY_ROWS)):
-        yield from (sentence for name in ("caption", "question") if (sentence := text_of(dataset, row, name)))
+    for sample in dataset.samples(dataset.spread(_VOCABULARY_ROWS), fields_only=True):
+        yield from (sentence for name in ("caption", "question") if (sentence := text_of(sample, name)))
 
 
-def text_of(dataset: Dataset, row: int, field: str) -> str:
+def text_of(sample: Sample, field: str) -> str:
     """Empty if the row has no such text. The loader reports damaged rows."""
     try:
-        return str(dataset[row].fields.get(field) or "")
+        return str(sample.fields.get(field) or "")
     except BadSample:
         return ""
 

@@ -5,7 +5,7 @@ from typing import ClassVar, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
-from ds_train.config import LocalPath, Probability, Recipe, Section
+from ds_train.config import DatasetPath, LocalPath, Probability, Recipe, Section
 from ds_train.models.swin_sizes import SwinName
 
 # Rows of the learned embeddings, as in the published model.
@@ -88,7 +88,7 @@ class VideoTextRecipe(Recipe):
 
 class PredictOptions(Section):
     text: str = Field(min_length=1)
-    data: LocalPath | None = None
+    data: DatasetPath | None = None
     top: PositiveInt = 10
 
 

@@ -44,21 +44,17 @@ def start_choices(stored: int, count: int) -> int:
 def load_clips(
     sample: Sample, inputs: Inputs, rng: np.random.Generator, training: bool
 ) -> list[list[Tensor]]:
-    names = sample.frames
-    if not names:
+    if not (stored := sample.frame_count):
         raise BadSample("the sample has no frames")
-    count = 1 if len(names) == 1 else inputs.frames
-    choices = start_choices(len(names), count)
+    count = 1 if sample.group == "stills" else inputs.frames
+    choices = start_choices(stored, count)
     starts = [int(rng.integers(choices))] if training else range(choices) if inputs.multi_clip else [None]
-    clips = [pick_frames(len(names), count, start) for start in starts]
+    clips = [pick_frames(stored, count, start) for start in starts]
 
     needed = sorted({frame for clip in clips for frame in clip})
     positions = rng.random(len(needed) if inputs.crop == "frame" else 1)
     squares = {}
-    for at, (frame, payload) in enumerate(
-        zip(needed, sample.read([names[frame] for frame in needed]), strict=True)
-    ):
-        image = transforms.decode(payload)
+    for at, (frame, image) in enumerate(zip(needed, sample.pictures(needed), strict=True)):
         if inputs.crop == "pad":
             squares[frame] = transforms.pad_to_square(image, inputs.size)
         elif training:

@@ -88,7 +88,10 @@ class VideoTextEngine(Engine[VideoTextRecipe]):
 
     def check_dataset(self, dataset: Dataset) -> None:
         if self.text_field not in dataset.manifest.fields:
-            raise UserError(f"{dataset.path}: no sample has a {self.text_field}; pack it with --captions")
+            raise UserError(
+                f"{dataset.path}: no sample has a {self.text_field}; pack or index it with --captions, "
+                f"or with --field {self.text_field}=..."
+            )
         if self.kind == "qa" and assets.answers_of(dataset) != self.answers:
             raise UserError(f"{dataset.path}: its list of answers differs from the model's")
 
@@ -97,6 +100,8 @@ class VideoTextEngine(Engine[VideoTextRecipe]):
         text, answer = sample.fields.get(self.text_field), sample.fields.get("answer", -1)
         if not text and self.text_field in sample.dataset.manifest.fields:  # `predict` accepts frames alone.
             raise BadSample(f"the sample has no {self.text_field}")
+        if not isinstance(text, str | None):
+            raise BadSample(f"the sample's {self.text_field} is not text")
         probability = self.recipe.objective.mask_probability if self.kind == "pretrain" else 0.0
         tokens, labels = data.mask_words(self.texts.encode(text or ""), probability, self.texts, rng)
         return data.Example(clips, tokens, labels, answer if answer in range(len(self.answers)) else -1)
@@ -173,9 +178,8 @@ class VideoTextEngine(Engine[VideoTextRecipe]):
         if self.kind != "retrieval":
             return evaluation.losses()
         dataset = evaluation.dataset
-        captions = {
-            row: text for row in range(len(dataset)) if (text := assets.text_of(dataset, row, "caption"))
-        }
+        samples = dataset.samples(range(len(dataset)), fields_only=True)
+        captions = {sample.row: text for sample in samples if (text := assets.text_of(sample, "caption"))}
         videos, scores = match_every_video(
             model, self.texts, list(captions.values()), evaluation, self._scores
         )
@@ -184,7 +188,7 @@ class VideoTextEngine(Engine[VideoTextRecipe]):
         return retrieval_metrics(scores.T[own >= 0], own[own >= 0])
 
     def predict(
-        self, model: Any, options: PredictOptions, open_data: Callable[[Path], Evaluation]
+        self, model: Any, options: PredictOptions, open_data: Callable[[Path | str], Evaluation]
     ) -> Iterable[dict[str, Any]]:
         """The videos that best match a sentence. A QA model answers it for each video instead."""
         path = options.data or next((entry.path for entry in self.recipe.data.val.values()), None)

@@ -33,16 +33,25 @@ class Section:
                 else (value, self._build(*next(self._events)))
             )
 
-    def _build(self, event: str, value: Any) -> Any:
-        builder, depth = ijson.ObjectBuilder(), 0
-        while True:
-            builder.event(event, value)
-            depth += (event in ("start_map", "start_array")) - (event in ("end_map", "end_array"))
-            if not depth:
-                return builder.value
-            if depth > MAX_NESTING:
-                raise UserError(f"{self._path}: {self.name!r} is nested more than {MAX_NESTING} levels deep")
-            event, value = next(self._events)
+    def _build(self, event: str, value: Any, depth: int = 1) -> Any:
+        if event not in ("start_map", "start_array"):
+            return value
+        if depth > MAX_NESTING:
+            raise UserError(f"{self._path}: {self.name!r} is nested more than {MAX_NESTING} levels deep")
+        if event == "start_map":
+            entries = {}
+            for event, key in self._events:
+                if event == "end_map":
+                    break
+                entries[key] = self._build(*next(self._events), depth + 1)
+            return entries
+        items = []
+        for event, value in self._events:
+            if event == "end_array":
+                break
+            # Most of a COCO file is numbers in lists.
+            items.append(value if event == "number" else self._build(event, value, depth + 1))
+        return items
 
 
 class _Utf8:

@@ -1,0 +1,122 @@
+"""A dataset back to files, with a table that `ds-shard pack table` reads."""
+
+import json
+import re
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+from data_tools import progress
+from data_tools.errors import BadSample
+from data_tools.files import naming, new_folder
+from data_tools.mapping import parse_fields
+from data_tools.packing.output import SKIPPED
+from data_tools.packing.skips import Budget, SkipLog
+from data_tools.reader import Dataset, Sample
+from data_tools.record import BAD_ROW, FIELDS_MEMBER, Skip
+from data_tools.sources.media_files import has_extension
+
+TABLE, CLASSES, MARK = "metadata.jsonl", "classes.txt", ".unpacked"
+_MAX_PART_BYTES, _MAX_PARTS = 200, 12
+
+
+def unpack(dataset: Dataset, out: Path, skip_bad: int = 0, overwrite: bool = False) -> None:
+    skipped = SkipLog(Budget(skip_bad))
+    with (
+        new_folder(out, MARK, overwrite) as folder,
+        naming(out),
+        (folder / TABLE).open("w", encoding="utf-8") as table,
+        progress.progress("Unpacking", len(dataset)),
+    ):
+        (folder / MARK).touch()
+        if classes := dataset.manifest.attributes.get("classes"):
+            (folder / CLASSES).write_text("".join(f"{name}\n" for name in classes), "utf-8", "replace")
+        for _, group in groupby(dataset.samples(dataset.stored_order()), lambda sample: sample.record):
+            samples = list(group)
+            try:
+                table.writelines(f"{json.dumps(row)}\n" for row in _write_record(samples, folder))
+            except BadSample as error:
+                skipped.add(Skip(BAD_ROW, samples[0].describe(error)))
+            progress.advance(len(samples))
+        if skipped.counts:
+            with (folder / SKIPPED).open("wb") as file:
+                skipped.save(file)
+
+
+def _write_record(samples: list[Sample], folder: Path) -> list[dict[str, Any]]:
+    """Returns a row for each sample."""
+    first, rows = samples[0], [dict(sample.fields) for sample in samples]
+    media = [first.roles.video] if first.roles.video else first.frames
+    in_table = {name for _, name, key in first.roles.sources if not key}
+    names = [name for name in first.members if name not in in_table]
+    payloads = dict(zip(names, first.read(names), strict=True))
+
+    stem = _safe(str(rows[0].get("id", "")))
+    paths = _paths(stem, names, media)
+    while len(set(paths.values())) < len(paths) or not all(_is_free(folder, path) for path in paths.values()):
+        stem = (
+            f"{_safe(stem.replace('/', '_'))}-{first.row}"
+            if len(stem) < _MAX_PART_BYTES
+            else f"row-{first.row}"
+        )
+        paths = {name: f"{stem}/{at}.{_part(name)}" for at, name in enumerate(names)}
+    for name, path in paths.items():
+        (folder / path).parent.mkdir(parents=True, exist_ok=True)
+        with (folder / path).open("xb") as file:
+            file.write(payloads[name])
+
+    files = {
+        "media": media,
+        "masks": first.masks,
+        "extras": [name for name in names if name not in media + first.masks],
+    }
+    columns: dict[str, Any] = {
+        column: [paths[name] for name in chosen] for column, chosen in files.items() if chosen
+    }
+    if unused := _unused_annotations(samples):
+        columns["other_annotations"] = unused
+    return [
+        {f"source_{name}" if name in files else name: value for name, value in row.items()} | columns
+        for row in rows
+    ]
+
+
+def _paths(stem: str, names: list[str], media: list[str]) -> dict[str, str]:
+    """A still or a video takes its id for a name, which restores a packed folder. A clip gets a folder."""
+    if len(media) > 1:
+        return {name: f"{stem}/{_part(name)}" for name in names}
+    paths = {name: f"{stem}.{_part(name)}" for name in names}
+    for name in media:
+        paths[name] = (
+            stem if has_extension(stem) and "." in stem else f"{stem}.{_part(name.rpartition('.')[2])}"
+        )
+    return paths
+
+
+def _safe(name: str) -> str:
+    """A relative path that stays inside the folder, whatever `name` holds."""
+    parts = [_part(part) for part in re.split(r"[/\\]", name) if part.strip(". ")]
+    return "/".join(parts[-_MAX_PARTS:]) or "sample"
+
+
+def _part(text: str) -> str:
+    plain = re.sub(r"^[.-]|[\x00-\x1f\x7f/\\:]", "_", text)
+    return plain.encode(errors="replace")[: _MAX_PART_BYTES // 2].decode(errors="ignore")
+
+
+def _is_free(folder: Path, path: str) -> bool:
+    is_reserved = path.partition("/")[0] in (TABLE, CLASSES, SKIPPED)
+    return not (
+        is_reserved
+        or any((folder / above).is_file() for above in Path(path).parents)
+        or (folder / path).exists()
+    )
+
+
+def _unused_annotations(samples: list[Sample]) -> list[Any]:
+    """Such as the captions after the first, which are stored but are not samples."""
+    if samples[0].annotation < 0:
+        return []
+    used = {sample.annotation for sample in samples}
+    stored = parse_fields(*samples[0].read([FIELDS_MEMBER]))["annotations"]
+    return [annotation for at, annotation in enumerate(stored) if at not in used]

@@ -1,0 +1,82 @@
+"""What packing does to a record when asked: store frames in place of a video, resize, decode as a check."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+from PIL import Image
+
+from data_tools.errors import UserError
+from data_tools.media import labels, pictures
+from data_tools.media.pictures import UPRIGHT, Size
+from data_tools.media.videos import Video, evenly_spaced
+from data_tools.record import Encoded, Record
+
+_FRAMES_AT_ONCE = 64
+
+
+@dataclass(frozen=True)
+class Conversion:
+    # The most that a picture's shorter side may be.
+    resize: int | None = None
+    frames: int | None = None
+    quality: int = 95
+    decode: bool = False
+
+    @property
+    def changes_sizes(self) -> bool:
+        return bool(self.resize or self.frames)
+
+    def apply(self, record: Record) -> Record:
+        if record.video:
+            return self._video(record, Video(record.video[1]))
+        if self.decode:
+            for _, payload in record.frames + record.masks:
+                pictures.decode(payload)
+        if not self.resize or not record.frames:
+            return record
+        sizes = [pictures.header(payload).size for _, payload in record.frames]
+        frames = [
+            frame if self._size(size) == size else self._encode(pictures.decode(frame[1]), frame[0])
+            for frame, size in zip(record.frames, sizes, strict=True)
+        ]
+        return self._with_labels_resized(replace(record, frames=frames), sizes)
+
+    def _video(self, record: Record, video: Video) -> Record:
+        if not self.frames:
+            if self.resize:
+                raise UserError("a video that is kept whole cannot be resized; add --frames N")
+            if self.decode:
+                video.check()
+            return record
+        positions, frames, sizes = evenly_spaced(len(video), self.frames), [], []
+        for start in range(0, len(positions), _FRAMES_AT_ONCE):
+            for pixels in video.frames(positions[start : start + _FRAMES_AT_ONCE]):
+                frames.append(self._encode(pixels, "jpg"))
+                sizes.append((pixels.shape[1], pixels.shape[0]))
+        masks = [record.masks[position] for position in positions] if record.masks else []
+        return self._with_labels_resized(replace(record, video=None, frames=frames, masks=masks), sizes)
+
+    def _size(self, size: Size) -> Size:
+        scale = min(1, (self.resize or min(size)) / min(size))
+        return round(size[0] * scale), round(size[1] * scale)
+
+    def _encode(self, pixels: np.ndarray, extension: str) -> Encoded:
+        image = Image.fromarray(pixels)
+        resized = image.resize(self._size(image.size), Image.Resampling.LANCZOS)
+        return pictures.encode(resized, extension, self.quality)
+
+    def _with_labels_resized(self, record: Record, sizes: list[Size]) -> Record:
+        masks = [
+            mask if self._size(size) == size else labels.moved_mask(mask[1], UPRIGHT, self._size(size))
+            for mask, size in zip(record.masks, sizes, strict=False)
+        ]
+        fields, old, new = dict(record.fields), sizes[0], self._size(sizes[0])
+        if new != old:
+            if "width" in fields and "height" in fields:
+                fields["width"], fields["height"] = new
+            if isinstance(fields.get("instances"), list):
+                fields["instances"] = [
+                    labels.moved_instance(labels.checked_instance(instance), old, UPRIGHT, new)
+                    for instance in fields["instances"]
+                ]
+        return replace(record, fields=fields, masks=masks)

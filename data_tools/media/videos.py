@@ -1,0 +1,131 @@
+"""Chosen frames of an encoded video. Decoding starts at the keyframe before each."""
+
+import io
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import groupby, islice
+from typing import Any
+
+import numpy as np
+
+from data_tools.errors import BadSample
+from data_tools.media.pictures import Size, check_size
+
+EXTENSIONS = ("mp4", "mov", "m4v", "webm", "mkv", "avi")
+# FFmpeg is told the container, so that no file can pass for a playlist, which would open others.
+_DEMUXERS = {"mp4": "mp4", "mov": "mp4", "webm": "matroska", "mkv": "matroska", "avi": "avi"}
+_STILL_BRANDS = (b"heic", b"heix", b"mif1", b"avif")
+
+
+def extension_of(payload: bytes) -> str | None:
+    if payload[4:8] == b"ftyp" and payload[8:12] not in _STILL_BRANDS:
+        return "mov" if payload[8:10] == b"qt" else "mp4"
+    if payload[4:8] in (b"moov", b"mdat", b"wide"):
+        return "mov"
+    if payload.startswith(b"\x1a\x45\xdf\xa3"):
+        return "webm" if b"webm" in payload[:64] else "mkv"
+    return "avi" if payload.startswith(b"RIFF") and payload[8:12] == b"AVI " else None
+
+
+def checked(payload: bytes) -> tuple[str, bytes]:
+    """The true extension, and the bytes. Walks through the container, and decodes nothing."""
+    return Video(payload).extension, payload
+
+
+def evenly_spaced(length: int, count: int) -> list[int]:
+    """The middles of `count` equal parts, or every position if there are no more than that."""
+    count = min(count, length)
+    return [(2 * part + 1) * length // (2 * count) for part in range(count)]
+
+
+@contextmanager
+def _decoding() -> Iterator[Any]:
+    import av  # Only when there is a video: it takes longer to import than the rest of ds-shard.
+
+    try:
+        yield av
+    except av.FFmpegError as error:
+        raise BadSample(f"the video does not decode: {error.strerror}") from None
+
+
+class Video:
+    """Frames are numbered in the order in which they are shown, whatever their timing."""
+
+    def __init__(self, payload: bytes) -> None:
+        if (extension := extension_of(payload)) is None:
+            raise BadSample("not an MP4, MOV, WebM, MKV or AVI video")
+        self.extension, demuxer = extension, _DEMUXERS[extension]
+        with _decoding() as av:
+            self._container = av.open(io.BytesIO(payload), "r", format=demuxer, metadata_errors="ignore")
+            stream = self._container.streams.best("video")
+            if stream is None or stream.codec_context is None:
+                raise BadSample("the file has no video stream that can be decoded")
+            self._codec, self._colours = stream.codec_context, av.video.reformatter.VideoReformatter()
+            self.size: Size = check_size((self._codec.width, self._codec.height))
+            self._codec.thread_count = 1
+            self._packets = [packet for packet in self._container.demux(stream) if packet.size]
+        is_cut = demuxer == "mp4" and len(self._packets) < len(stream.index_entries)
+        if is_cut or any(packet.is_corrupt for packet in self._packets):
+            raise BadSample(f"the video is cut short or damaged, after {len(self._packets)} frames")
+        self._times = [packet.pts for packet in self._packets if not packet.is_discard]
+        if not self._times:
+            raise BadSample("the video has no frames")
+        # AVI does not say when reordered frames are shown, so they can only be counted from the start.
+        self._can_seek = (
+            None not in self._times
+            and len(set(self._times)) == len(self._times)
+            and not (demuxer == "avi" and self._codec.has_b_frames)
+        )
+
+    def __len__(self) -> int:
+        return len(self._times)
+
+    def frames(self, positions: Sequence[int]) -> list[np.ndarray]:
+        """Upright uint8 [height, width, 3]."""
+        wanted = sorted(set(positions))
+        with _decoding():
+            decoded = self._seek(wanted) if self._can_seek else self._count(wanted)
+            found = {position: self._pixels(frame) for position, frame in decoded}
+        if missing := [position for position in wanted if position not in found]:
+            raise BadSample(f"frame {missing[0]} of the video does not decode")
+        return [found[position] for position in positions]
+
+    def check(self) -> None:
+        """Decode every frame, and keep none."""
+        with _decoding():
+            if (decoded := sum(1 for _ in self._decode(self._packets))) < len(self):
+                raise BadSample(f"only {decoded} of the video's {len(self)} frames decode")
+
+    def _seek(self, wanted: list[int]) -> Iterator[tuple[int, Any]]:
+        times = sorted(self._times)
+        keyframes = sorted((packet.pts, at) for at, packet in enumerate(self._packets) if packet.is_keyframe)
+
+        def start_of(position: int) -> int:
+            before = bisect_right(keyframes, (times[position], len(self._packets)))
+            return keyframes[before - 1][1] if before else 0
+
+        for start, group in groupby(wanted, start_of):
+            left = {times[position]: position for position in group}
+            for frame in self._decode(self._packets[start:], left):
+                if frame.pts in left:
+                    yield left.pop(frame.pts), frame
+                    if not left:
+                        break
+
+    def _count(self, wanted: list[int]) -> Iterator[tuple[int, Any]]:
+        frames = enumerate(islice(self._decode(self._packets), max(wanted, default=-1) + 1))
+        return ((position, frame) for position, frame in frames if position in wanted)
+
+    def _decode(self, packets: Iterable[Any], wanted: dict[int, int] | None = None) -> Iterator[Any]:
+        self._codec.flush_buffers()
+        # In H.264 the mark of a frame that no other needs can be trusted.
+        may_skip = wanted is not None and self._codec.name == "h264"
+        for packet in packets:
+            self._codec.skip_frame = "NONREF" if may_skip and packet.pts not in (wanted or ()) else "DEFAULT"
+            yield from self._codec.decode(packet)
+        yield from self._codec.decode(None)
+
+    def _pixels(self, frame: Any) -> np.ndarray:
+        pixels = self._colours.reformat(frame, format="rgb24").to_ndarray()
+        return np.rot90(pixels, round(frame.rotation / 90)).copy()

@@ -1,0 +1,98 @@
+"""A folder of pictures or videos, with a sub-folder for each class."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from data_tools.errors import UserError
+from data_tools.files import open_text
+from data_tools.mapping import MAX_FIELD_BYTES
+from data_tools.record import BAD_ROW, Entry, Resources, Skip, Source
+from data_tools.sources import media_files, options
+from data_tools.sources.media_files import Files, has_extension, is_hidden
+from data_tools.sources.values import class_labels
+
+MAX_DEPTH = 32
+_SPLITS = ("train", "training", "val", "valid", "validation", "dev", "test", "testing")
+
+
+def source(
+    folder: Annotated[
+        Path, typer.Argument(help="Holds files, class folders, or train/ and val/ with those.")
+    ],
+    classes: options.Classes = None,
+    captions: Annotated[
+        bool, typer.Option("--captions", help="Take captions from NAME.txt beside each file.")
+    ] = False,
+) -> Source[Files]:
+    """A folder of pictures or videos, with a sub-folder for each class, if it has classes."""
+    if folder.is_file():
+        raise UserError(f"{folder}: is a file; give a folder, after extracting any archive")
+    inner = _folders(folder)
+    has_splits = any(name.lower() in _SPLITS[:2] for name in inner) and (
+        all(name.lower() in _SPLITS for name in inner) or sum(name.lower() in _SPLITS for name in inner) > 1
+    )
+    roots = {name: folder / name for name in inner} if has_splits else {"": folder}
+    labels = class_labels((name for root in roots.values() for name in _folders(root)), classes)
+
+    def entries(resources: Resources) -> Iterator[Entry[Files] | Skip]:
+        for split, root in roots.items():
+            has_classes = bool(_folders(root))
+            for path, name in _walk(str(root), "", frozenset()):
+                if has_extension(name):
+                    yield _entry(path, name, split, labels if has_classes else None, captions)
+                elif not (captions and has_extension(name, ["txt"])):
+                    yield Skip("not a picture or video", path)
+
+    attributes = {"classes": list(labels)} if labels else {}
+    return Source(entries, media_files.load, attributes, inner if has_splits else (), is_ordered=False)
+
+
+def _entry(
+    path: str, name: str, split: str, labels: dict[str, int] | None, captions: bool
+) -> Entry[Files] | Skip:
+    fields: dict[str, Any] = {"id": name}
+    if labels is not None:
+        if "/" not in name:
+            return Skip("not in a class folder", path)
+        if (kind := name.partition("/")[0]) not in labels:
+            return Skip(BAD_ROW, f"{path}: the class {kind!r} is not among --classes")
+        fields |= {"class": kind, "label": labels[kind], "folder": name.rpartition("/")[0]}
+    if captions:
+        try:
+            fields["caption"] = _caption(Path(path))
+        except UserError as error:
+            return Skip(BAD_ROW, str(error))
+    return media_files.entry(name, path, fields, [path], split=split)
+
+
+def _caption(picture: Path) -> str:
+    for file in filter(Path.is_file, map(picture.with_suffix, (".txt", ".TXT"))):
+        with open_text(file) as opened:
+            if text := opened.read(MAX_FIELD_BYTES + 1).strip():
+                return text
+    raise UserError(f"{picture}: has no caption in {picture.stem}.txt")
+
+
+def _folders(folder: Path) -> list[str]:
+    with os.scandir(folder) as children:
+        return sorted(child.name for child in children if child.is_dir() and not is_hidden(child.name))
+
+
+def _walk(folder: str, prefix: str, above: frozenset[str]) -> Iterator[tuple[str, str]]:
+    """Each file's path, and its name from the top. Links are followed, but not in circles."""
+    if (real := os.path.realpath(folder)) in above:
+        return
+    if len(above) > MAX_DEPTH:
+        raise UserError(f"{folder}: nested more than {MAX_DEPTH} folders deep")
+    with os.scandir(folder) as children:
+        for child in children:
+            if is_hidden(child.name):
+                continue
+            if child.is_dir():
+                yield from _walk(child.path, f"{prefix}{child.name}/", above | {real})
+            else:
+                yield child.path, prefix + child.name

@@ -1,0 +1,123 @@
+"""Existing WebDataset tars, to be shuffled, split or resized, or because they are compressed."""
+
+import bz2
+import gzip
+import hashlib
+import lzma
+import shutil
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing
+from functools import partial
+from pathlib import Path
+from typing import IO, Any, NamedTuple
+
+from data_tools.checksums import Checksummed
+from data_tools.errors import BadSample, UserError
+from data_tools.files import naming
+from data_tools.foreign.samples import ForeignSample, Reading
+from data_tools.foreign.tars import compression_of, find_tars
+from data_tools.mapping import PACKED, Roles, role_finder
+from data_tools.media.labels import DrawnOn
+from data_tools.parallel import ordered_map
+from data_tools.record import BAD_ROW, Entry, Record, Resources, Skip, Source
+from data_tools.sources import options
+from data_tools.sources.media_files import with_media
+from data_tools.storage.location import Location, stamp_of
+
+_OPENERS: dict[str, Callable[[IO[bytes]], Any]] = {"gzip": gzip.open, "bzip2": bz2.open, "xz": lzma.open}
+_packed_roles = role_finder(PACKED)
+
+
+class Ticket(NamedTuple):
+    # The user's tar, or a plain copy of it.
+    tar: str
+    # The offset, size and CRC of each member.
+    members: dict[str, tuple[int, int, int]]
+    roles: Roles
+    fields: dict[str, Any]
+    drawn_on: DrawnOn | None
+
+
+def source(
+    shards: options.Shards,
+    fields: options.MemberFields = None,
+    optional: options.Optional = None,
+    key_ends: options.KeyEnds = None,
+    drawn_on: options.DrawnOn = None,
+) -> Source[Ticket]:
+    """WebDataset tars, compressed or not. To use plain ones as they are, see `ds-shard index`."""
+    tars = find_tars(shards)
+
+    def entries(resources: Resources) -> Iterator[Entry[Ticket] | Skip]:
+        with _plain(tars[0], resources.scratch)[0].open("rb") as first:
+            reading = Reading.detect(Checksummed(first), tars[0], fields or [], optional or [], key_ends)
+        scan = partial(_entries, reading, resources.scratch, drawn_on)
+        with closing(ordered_map(scan, enumerate(tars), min(resources.workers, len(tars)))) as results:
+            for found in results:
+                yield from found
+
+    return Source(entries, _load)
+
+
+def _plain(tar: Location, scratch: Path) -> tuple[Path, str | None]:
+    """A local file that can be read by offset, as shuffling needs, and any damage met in making it."""
+    kind = compression_of(tar)
+    if isinstance(tar, Path) and not kind:
+        return tar, None
+    if kind and kind not in _OPENERS:
+        raise UserError(f"{tar}: is compressed with {kind}; decompress it first")
+    copy = scratch / hashlib.sha256(repr((str(tar), stamp_of(tar))).encode()).hexdigest()
+    if not copy.exists():
+        scratch.mkdir(parents=True, exist_ok=True)
+        with ExitStack() as stack:
+            file = stack.enter_context(tar.open("rb"))
+            stack.enter_context(naming(part := copy.with_suffix(".partial")))
+            try:
+                shutil.copyfileobj(
+                    _OPENERS[kind](file) if kind else file, stack.enter_context(part.open("wb"))
+                )
+            except (EOFError, OSError, zlib.error, lzma.LZMAError) as error:
+                if getattr(error, "errno", None):
+                    raise
+                return part, f"{tar}: its {kind} stream is damaged or cut short: {error}"
+        part.replace(copy)
+    return copy, None
+
+
+def _entries(
+    reading: Reading, scratch: Path, drawn_on: DrawnOn | None, job: tuple[int, Location]
+) -> list[Entry[Ticket] | Skip]:
+    number, tar = job
+    plain, damage = _plain(tar, scratch)
+
+    def entry(sample: ForeignSample) -> Entry[Ticket]:
+        members = {name: (stored.offset, stored.size, stored.crc) for name, stored in sample.members.items()}
+        ticket = Ticket(str(plain), members, sample.roles, sample.fields, drawn_on)
+        size = sum(size for _, size, _ in members.values())
+        # Keys may repeat from tar to tar.
+        return Entry(f"{number}/{sample.key}", f"{tar}, key {sample.key}", ticket, size, sample.fields)
+
+    with plain.open("rb") as file:
+        samples = reading.samples(Checksummed(file), tar)
+        found = [Skip(BAD_ROW, str(one)) if isinstance(one, BadSample) else entry(one) for one in samples]
+    is_known = any(isinstance(one, Skip) and one.detail.startswith(f"{tar}: ") for one in found)
+    return [Skip(BAD_ROW, damage), *found] if damage and not is_known else found
+
+
+def _load(ticket: Ticket) -> Record:
+    payloads, roles = {}, ticket.roles
+    with Path(ticket.tar).open("rb") as file:
+        for name, (offset, size, _) in ticket.members.items():
+            file.seek(offset)
+            payloads[name] = file.read(size)
+    media = [(name, payloads[name]) for name in ([roles.video] if roles.video else roles.frames)]
+    masks = [(name, payloads[name]) for name in roles.masks]
+    used = {name for name, _ in media + masks} | {name for _, name, key in roles.sources if not key}
+    extras = {
+        # Such a name would be taken for one of the record's own.
+        f"source.{name}" if any(_packed_roles((name,))) else name: payload
+        for name, payload in payloads.items()
+        if name not in used
+    }
+    return with_media(Record(ticket.fields, [], extras=extras), media, masks, ticket.drawn_on)

@@ -1,0 +1,1 @@
+"""Where datasets are kept: local folders, object stores and web servers."""

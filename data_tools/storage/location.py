@@ -1,0 +1,67 @@
+"""A place that is either a local path or a URL."""
+
+import os
+import posixpath
+import re
+from pathlib import Path
+from urllib.parse import unquote
+
+from data_tools.errors import UserError
+from data_tools.storage.remote import WEB, RemoteOptions, Url
+
+Location = Path | Url
+
+# A manifest is data, so it may lead only to plain stores, or to the kind that it is in itself.
+_STORES = ("s3", "gs", "az", "abfs", *WEB)
+
+
+def locate(place: str | os.PathLike[str] | Url, options: RemoteOptions | None = None) -> Location:
+    if isinstance(place, Url):
+        return Url(place.text, options or place.options)
+    text = os.fspath(place)
+    if text.lower().startswith("pipe:") or re.match(r"\w+::", text):
+        raise UserError(f"{text}: commands and chained URLs are never run; give a path or a plain URL")
+    if not (url := re.fullmatch(r"([A-Za-z][\w+.-]+)://(.*)", text)):
+        return Path(text)
+    if url[1].lower() == "file":
+        return Path(unquote(url[2]))
+    return Url(f"{url[1].lower()}://{url[2].rstrip('/')}", options or RemoteOptions())
+
+
+def size_of(file: Location) -> int:
+    return file.stat().st_size if isinstance(file, Path) else file.size()
+
+
+def stamp_of(file: Location) -> tuple[int, int]:
+    """Changes when the file does, as far as can be told without reading it."""
+    return size_of(file), file.stat().st_mtime_ns if isinstance(file, Path) else 0
+
+
+def names_in(folder: Location) -> list[str]:
+    try:
+        return sorted(child.name for child in folder.iterdir())
+    except FileNotFoundError:
+        return []
+
+
+def reference(file: Location, folder: Location) -> str:
+    """How a manifest in `folder` names `file`: relatively if they are neighbours, to move as one."""
+    if isinstance(file, Path):
+        if isinstance(folder, Url):
+            raise UserError(f"{folder}: a remote index cannot use local tars such as {file}")
+        file, folder = file.parent.resolve() / file.name, folder.resolve()
+    if str(file).startswith(f"{folder.parent}/"):
+        return posixpath.relpath(str(file), str(folder))
+    return str(file)
+
+
+def follow(name: str, folder: Location, options: RemoteOptions) -> Location:
+    """The inverse of `reference`."""
+    if "://" not in name:
+        return folder / name
+    found = locate(name, options)
+    if isinstance(found, Path) or found.protocol not in (*_STORES, getattr(folder, "protocol", None)):
+        raise UserError(
+            f"{folder}: its manifest names {name}, which is not in a kind of store that it may use"
+        )
+    return found
