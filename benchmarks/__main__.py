@@ -2,38 +2,48 @@
 
 import argparse
 import shutil
-import subprocess
-import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
 import torch
 
-from benchmarks import agreement, conversion, data, formulation, position
-from benchmarks.corpus import build_corpus
+from benchmarks import agreement, conversion, data, formulation, mixing, packing, position, remote
+from benchmarks.corpus import build_corpus, clips, photos
+from benchmarks.launcher import launch
 from benchmarks.timing import HEADER, SECONDS_HEADER, Comparison
 from data_tools.parallel import available_cores
-from ds_train.runtime.launch import free_port
 
-PARTS = ("reading", "loading", "trainer", "step", "checkpoints", "agreement")
+PARTS = (
+    "reading",
+    "loading",
+    "packing",
+    "remote",
+    "scaling",
+    "mixing",
+    "trainer",
+    "step",
+    "checkpoints",
+    "agreement",
+)
 
 
-def launch(module: str, folder: Path, ranks: int, *arguments: str) -> None:
-    launcher = [str(Path(sys.executable).with_name("deepspeed")), f"--master_port={free_port()}"]
-    command = [*launcher, f"--num_gpus={min(ranks, torch.cuda.device_count() or ranks)}", "--module", module]
-    result = subprocess.run([*command, str(folder), *arguments], capture_output=True, text=True)
-    if result.returncode:
-        sys.exit(result.stdout + result.stderr)
-
-
-def measure(parts: list[str], folder: Path, tsv: Path | None) -> Iterator[str]:
-    corpus = build_corpus(folder, 1000, tsv)
+def measure(parts: list[str], folder: Path, tsv: Path | None, jpegs: Path | None) -> Iterator[str]:
+    corpus = build_corpus(folder / "clips", 1000, clips(tsv))
     torch.set_num_threads(1)
     if "reading" in parts:
         yield from map(Comparison.row, data.reading(corpus))
     if "loading" in parts:
-        yield from map(Comparison.row, data.loading(corpus, folder))
+        yield from data.loading(corpus, "clips")
+        yield from data.loading(build_corpus(folder / "photos", 2000, photos(jpegs)), "photos")
+    if "packing" in parts:
+        yield from map(Comparison.row, packing.speed(folder, photos(jpegs)))
+    if "remote" in parts:
+        yield from remote.measure(build_corpus(folder / "store", 8000, photos(jpegs)))
+    if "scaling" in parts:
+        yield from packing.scaling(folder)
+    if "mixing" in parts:
+        yield from mixing.table(folder)
     if "trainer" in parts:
         launch("benchmarks.overhead", folder, 2)
         yield (folder / "overhead.txt").read_text()
@@ -61,13 +71,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
     parser.add_argument("--tsv", type=Path, help="take frames from this TSV of clips, and not generated ones")
+    parser.add_argument("--photos", type=Path, help="take JPEGs from this folder, and not generated ones")
     parser.add_argument(
         "--scratch", type=Path, help="a folder on the disk whose cold reads are to be measured"
     )
     options = parser.parse_args()
     print(HEADER)
     with tempfile.TemporaryDirectory(dir=options.scratch) as folder:
-        for row in measure(options.only, Path(folder), options.tsv):
+        for row in measure(options.only, Path(folder), options.tsv, options.photos):
             print(row, flush=True)
 
 

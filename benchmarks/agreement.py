@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from data_tools.generators import moving_shapes
-from data_tools.writer import PackOptions, write_dataset
+from data_tools.packing.writer import PackOptions, write_dataset
 from ds_train.recipe import load_recipe
 from ds_train.registry import engine_type
 from ds_train.runtime.ranks import Ranks
@@ -26,7 +26,6 @@ _SETTINGS = [
 
 
 def generate_data(folder: Path) -> None:
-    (folder / "shapes").mkdir()
     write_dataset(moving_shapes.source("train", 256, 0), folder / "shapes", PackOptions())
 
 

@@ -1,24 +1,29 @@
-"""The same clips as a TSV with its line index, and as shards."""
+"""The same pictures as a TSV with its line index, and as shards."""
 
 import base64
 import io
 import json
 import os
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
 from PIL import Image
 
+from data_tools.packing.writer import PackOptions, write_dataset
 from data_tools.reader import Dataset
-from data_tools.sources.tsv import open_tsv
-from data_tools.writer import PackOptions, write_dataset
+from data_tools.sources import tsv as tsv_layout
 
 FRAMES = 4
+
+# The encoded frames of each sample.
+Pictures = list[list[bytes]]
 
 
 @dataclass
 class Corpus:
+    folder: Path
     tsv: Path
     offsets: list[int]
     captions: dict[str, list[str]]
@@ -36,32 +41,44 @@ class Corpus:
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def build_corpus(folder: Path, samples: int, source: Path | None) -> Corpus:
-    """Repeats the last four frames of each row of `source`, or generated 320×240 frames."""
-    if source:
-        with source.open("rb") as file:
-            clips = [
-                line.rstrip().split(b"\t")[-FRAMES:] for line, _ in zip(file, range(samples), strict=False)
-            ]
-    else:
-        clips = [[_generated_frame(clip, frame) for frame in range(FRAMES)] for clip in range(10)]
-    tsv, offsets = folder / "clips.tsv", []
+def clips(source: Path | None) -> Pictures:
+    """The last four frames of the rows of a TSV, or generated 320×240 frames."""
+    if not source:
+        return [[generated((clip, frame), (320, 240), 70) for frame in range(FRAMES)] for clip in range(10)]
+    with source.open("rb") as file:
+        return [list(map(base64.b64decode, line.split(b"\t")[-FRAMES:])) for line in islice(file, 1000)]
+
+
+def photos(source: Path | None) -> Pictures:
+    """The JPEGs under a folder, or generated ones of ImageNet's usual size."""
+    if not source:
+        return [[generated((number,), (500, 375), 96)] for number in range(50)]
+    found = (path for path in source.rglob("*") if path.suffix.lower() in (".jpg", ".jpeg"))
+    return [[path.read_bytes()] for path in sorted(islice(found, 1000))]
+
+
+def generated(seed: tuple[int, ...], size: tuple[int, int], quality: int) -> bytes:
+    blotches = np.random.default_rng(seed).integers(
+        0, 256, (size[1] // 13 + 1, size[0] // 13 + 1, 3), np.uint8
+    )
+    encoded = io.BytesIO()
+    Image.fromarray(blotches).resize(size, Image.Resampling.BICUBIC).save(encoded, "JPEG", quality=quality)
+    return encoded.getvalue()
+
+
+def build_corpus(folder: Path, samples: int, pictures: Pictures) -> Corpus:
+    """Repeats the pictures as often as it takes."""
+    folder.mkdir()
+    tsv, offsets = folder / "pictures.tsv", []
     with tsv.open("wb") as out:
         for row in range(samples):
             offsets.append(out.tell())
-            out.write(b"\t".join([str(row).encode(), *clips[row % len(clips)]]) + b"\n")
+            out.write(
+                b"\t".join([b"%d" % row, *map(base64.b64encode, pictures[row % len(pictures)])]) + b"\n"
+            )
     captions = {
         str(row): [f"a person is talking about thing number {row} in a room"] for row in range(samples)
     }
     (folder / "captions.json").write_text(json.dumps({"train": captions}))
-    (folder / "shards").mkdir()
-    with open_tsv([tsv], folder, captions=folder / "captions.json") as records:
-        write_dataset(records, folder / "shards", PackOptions())
-    return Corpus(tsv, offsets, captions, Dataset(folder / "shards"))
-
-
-def _generated_frame(clip: int, frame: int) -> bytes:
-    blotches = np.random.default_rng((clip, frame)).integers(0, 256, (18, 24, 3), np.uint8)
-    encoded = io.BytesIO()
-    Image.fromarray(blotches).resize((320, 240), Image.Resampling.BICUBIC).save(encoded, "JPEG", quality=70)
-    return base64.b64encode(encoded.getvalue())
+    write_dataset(tsv_layout.source([tsv], folder / "captions.json"), folder / "shards", PackOptions())
+    return Corpus(folder, tsv, offsets, captions, Dataset(folder / "shards"))

@@ -1,128 +1,106 @@
-"""Reading and loading on one core, against TSV with a line index and against stock webdataset."""
+"""Reading and loading on one core, against TSV with a line index, webdataset and the peers."""
 
-import base64
-import io
-import json
+import os
 import random
 import statistics
 from collections import deque
-from collections.abc import Iterable, Iterator
-from itertools import islice
-from pathlib import Path
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from itertools import cycle, islice
 from typing import Any
 
-import numpy as np
-import torch
-import webdataset
-from PIL import Image
-
-from benchmarks.corpus import FRAMES, Corpus
+from benchmarks import loaders
+from benchmarks.corpus import Corpus
 from benchmarks.timing import Comparison, race
+from data_tools.media import pictures
 from ds_train.data import transforms
-from ds_train.data.loader import training_batches
-from ds_train.data.mixture import Mixture
-from ds_train.engines.video_text.engine import VideoTextEngine
-from ds_train.recipe import load_recipe
-from ds_train.runtime.ranks import Ranks
 
-Clips = Iterator[tuple[str, list[Any]]]
-_BATCH, _STEPS, _SIZE = 8, 25, 224
-_MEAN, _STD = (
-    torch.tensor(values)[:, None, None] for values in (transforms.IMAGENET_MEAN, transforms.IMAGENET_STD)
-)
+_ROUNDS, _FRAMES_PER_ROUND = 61, 64
 
 
-def from_tsv(corpus: Corpus, order: Iterable[int]) -> Clips:
-    # A large buffer saves the baseline many small reads per row.
-    with corpus.tsv.open("rb", buffering=1 << 16) as file:
-        for row in order:
-            file.seek(corpus.offsets[row])
-            name, *frames = file.readline().rstrip().split(b"\t")
-            yield corpus.captions[name.decode()][0], [base64.b64decode(frame) for frame in frames]
+def drain(items: Iterable[Any]) -> None:
+    deque(items, maxlen=0)
 
 
-def from_webdataset(corpus: Corpus) -> Clips:
-    for sample in webdataset.WebDataset(corpus.shards, shardshuffle=False):
-        caption = json.loads(sample["json"])["annotations"][0]["caption"]
-        yield caption, [sample[f"frame{at:03d}.jpg"] for at in range(FRAMES)]
-
-
-def by_offset(corpus: Corpus, order: Iterable[int]) -> Clips:
+def _by_offset(corpus: Corpus, order: Iterable[int]) -> Iterator[tuple[str, list[bytes]]]:
     for row in order:
         sample = corpus.dataset[row]
         yield sample.fields["caption"], sample.read(sample.frames)
 
 
-def _drain(items: Iterable[Any]) -> None:
-    deque(items, maxlen=0)
+def _shuffled(corpus: Corpus) -> list[int]:
+    return random.Random(0).sample(range(len(corpus.dataset)), len(corpus.dataset))
 
 
 def reading(corpus: Corpus) -> Iterator[Comparison]:
-    samples = len(corpus.dataset)
-    order = random.Random(0).sample(range(samples), samples)
+    order, tsv = _shuffled(corpus), loaders.Tsv(corpus, lambda payload: payload)
     rivals = {
-        "ours": lambda: _drain(by_offset(corpus, order)),
-        "TSV": lambda: _drain(from_tsv(corpus, order)),
+        "ours": lambda: drain(_by_offset(corpus, order)),
+        "TSV": lambda: drain(map(tsv.__getitem__, order)),
     }
     warm, cold = race(rivals, 15), race(rivals, 5, before=corpus.evict)
-    yield Comparison("Reading, from the page cache", warm["ours"], "TSV", warm["TSV"], samples, "10×")
-    yield Comparison("Reading, cold", cold["ours"], "TSV", cold["TSV"], samples)
+    yield Comparison("Reading, from the page cache", warm["ours"], "TSV", warm["TSV"], len(order), "10×")
+    yield Comparison("Reading, cold", cold["ours"], "TSV", cold["TSV"], len(order))
 
 
-def usual_transform(payload: bytes) -> torch.Tensor:
-    """What torchvision's Resize, RandomCrop, ToTensor and Normalize do to a PIL image."""
-    image = Image.open(io.BytesIO(payload)).convert("RGB")
-    width, height = (_SIZE * length // min(image.size) for length in image.size)
-    left, top = random.randint(0, width - _SIZE), random.randint(0, height - _SIZE)
-    image = image.resize((width, height), Image.Resampling.BILINEAR).crop(
-        (left, top, left + _SIZE, top + _SIZE)
-    )
-    pixels = torch.from_numpy(np.array(image)).permute(2, 0, 1).contiguous().float().div(255)
-    return pixels.sub_(_MEAN).div_(_STD)
+@contextmanager
+def _one_core() -> Iterator[None]:
+    """Some rivals have threads of their own."""
+    cores = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, {max(cores)})
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, cores)
 
 
-def _usual_batches(clips: Clips) -> Iterator[torch.Tensor]:
-    for _ in range(_STEPS):
-        yield torch.stack(
-            [torch.stack([usual_transform(frame) for frame in frames]) for _, frames in islice(clips, _BATCH)]
-        )
+def loading(corpus: Corpus, kind: str) -> Iterator[str]:
+    """Every loader runs on from round to round, so the time that some take to fill a buffer does not count."""
+    frames = corpus.dataset[0].frame_count
+    batches = max(1, _FRAMES_PER_ROUND // (frames * loaders.BATCH))
+    samples, mixture = batches * loaders.BATCH, loaders.mixture_of(corpus.dataset, epochs=1000)
+    with _one_core():
+        streams = {
+            "ours": loaders.ours(mixture),
+            "normalised": map(transforms.normalize, loaders.ours(mixture)),
+        }
+        for name, loader in loaders.rivals().items():
+            streams[name] = loader(corpus, loaders.usual_transform)
+            streams[f"{name}, ours"] = loader(corpus, loaders.our_transform)
+        rounds = {name: partial(_take, stream, batches) for name, stream in streams.items()}
+        times = race(rounds | _stages(corpus, samples), _ROUNDS, warm_up=3)
 
+    def row(name: str, ours: str, baseline: str, label: str = "", target: str = "reported") -> str:
+        return Comparison(name, times[ours], label or baseline, times[baseline], samples, target).row()
 
-def loading(corpus: Corpus, folder: Path) -> Iterator[Comparison]:
-    """Ours is the trainer's whole loader, which also orders, tokenises and masks. The baselines do not."""
-    batches = [
-        f"train.global_batch={_BATCH}",
-        f"train.micro_batch={_BATCH}",
-        f"data.train={corpus.dataset.path}",
-    ]
-    recipe: Any = load_recipe("video-text/base", [*batches, "model.text.pretrained=null", "data.workers=0"])
-    VideoTextEngine.write_assets(recipe, [corpus.dataset], folder, None)
-    engine, mixture = (
-        VideoTextEngine(recipe, folder),
-        Mixture(recipe, dict.fromkeys(recipe.data.train, corpus.dataset)),
-    )
-    samples = _BATCH * _STEPS
-    order = random.Random(0).sample(range(len(corpus.dataset)), samples)
-
-    def ours() -> Iterator[torch.Tensor]:
-        return (
-            part.batch["frames"]
-            for (part,) in training_batches(engine, mixture, range(1, _STEPS + 1), Ranks())
-        )
-
-    rivals = {
-        "ours": lambda: _drain(ours()),
-        "normalised": lambda: _drain(map(transforms.normalize, ours())),
-        "TSV": lambda: _drain(_usual_batches(from_tsv(corpus, order))),
-        "webdataset": lambda: _drain(_usual_batches(from_webdataset(corpus))),
-        "decoding": lambda: _drain(
-            transforms.decode(frame) for _, clip in by_offset(corpus, order) for frame in clip
-        ),
+    best = min(loaders.rivals(), key=lambda name: sum(times[name]))
+    yield row(f"Loading {kind} to uint8 batches", "ours", best, target="2×")
+    yield row("… normalised on that core too", "normalised", best)
+    for name in loaders.rivals():
+        yield row("… with our transforms for the rival", "ours", f"{name}, ours", name, "over 1×")
+    yield row("… as a share of the limit", "ours", "decoding", "JPEG decoding alone")
+    each = {
+        name: statistics.mean(times[name]) / samples * 1e6
+        for name in ("ours", "reading", "decoding", "cropping")
     }
-    times = race(rivals, 7)
-    best = min(("TSV", "webdataset"), key=lambda name: statistics.median(times[name]))
-    yield Comparison("Loading to 224² uint8 batches", times["ours"], best, times[best], samples, "2×")
-    yield Comparison("The same, normalised on that core too", times["normalised"], best, times[best], samples)
-    yield Comparison(
-        "The same as a share of the limit", times["ours"], "JPEG decoding alone", times["decoding"], samples
-    )
+    rest = 2 * each["ours"] - sum(each.values())
+    parts = ", ".join(f"{name} {each[name]:,.0f}" for name in ("reading", "decoding", "cropping"))
+    yield f"| … in µs per sample: {parts}, order and stacking {rest:,.0f} | | | | |"
+
+
+def _take(stream: Iterator[Any], count: int) -> None:
+    drain(islice(stream, count))
+
+
+def _stages(corpus: Corpus, samples: int) -> dict[str, Callable[[], None]]:
+    """Each stage of our loader alone."""
+    order = _shuffled(corpus)
+    payloads = [payload for _, frames in _by_offset(corpus, order[:600]) for payload in frames]
+    decoded, frames = list(map(pictures.decode, payloads[:600])), samples * corpus.dataset[0].frame_count
+    crops = (transforms.random_crop(pixels, loaders.SIZE, 0.5) for pixels in cycle(decoded))
+    return {
+        "reading": partial(_take, _by_offset(corpus, cycle(order)), samples),
+        "decoding": partial(_take, map(pictures.decode, cycle(payloads)), frames),
+        "cropping": partial(_take, crops, frames),
+    }

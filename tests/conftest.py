@@ -6,10 +6,15 @@ from hypothesis import settings
 
 from data_tools.generators import moving_shapes
 from data_tools.packing.writer import PackOptions, write_dataset
+from tests.servers import s3_server
 from tests.support import SHARED
 
 # Tests reach no tracking service and no cloud metadata server.
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", AWS_EC2_METADATA_DISABLED="true")
+
+os.environ["no_proxy"] = ",".join(
+    filter(None, [os.environ.get("no_proxy") or os.environ.get("NO_PROXY"), "127.0.0.1"])
+)
 
 settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -39,6 +44,15 @@ def shared():
     if not SHARED.is_dir():
         pytest.skip(f"real data and reference outputs are not at {SHARED}")
     return SHARED
+
+
+@pytest.fixture(scope="session")
+def s3():
+    """The URL of a bucket on a real S3 server."""
+    with s3_server() as environment, pytest.MonkeyPatch.context() as patch:
+        for name, value in environment.items():
+            patch.setenv(name, value)
+        yield "s3://data"
 
 
 @pytest.fixture(scope="session")

@@ -68,7 +68,8 @@ class _Reader:
     optional: set[str]
     drawn_on: DrawnOn | None
     attributes: dict[str, Any] = field(default_factory=dict)
-    # Every field that some row has, and every label and class.
+    # Every column that some row has, before and after renaming, and every label and class.
+    _columns: set[str] = field(default_factory=set)
     _seen: set[str] = field(default_factory=set)
     _kinds: dict[str, set[str]] = field(default_factory=lambda: {"label": set(), "class": set()})
 
@@ -84,13 +85,14 @@ class _Reader:
                 records.add(repr((fields["id"], media, masks)), (number, fields, media, masks))
             except BadSample as error:
                 yield Skip(BAD_ROW, f"{self.path}, row {number}: {error}")
-        if unused := [name for name in self.renames if name not in self._seen]:
-            raise UserError(f"{self.path}: has no column {self.renames[unused[0]]!r}, which --field names")
+        if unused := [column for column in self.renames.values() if column not in self._columns]:
+            raise UserError(f"{self.path}: has no column {unused[0]!r}, which --field names")
         names, labels = self._classes(classes)
         for rows in records.drain():
             yield from self._record(rows, names, labels)
 
     def _parse(self, row: dict[str, Any]) -> tuple[dict[str, Any], list[str], list[str]]:
+        self._columns.update(row)
         renamed = {name: row[column] for name, column in self.renames.items() if column in row}
         row = {name: value for name, value in row.items() if name not in self.renames.values()} | renamed
         self._seen.update(row)

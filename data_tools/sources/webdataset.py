@@ -101,8 +101,11 @@ def _entries(
     with plain.open("rb") as file:
         samples = reading.samples(Checksummed(file), tar)
         found = [Skip(BAD_ROW, str(one)) if isinstance(one, BadSample) else entry(one) for one in samples]
-    is_known = any(isinstance(one, Skip) and one.detail.startswith(f"{tar}: ") for one in found)
-    return [Skip(BAD_ROW, damage), *found] if damage and not is_known else found
+    if not damage:
+        return found
+    # The tar's own damage only follows from the stream's.
+    rest = [one for one in found if isinstance(one, Entry) or not one.detail.startswith(f"{tar}: ")]
+    return [Skip(BAD_ROW, damage), *rest]
 
 
 def _load(ticket: Ticket) -> Record:

@@ -1,7 +1,7 @@
 """Fetch what coming jobs will read, before they need it, in as few requests as memory allows.
 
 The order of samples is known in advance. Jobs are planned as far ahead as the memory budget reaches, and
-requested once they are within a quarter of that. A request takes in every neighbouring span that some planned
+requested once they are within an eighth of that. A request takes in every neighbouring span that some planned
 job needs, so shuffled rows of one block come together, and nothing is fetched that is not used.
 """
 
@@ -74,7 +74,7 @@ class _ReadAhead(Generic[Job]):
             self._plan(horizon)
             while (
                 self._planned.jobs
-                and requested.bytes < self._budget / 4
+                and requested.bytes < self._budget / 8
                 and requested.spans < _REQUESTED_SPANS
             ):
                 job, needs = self._planned.pop()

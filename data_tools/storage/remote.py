@@ -115,7 +115,10 @@ class Url:
         return io.BufferedReader(_Download(self), _BUFFER_BYTES)
 
     def write_bytes(self, data: bytes) -> None:
-        self._call(lambda store: store.pipe_file(self.text, data))
+        try:
+            self._call(lambda store: store.pipe_file(self.text, data))
+        except FileNotFoundError:
+            raise UserError(f"{self}: cannot be written, as its bucket does not exist") from None
 
     def upload(self, file: IO[bytes]) -> None:
         """`file` needs no name, so a killed process leaves nothing of it behind."""

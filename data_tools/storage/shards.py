@@ -29,9 +29,11 @@ class ShardFiles:
 
     def check(self, shard: int) -> None:
         path, expected = self.path(shard), self.shards[shard].bytes
-        if not path.is_file():
-            raise UserError(f"{path}: this shard is missing")
-        if (size := size_of(path)) != expected:
+        try:
+            size = size_of(path)
+        except FileNotFoundError:
+            raise UserError(f"{path}: this shard is missing") from None
+        if size != expected:
             raise UserError(f"{path}: has {size:,} bytes, but the manifest says {expected:,}; copy it again")
 
     def read(self, shard: int, offset: int, size: int) -> bytes:
@@ -65,7 +67,8 @@ class ShardFiles:
             parts = [data[span.start - start : span.stop - start] for span in spans]
             if data == last or all(map(Span.is_sound, spans, parts)):
                 return parts
-            self.check(shard)
+            if last is None:
+                self.check(shard)
             last = data
         raise UserError(f"{url}: the storage keeps sending different bytes from byte {start:,}")
 

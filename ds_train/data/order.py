@@ -62,8 +62,8 @@ class StreamOrder:
 
     @property
     def block_rows(self) -> int:
-        """Small datasets get small blocks, down to a full shuffle."""
-        return max(1, min(MAX_BLOCK_ROWS, self.lane_rows // (4 * WINDOW_BLOCKS)))
+        """As large as leaves each lane a whole window, since a block is one request to a store."""
+        return max(1, min(MAX_BLOCK_ROWS, self.lane_rows // WINDOW_BLOCKS))
 
     def rows(self, step: int, slots: range) -> list[int]:
         """The rows in these slots of the batch, at the stream's own step (from 0)."""

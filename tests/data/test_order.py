@@ -1,7 +1,14 @@
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from benchmarks import remote
+from benchmarks.mixing import clumping, epoch_labels
+from benchmarks.packing import sorted_table
+from data_tools.packing.writer import PackOptions, write_dataset
+from data_tools.reader import Dataset
+from data_tools.sources import table
 from ds_train.data.order import WINDOW_BLOCKS, Permutation, StreamOrder
 
 
@@ -70,3 +77,18 @@ def test_the_order_never_changes():
         25469,
         93209,
     ]
+
+
+def test_a_source_sorted_by_class_mixes_as_under_a_full_shuffle(tmp_path):
+    source = table.source(sorted_table(tmp_path, 4000, 20))
+    write_dataset(source, tmp_path / "packed", PackOptions())
+    labels = epoch_labels(Dataset(tmp_path / "packed"), batch=64, lanes=2)
+    assert [clumping(labels, size) for size in (32, 64, 640)] == pytest.approx([1, 1, 1], abs=0.05)
+    assert clumping(np.sort(labels), 64) > 15
+
+
+@pytest.mark.parametrize("ranks", [2, 64])
+def test_ranks_together_fetch_each_byte_once_in_whole_blocks(ranks):
+    requests, fetched = remote.simulate(32_768, ranks)
+    assert fetched == 32_768 * remote._SAMPLE_BYTES
+    assert requests <= 32_768 / (20 if ranks == 2 else 3.9)

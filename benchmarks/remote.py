@@ -1,0 +1,90 @@
+"""Loading from a store: its speed against local files, and the bytes and requests of an epoch."""
+
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any
+
+from benchmarks import loaders
+from benchmarks.corpus import Corpus
+from benchmarks.data import drain
+from benchmarks.launcher import launch
+from benchmarks.store import Store
+from benchmarks.timing import Comparison, race
+from data_tools.reader import Dataset
+from data_tools.storage.read_ahead import read_ahead
+from data_tools.storage.remote import RemoteOptions
+from data_tools.storage.spans import Span
+from ds_train.data.order import StreamOrder
+from ds_train.runtime.ranks import Ranks
+
+_LATENCY = 0.03
+# ImageNet's count and mean size.
+_SAMPLES, _SAMPLE_BYTES, _SHARD_RECORDS = 1_281_167, 112_640, 2383
+
+
+def _epoch(place: Any, options: RemoteOptions | None = None, ranks: Ranks | None = None) -> None:
+    mixture = loaders.mixture_of(Dataset(place, options), ranks.world if ranks else 1, workers=2)
+    drain(loaders.ours(mixture, ranks))
+
+
+def measure(corpus: Corpus) -> Iterator[str]:
+    samples, size = len(corpus.dataset), sum(shard.bytes for shard in corpus.dataset.manifest.shards)
+    with Store(corpus.folder, _LATENCY).running() as store:
+        os.environ.update(AWS_ENDPOINT_URL=store.url, AWS_ACCESS_KEY_ID="any", AWS_SECRET_ACCESS_KEY="any")
+        os.environ.update(AWS_EC2_METADATA_DISABLED="true", XDG_CACHE_HOME=str(corpus.folder))
+        url, little = f"{store.url}/shards", RemoteOptions(read_ahead_mb=32)
+        stores = {
+            "An epoch over HTTP, 30 ms away": partial(_epoch, url),
+            "… with 32 MB of read-ahead": partial(_epoch, url, little),
+            "An epoch through the S3 client, 30 ms away": partial(_epoch, "s3://shards"),
+            "… with 32 MB of read-ahead ": partial(_epoch, "s3://shards", little),
+        }
+        times = race({"local": partial(_epoch, corpus.dataset.path), **stores}, 3, warm_up=0)
+        for name in stores:
+            target = "reported" if name.startswith("…") else "0.8×"
+            yield Comparison(name.strip(), times[name], "local files", times["local"], samples, target).row()
+
+        store.take_counts()
+        launch("benchmarks.remote", corpus.folder, 2, url)
+        yield "\n| One epoch | Samples | Bytes over the dataset's size | Requests |\n|---|---|---|---|"
+        yield _row("2 real ranks", samples, *store.take_counts(), size)
+    yield _row("1,024 simulated ranks", _SAMPLES, *simulate(_SAMPLES, 1024), _SAMPLES * _SAMPLE_BYTES)
+    yield _row("8 simulated ranks", _SAMPLES, *simulate(_SAMPLES, 8), _SAMPLES * _SAMPLE_BYTES)
+    shared = simulate(200_000, 8, captions=20)
+    yield _row("8 simulated ranks, 20 captions a record", 200_000, *shared, 10_000 * _SAMPLE_BYTES)
+
+
+def _row(name: str, samples: int, requests: int, fetched: int, size: int) -> str:
+    return f"| {name} | {samples:,} | {fetched / size:.3f}× | {requests:,} |"
+
+
+class _Counter:
+    def __init__(self) -> None:
+        self.sizes: list[int] = []
+
+    def fetch(self, spans: Sequence[Span]) -> list[bytes]:
+        self.sizes.append(spans[-1].stop - spans[0].start)
+        return [b""] * len(spans)
+
+
+def simulate(samples: int, ranks: int, captions: int = 1) -> tuple[int, int]:
+    """The requests and bytes of every rank, by the real order and read-ahead, from a store that only counts."""
+    store: Any = _Counter()
+    order = StreamOrder(samples, ranks * loaders.BATCH, ranks, seed=0)
+
+    def wants(rows: list[int]) -> tuple[Any, list[Span]]:
+        places = (divmod(row // captions, _SHARD_RECORDS) for row in rows)
+        return store, [Span(shard, at * _SAMPLE_BYTES, (at + 1) * _SAMPLE_BYTES, ()) for shard, at in places]
+
+    for rank in range(ranks):
+        slots = range(rank * loaders.BATCH, (rank + 1) * loaders.BATCH)
+        jobs = (order.rows(step, slots) for step in range(order.steps_per_epoch))
+        drain(read_ahead(jobs, wants, RemoteOptions(requests=1)))
+    return len(store.sizes), sum(store.sizes)
+
+
+if __name__ == "__main__":
+    with Ranks.join() as joined:
+        _epoch(sys.argv[-1], ranks=joined)
