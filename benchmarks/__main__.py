@@ -39,7 +39,7 @@ def measure(parts: list[str], folder: Path, tsv: Path | None, jpegs: Path | None
     if "packing" in parts:
         yield from map(Comparison.row, packing.speed(folder, photos(jpegs)))
     if "remote" in parts:
-        yield from remote.measure(build_corpus(folder / "store", 8000, photos(jpegs)))
+        yield from remote.measure(build_corpus(folder / "store", 20_000, photos(jpegs)))
     if "scaling" in parts:
         yield from packing.scaling(folder)
     if "mixing" in parts:

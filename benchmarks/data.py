@@ -56,7 +56,7 @@ def _one_core() -> Iterator[None]:
 
 
 def loading(corpus: Corpus, kind: str) -> Iterator[str]:
-    """Every loader runs on from round to round, so the time that some take to fill a buffer does not count."""
+    """Loaders run on from round to round, so the time that some take to fill a buffer does not count."""
     frames = corpus.dataset[0].frame_count
     batches = max(1, _FRAMES_PER_ROUND // (frames * loaders.BATCH))
     samples, mixture = batches * loaders.BATCH, loaders.mixture_of(corpus.dataset, epochs=1000)

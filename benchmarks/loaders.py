@@ -61,7 +61,7 @@ def stack(examples: list[Any]) -> torch.Tensor:
 
 
 class Cropper:
-    """As much of an engine as the loader calls. It does the rivals' work, so it neither tokenises nor masks."""
+    """As much of an engine as the loader calls. Like the rivals, it neither tokenises nor masks."""
 
     def prepare(self, sample: Sample, rng: np.random.Generator, context: Any) -> Example:
         frames = sample.pictures(range(sample.frame_count))

@@ -92,4 +92,5 @@ def scaling(folder: Path) -> Iterator[str]:
         shutil.rmtree(work)
     yield "\n| | Time at 10⁵ | At 10⁶ | Ratio | Peak memory at 10⁵ | At 10⁶ |\n|---|---|---|---|---|---|"
     for name, ((short, small), (long, large)) in costs.items():
-        yield f"| {name} | {short:.3g} s | {long:.3g} s | {long / short:.1f}× | {small:.0f} MiB | {large:.0f} MiB |"
+        times = f"{short:.3g} s | {long:.3g} s | {long / short:.1f}×"
+        yield f"| {name} | {times} | {small:.0f} MiB | {large:.0f} MiB |"

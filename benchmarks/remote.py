@@ -1,6 +1,7 @@
 """Loading from a store: its speed against local files, and the bytes and requests of an epoch."""
 
 import os
+import statistics
 import sys
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -34,17 +35,18 @@ def measure(corpus: Corpus) -> Iterator[str]:
     with Store(corpus.folder, _LATENCY).running() as store:
         os.environ.update(AWS_ENDPOINT_URL=store.url, AWS_ACCESS_KEY_ID="any", AWS_SECRET_ACCESS_KEY="any")
         os.environ.update(AWS_EC2_METADATA_DISABLED="true", XDG_CACHE_HOME=str(corpus.folder))
-        url, little = f"{store.url}/shards", RemoteOptions(read_ahead_mb=32)
-        stores = {
-            "An epoch over HTTP, 30 ms away": partial(_epoch, url),
-            "… with 32 MB of read-ahead": partial(_epoch, url, little),
-            "An epoch through the S3 client, 30 ms away": partial(_epoch, "s3://shards"),
-            "… with 32 MB of read-ahead ": partial(_epoch, "s3://shards", little),
-        }
-        times = race({"local": partial(_epoch, corpus.dataset.path), **stores}, 3, warm_up=0)
-        for name in stores:
-            target = "reported" if name.startswith("…") else "0.8×"
-            yield Comparison(name.strip(), times[name], "local files", times["local"], samples, target).row()
+        url = f"{store.url}/shards"
+        places = {"local": corpus.dataset.path, "over HTTP": url, "through the S3 client": "s3://shards"}
+        times = race({name: partial(_epoch, place) for name, place in places.items()}, 3, warm_up=0)
+        local, little = times.pop("local"), RemoteOptions(read_ahead_mb=32)
+        for name, seconds in times.items():
+            yield Comparison(
+                f"An epoch {name}, 30 ms away", seconds, "local files", local, samples, "0.8×"
+            ).row()
+            short = race({name: partial(_epoch, places[name], little)}, 1, warm_up=0)[name]
+            yield Comparison(
+                "… with 32 MB of read-ahead", short, "local files", [statistics.median(local)], samples
+            ).row()
 
         store.take_counts()
         launch("benchmarks.remote", corpus.folder, 2, url)
@@ -52,6 +54,9 @@ def measure(corpus: Corpus) -> Iterator[str]:
         yield _row("2 real ranks", samples, *store.take_counts(), size)
     yield _row("1,024 simulated ranks", _SAMPLES, *simulate(_SAMPLES, 1024), _SAMPLES * _SAMPLE_BYTES)
     yield _row("8 simulated ranks", _SAMPLES, *simulate(_SAMPLES, 8), _SAMPLES * _SAMPLE_BYTES)
+    yield _row(
+        "8 simulated ranks of 4 lanes", _SAMPLES, *simulate(_SAMPLES, 8, lanes=4), _SAMPLES * _SAMPLE_BYTES
+    )
     shared = simulate(200_000, 8, captions=20)
     yield _row("8 simulated ranks, 20 captions a record", 200_000, *shared, 10_000 * _SAMPLE_BYTES)
 
@@ -69,17 +74,17 @@ class _Counter:
         return [b""] * len(spans)
 
 
-def simulate(samples: int, ranks: int, captions: int = 1) -> tuple[int, int]:
-    """The requests and bytes of every rank, by the real order and read-ahead, from a store that only counts."""
+def simulate(samples: int, ranks: int, lanes: int = 1, captions: int = 1) -> tuple[int, int]:
+    """The requests and bytes of every rank, by the real order and read-ahead. The store only counts."""
     store: Any = _Counter()
-    order = StreamOrder(samples, ranks * loaders.BATCH, ranks, seed=0)
+    order = StreamOrder(samples, ranks * lanes * loaders.BATCH, ranks * lanes, seed=0)
 
     def wants(rows: list[int]) -> tuple[Any, list[Span]]:
         places = (divmod(row // captions, _SHARD_RECORDS) for row in rows)
         return store, [Span(shard, at * _SAMPLE_BYTES, (at + 1) * _SAMPLE_BYTES, ()) for shard, at in places]
 
     for rank in range(ranks):
-        slots = range(rank * loaders.BATCH, (rank + 1) * loaders.BATCH)
+        slots = range(rank * lanes * loaders.BATCH, (rank + 1) * lanes * loaders.BATCH)
         jobs = (order.rows(step, slots) for step in range(order.steps_per_epoch))
         drain(read_ahead(jobs, wants, RemoteOptions(requests=1)))
     return len(store.sizes), sum(store.sizes)

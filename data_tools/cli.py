@@ -187,5 +187,7 @@ def _run() -> None:
 
 def main() -> None:
     logging.basicConfig(format="warning: %(message)s")
-    warnings.filterwarnings("ignore", module="PIL")  # Whatever matters is reported with its file.
+    # Pillow's remarks name no file. Whatever matters is reported with one.
+    warnings.filterwarnings("ignore", module="PIL")
+    logging.getLogger("PIL").setLevel(logging.CRITICAL)
     run_command(_run)

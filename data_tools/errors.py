@@ -14,13 +14,18 @@ class BadSample(UserError):
     """One unusable sample. The rest of its dataset may be fine, so a budget can let it be skipped."""
 
 
+def at_place(place: object, problem: object) -> str:
+    """A file that is its own place is named once."""
+    return f"{place}: {str(problem).removeprefix(f'{place}: ')}"
+
+
 @contextmanager
 def placed(place: object) -> Iterator[None]:
     """Say where an error from inside the block happened."""
     try:
         yield
     except UserError as error:
-        raise type(error)(f"{place}: {error}") from None
+        raise type(error)(at_place(place, error)) from None
 
 
 def describe(error: UserError | OSError) -> str:

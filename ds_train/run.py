@@ -27,7 +27,17 @@ if TYPE_CHECKING:
 
 HEADER, METRICS = "run.json", "metrics.jsonl"
 FORMAT, VERSION = "ds-train run", 1
-_PACKAGES = ("ds-train", "torch", "deepspeed", "transformers", "tokenizers", "numpy", "pillow")
+_PACKAGES = (
+    "ds-train",
+    "torch",
+    "deepspeed",
+    "transformers",
+    "tokenizers",
+    "numpy",
+    "pillow",
+    "simplejpeg",
+    "av",
+)
 
 
 def open_datasets(entries: dict[str, DatasetEntry], recipe: Recipe) -> dict[str, Dataset]:

@@ -71,9 +71,8 @@ def _views(sample: Sample) -> Iterator[str]:
         layers = []
         if len(sample.masks) == sample.frame_count:
             layers.append(_tint(_mask(sample, position), image.size, size))
-        if isinstance(instances := sample.fields.get("instances"), list):
-            for number, instance in enumerate(instances):
-                layers += _instance(labels.checked_instance(instance), number, image.size, size)
+        for number, instance in enumerate(labels.instances_of(sample.fields)):
+            layers += _instance(instance, number, image.size, size)
         overlay = (
             f'<svg viewBox="0 0 {size[0]} {size[1]}" font-size="{size[0] / 28:.1f}">{"".join(layers)}</svg>'
         )

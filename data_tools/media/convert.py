@@ -1,6 +1,7 @@
 """What packing does to a record when asked: store frames in place of a video, resize, decode as a check."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from PIL import Image
@@ -70,13 +71,14 @@ class Conversion:
             mask if self._size(size) == size else labels.moved_mask(mask[1], UPRIGHT, self._size(size))
             for mask, size in zip(record.masks, sizes, strict=False)
         ]
-        fields, old, new = dict(record.fields), sizes[0], self._size(sizes[0])
-        if new != old:
-            if "width" in fields and "height" in fields:
-                fields["width"], fields["height"] = new
-            if isinstance(fields.get("instances"), list):
-                fields["instances"] = [
-                    labels.moved_instance(labels.checked_instance(instance), old, UPRIGHT, new)
-                    for instance in fields["instances"]
-                ]
-        return replace(record, fields=fields, masks=masks)
+        old, new = sizes[0], self._size(sizes[0])
+        fields, *annotations = (_resized(one, old, new) for one in (record.fields, *record.annotations))
+        return replace(record, fields=fields, annotations=annotations, masks=masks)
+
+
+def _resized(fields: dict[str, Any], old: Size, new: Size) -> dict[str, Any]:
+    if new != old and "width" in fields and "height" in fields:
+        fields = {**fields, "width": new[0], "height": new[1]}
+    if new != old and (instances := labels.instances_of(fields)):
+        fields = {**fields, "instances": [labels.moved_instance(one, old, UPRIGHT, new) for one in instances]}
+    return fields

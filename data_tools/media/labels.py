@@ -92,10 +92,16 @@ def box_around(points: np.ndarray) -> list[float]:
     return np.concatenate([low, high - low]).round(3).tolist()
 
 
-def checked_instance(instance: Any) -> Instance:
+def instances_of(fields: dict[str, Any]) -> list[Instance]:
+    """Checked. A field of that name with anything but objects in it is the user's own affair."""
+    found = fields.get("instances")
+    if isinstance(found, list) and all(isinstance(instance, dict) for instance in found):
+        return list(map(checked_instance, found))
+    return []
+
+
+def checked_instance(instance: Instance) -> Instance:
     """COCO's shapes, with `segmentation` an RLE or a list of rings, each of x and y in turn."""
-    if not isinstance(instance, dict):
-        raise BadSample("an instance must be an object")
     outline = instance.get("segmentation")
     if isinstance(outline, dict):
         rle.runs_of(outline)

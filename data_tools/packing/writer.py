@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any
 
 from data_tools import manifest, progress
-from data_tools.errors import BadSample, UserError
+from data_tools.errors import BadSample, UserError, at_place
 from data_tools.media.convert import Conversion
 from data_tools.packing.assembly import Assembly
 from data_tools.packing.contents import Contents
@@ -81,7 +81,7 @@ def _load(load: Callable[[Any], Record], conversion: Conversion, item: Item) -> 
     except BadSample as error:
         return error
     except UserError as error:
-        raise UserError(f"{text_of(item.place)}: {error}") from None
+        raise UserError(at_place(text_of(item.place), error)) from None
 
 
 def _growth(plan: Plan, load: Callable[[Item], Record | BadSample]) -> float:
@@ -122,7 +122,7 @@ def _shard(
                     # Keys are generated: a dot in a source's id would make WebDataset merge samples.
                     writer.add(f"{job.first_key + written - 1:09d}", record)
                 except BadSample as error:
-                    writer.bad.append(f"{text_of(item.place)}: {error}")
+                    writer.bad.append(at_place(text_of(item.place), error))
                     if len(writer.bad) > options.skip_bad:
                         raise Budget(options.skip_bad).error(writer.bad[-1]) from None
                 tick()

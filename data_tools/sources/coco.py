@@ -18,7 +18,7 @@ from data_tools.scratch import Groups
 from data_tools.sources import media_files, options
 from data_tools.sources.json_stream import sections
 from data_tools.sources.media_files import Files
-from data_tools.sources.values import id_text
+from data_tools.sources.values import class_name, id_text
 
 log = logging.getLogger(__name__)
 
@@ -79,7 +79,9 @@ class _Coco:
                         yield Skip(BAD_ROW, f"{place}: expected an object with {key!r}")
                     elif section.name == "categories":
                         self._categories[id_text(item[key])] = {
-                            "category": id_text(item.get("name", item[key]))
+                            "category": class_name(
+                                item[key] if item.get("name") in (None, "") else item["name"]
+                            )
                         }
                     else:
                         kind = "image" if key == "id" else "caption" if _is_caption(item) else "instance"
@@ -142,6 +144,9 @@ class _Coco:
             if box and not _holds(box, tight):
                 self._note("boxes did not hold their polygons, and are recomputed", place)
             instance["bbox"] = box if box and _holds(box, tight) else tight
+        for key in instance.keys() & {"id", "category_id", "iscrowd"}:
+            if re.fullmatch(r"0|[1-9]\d{0,18}", text := id_text(instance[key])):
+                instance[key] = int(text)
         return instance | self._categories.get(category, {})
 
     def _note(self, note: str, place: str) -> None:

@@ -13,7 +13,7 @@ from data_tools.mapping import MAX_FIELD_BYTES
 from data_tools.record import BAD_ROW, Entry, Resources, Skip, Source
 from data_tools.sources import media_files, options
 from data_tools.sources.media_files import Files, has_extension, is_hidden
-from data_tools.sources.values import class_labels
+from data_tools.sources.values import class_labels, class_name
 
 MAX_DEPTH = 32
 _SPLITS = ("train", "training", "val", "valid", "validation", "dev", "test", "testing")
@@ -58,7 +58,7 @@ def _entry(
     if labels is not None:
         if "/" not in name:
             return Skip("not in a class folder", path)
-        if (kind := name.partition("/")[0]) not in labels:
+        if (kind := class_name(name.partition("/")[0])) not in labels:
             return Skip(BAD_ROW, f"{path}: the class {kind!r} is not among --classes")
         fields |= {"class": kind, "label": labels[kind], "folder": name.rpartition("/")[0]}
     if captions:

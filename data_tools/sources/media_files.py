@@ -6,7 +6,7 @@ import unicodedata
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from data_tools.errors import BadSample
+from data_tools.errors import BadSample, at_place
 from data_tools.mapping import natural_order
 from data_tools.media import labels, pictures, videos
 from data_tools.media.labels import DrawnOn
@@ -53,7 +53,7 @@ def entry(
     try:
         frames, outlines = ([file for path in paths for file in _found(path)] for paths in (media, masks))
     except BadSample as error:
-        return Skip(BAD_ROW, f"{place}: {error}")
+        return Skip(BAD_ROW, at_place(place, error))
     stamps = [stamp for _, stamp in frames + outlines]
     paths = [[path for path, _ in found] for found in (frames, outlines)]
     ticket = Files(fields, paths[0], paths[1], list(annotations), list(samples), drawn_on, stamps)

@@ -50,7 +50,7 @@ def reference(file: Location, folder: Location) -> str:
         if isinstance(folder, Url):
             raise UserError(f"{folder}: a remote index cannot use local tars such as {file}")
         file, folder = file.parent.resolve() / file.name, folder.resolve()
-    if str(file).startswith(f"{folder.parent}/"):
+    if str(file).startswith((f"{folder}/", f"{folder.parent}/")):
         return posixpath.relpath(str(file), str(folder))
     return str(file)
 

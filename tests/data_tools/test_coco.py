@@ -42,6 +42,7 @@ def test_instances_join_their_images_whatever_the_type_of_their_ids(caplog):
         (2**40, "brush", 1),
         (2, "1", 0),
     ]
+    assert [one["category_id"] for one in found["1"]] == [90, 7]
     assert [(one["segmentation"], one["bbox"]) for one in found["1"]] == [([RING], [2, 3, 10, 6])] * 2
     assert (
         dataset.manifest.attributes == {"classes": ["1", "brush"]} and "1 boxes did not hold" in caplog.text

@@ -89,7 +89,7 @@ def test_videos_are_kept_or_become_frames():
 )
 def test_a_bad_file_is_named_and_skipping_lists_it(folder, name, content, message):
     write(f"in/cat/{name}", content)
-    with pytest.raises(UserError, match=f"in/cat/{name}: .*{message}"):
+    with pytest.raises(UserError, match=f"^in/cat/{name}: [^/]*{message}"):
         pack("imagefolder", folder)
     assert not Path("out").exists()
     assert by_id(pack("imagefolder", folder, "--skip-bad=1")).keys() == FILES.keys()

@@ -5,7 +5,7 @@ import pytest
 from PIL import Image
 
 from data_tools.errors import UserError
-from data_tools.sources import table_rows
+from data_tools.sources.table import rows as table_rows
 from tests.data_tools.helpers import by_id, encoded, pack, video, write
 from tests.support import picture
 
@@ -100,6 +100,23 @@ def test_rows_about_one_file_share_a_record():
 def test_a_table_without_a_header_and_with_numbered_labels():
     dataset = table("a.jpg,14\né.JPG,3.0\n", "--columns=image,label", "--root=img")
     assert by_id(dataset, "label") == {"a.jpg": 14, "é.JPG": 3} and not dataset.manifest.attributes
+
+
+def test_one_mistyped_number_does_not_turn_labels_into_names():
+    with pytest.raises(UserError, match="row 4: the label '1O' is not a number"):
+        table("id,image,label\n1,img/a.jpg,2\n2,img/a.jpg,10\n3,img/a.jpg,1O\n")
+
+
+def test_the_instances_of_each_sample_follow_a_resize():
+    rows = [{"image": "img/a.jpg", "instances": found} for found in ([{"bbox": [2, 4, 6, 8]}], [1, 2])]
+    dataset = table("\n".join(map(json.dumps, rows)), "--resize=16")
+    assert [sample.fields["instances"] for sample in dataset] == [[{"bbox": [1, 2, 3, 4]}], [1, 2]]
+
+
+def test_class_names_that_look_alike(caplog):
+    dataset = table("id,image,class,caption,\n1,img/a.jpg,é,,x\n2,img/a.jpg,e\u0301,,\n3,img/a.jpg,É,,\n")
+    assert by_id(dataset, "label", "column 5") == {"1": (1, "x"), "2": (1, None), "3": (0, None)}
+    assert "'É' and 'é' are taken to be different classes" in caplog.text
 
 
 def test_clips_come_from_folders_lists_and_videos():

@@ -191,12 +191,28 @@ def test_a_refusal_gives_the_branch_command_that_goes_on(settings, reference, tm
     assert len(Run(load_recipe(source, keys)).checkpoints()) == 2  # The same command would resume it.
 
 
-def test_16_bit_offload_and_fine_tuning_runs_learn(settings, reference, tmp_path):
+def has_learnt(run, term):
+    losses = curve(run, f"loss/{term}")
+    return np.mean(losses[-3:]) < 0.85 * np.mean(losses[:3])
+
+
+@pytest.mark.full
+def test_16_bit_runs_with_offload_learn(settings, tmp_path):
+    short = ["train.global_batch=8", "train.steps=40", "data.val=null"]
+    layouts = {"bf16": "zero3-offload", "fp16": "zero2-offload"}
+    changes = [
+        [f"precision={name}", f"deepspeed={preset}", f"run.dir={tmp_path / name}"]
+        for name, preset in layouts.items()
+    ]
+    recipes = [load_recipe("video-text/tiny", [*settings, *short, *one]) for one in changes]
+    assert [report["error"] for report in train_all(at_most(2), recipes)] == [None] * 2
+    assert has_learnt(tmp_path / "bf16", "mlm") and has_learnt(tmp_path / "fp16", "mlm")
+
+
+def test_the_unified_variant_and_fine_tuning_run(settings, reference, tmp_path):
     short = ["train.global_batch=8", "train.steps=12", "eval.every=0"]
     parent = f"init.weights={reference}"
     plans = {
-        "bf16": ("tiny", "precision=bf16", "deepspeed=zero3-offload", "data.val=null", "train.steps=40"),
-        "fp16": ("tiny", "precision=fp16", "deepspeed=zero2-offload", "data.val=null", "train.steps=40"),
         "unified": ("tiny", "model.variant=unified", "deepspeed=zero3"),
         "qa": ("tiny-qa", parent, "deepspeed=zero3", "optim.lr=1e-3"),
         "retrieval": ("tiny-retrieval", parent, "deepspeed=zero3", "train.steps=2"),
@@ -207,11 +223,9 @@ def test_16_bit_offload_and_fine_tuning_runs_learn(settings, reference, tmp_path
         for run, (name, *changes) in plans.items()
     ]
     errors = [report["error"] for report in train_all(at_most(2), recipes)]
-    assert errors[:-1] == [None] * 5
+    assert errors[:-1] == [None] * 3
     assert "match_head.output.weight: [1, 64] in the file, [16, 64] in the model" in errors[-1]
-    for run, term in (("bf16", "mlm"), ("fp16", "mlm"), ("unified", "vtm")):
-        losses = curve(tmp_path / run, f"loss/{term}")
-        assert np.mean(losses[-3:]) < 0.85 * np.mean(losses[:3]), run
+    assert has_learnt(tmp_path / "unified", "vtm")
     assert 0 <= curve(tmp_path / "qa", "eval/val/accuracy")[0] <= 1
     recalls = [curve(tmp_path / "retrieval", f"eval/val/r@{k}")[0] for k in (1, 5, 10)]
     assert recalls == sorted(recalls) and recalls[-1] > 0

@@ -110,6 +110,8 @@ class _Table:
 
     def rows(self) -> Iterator[Row]:
         names, mark = self._names, self._separator
+        # A first column without a name is a data frame's row number.
+        keys = [name or (f"column {at + 1}" if at else "") for at, name in enumerate(names)]
         for number, text in self._lines:
             cells = [cell.strip() for cell in (self._quoted(text) if '"' in text else self._split(text))]
             if not any(cells) or [column_name(cell.lstrip("\ufeff")) for cell in cells] == names:
@@ -119,8 +121,7 @@ class _Table:
                 yield number, BadSample(cause)
             else:
                 cells += [""] * (len(names) - len(cells))
-                # A column without a name is a spreadsheet's or a data frame's row number.
-                yield number, {name: cell for name, cell in zip(names, cells, strict=False) if name}
+                yield number, {key: cell for key, cell in zip(keys, cells, strict=False) if key}
 
     def _split(self, text: str) -> list[str]:
         return text.split(self._separator)

@@ -1,9 +1,7 @@
 """A table with a column of media paths. Its other columns become fields."""
 
 import os
-import re
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -17,8 +15,9 @@ from data_tools.record import BAD_ROW, Entry, Skip, Source
 from data_tools.scratch import Groups
 from data_tools.sources import media_files, options
 from data_tools.sources.media_files import Files
-from data_tools.sources.table_rows import column_name, read_rows
-from data_tools.sources.values import class_labels, id_text
+from data_tools.sources.table.classes import Labels
+from data_tools.sources.table.rows import column_name, read_rows
+from data_tools.sources.values import id_text
 
 # In order of preference.
 MEDIA_COLUMNS = (
@@ -31,7 +30,6 @@ MEDIA_COLUMNS = (
     ),
 )
 MASK_COLUMNS = ("masks", "mask", "mask_path")
-MAX_CLASSES = 1_000_000
 
 
 def source(
@@ -60,18 +58,20 @@ def source(
     )
 
 
-@dataclass
 class _Reader:
-    path: Path
-    root: str
-    renames: dict[str, str]
-    optional: set[str]
-    drawn_on: DrawnOn | None
-    attributes: dict[str, Any] = field(default_factory=dict)
-    # Every column that some row has, before and after renaming, and every label and class.
-    _columns: set[str] = field(default_factory=set)
-    _seen: set[str] = field(default_factory=set)
-    _kinds: dict[str, set[str]] = field(default_factory=lambda: {"label": set(), "class": set()})
+    def __init__(
+        self, path: Path, root: str, renames: dict[str, str], optional: set[str], drawn_on: DrawnOn | None
+    ) -> None:
+        self.path, self.root, self.renames, self.optional, self.drawn_on = (
+            path,
+            root,
+            renames,
+            optional,
+            drawn_on,
+        )
+        self.attributes: dict[str, Any] = {}
+        # The columns that some row has, and the fields in which some row has a value.
+        self._columns, self._filled, self._labels = set[str](), set[str](), Labels(path)
 
     def entries(self, columns: list[str], classes: Path | None) -> Iterator[Entry[Files] | Skip]:
         records = Groups()
@@ -87,15 +87,15 @@ class _Reader:
                 yield Skip(BAD_ROW, f"{self.path}, row {number}: {error}")
         if unused := [column for column in self.renames.values() if column not in self._columns]:
             raise UserError(f"{self.path}: has no column {unused[0]!r}, which --field names")
-        names, labels = self._classes(classes)
+        if names := self._labels.settle(classes):
+            self.attributes["classes"] = names
         for rows in records.drain():
-            yield from self._record(rows, names, labels)
+            yield from self._record(rows)
 
     def _parse(self, row: dict[str, Any]) -> tuple[dict[str, Any], list[str], list[str]]:
         self._columns.update(row)
         renamed = {name: row[column] for name, column in self.renames.items() if column in row}
         row = {name: value for name, value in row.items() if name not in self.renames.values()} | renamed
-        self._seen.update(row)
         fields = {name: value for name, value in row.items() if value not in ("", None)}
         media, masks = (_paths(fields, names) for names in (MEDIA_COLUMNS, MASK_COLUMNS))
         if not media:
@@ -106,28 +106,11 @@ class _Reader:
                 raise BadSample("a caption must be text, or a list of texts")
         elif caption is not None:
             fields["caption"] = str(caption).strip()
-        for name, found in self._kinds.items():
-            if isinstance(fields.get(name), str | int | float):
-                found.add(id_text(fields[name]))
-                if len(found) > MAX_CLASSES:
-                    raise UserError(
-                        f"{self.path}: over {MAX_CLASSES:,} classes; rename with --field NAME={name}"
-                    )
+        self._labels.note(fields)
+        self._filled.update(fields)
         return fields, media, masks
 
-    def _classes(self, listed: Path | None) -> tuple[str | None, dict[str, int]]:
-        """The column with the classes' names, unless numbers are given, and the label of each name."""
-        column = next((name for name, found in self._kinds.items() if found), None)
-        if column == "label" and all(re.fullmatch(r"[-+]?\d+(\.\d*)?", text) for text in self._kinds[column]):
-            column = None
-        labels = class_labels(self._kinds[column] if column else [], listed)
-        if labels:
-            self.attributes["classes"] = list(labels)
-        return column, labels
-
-    def _record(
-        self, rows: list[Any], names: str | None, labels: dict[str, int]
-    ) -> Iterator[Entry[Files] | Skip]:
+    def _record(self, rows: list[Any]) -> Iterator[Entry[Files] | Skip]:
         """Rows about the same files become samples of one record, which stores the files once."""
         samples, firsts = [], dict[str, int]()
         for number, fields, _, _ in rows:
@@ -136,7 +119,7 @@ class _Reader:
                     raise BadSample(
                         f"the id {fields['id'][:60]!r} is already used by row {first}, which it repeats"
                     )
-                samples += self._samples(fields, names, labels)
+                samples += self._samples(fields)
             except BadSample as error:
                 yield Skip(BAD_ROW, f"{self.path}, row {number}: {error}")
         if not samples:
@@ -162,19 +145,11 @@ class _Reader:
             drawn_on=self.drawn_on,
         )
 
-    def _samples(
-        self, fields: dict[str, Any], names: str | None, labels: dict[str, int]
-    ) -> list[dict[str, Any]]:
-        for name in sorted(({"caption", "label", "class"} & self._seen) - self.optional):
+    def _samples(self, fields: dict[str, Any]) -> list[dict[str, Any]]:
+        for name in sorted(({"caption", "label", "class"} & self._filled) - self.optional):
             if fields.get(name) in (None, "", []):
                 raise BadSample(f"has no {name}; if some rows have none, pass --optional {name}")
-        if names and isinstance(fields.get(names), str | int | float):
-            if (kind := id_text(fields[names])) not in labels:
-                raise BadSample(f"the class {kind[:60]!r} is not among --classes")
-            fields = {"class": kind, **fields, "label": labels[kind]}
-        elif isinstance(fields.get("label"), str):
-            number = float(fields["label"])
-            fields = {**fields, "label": int(number) if number.is_integer() else number}
+        fields = self._labels.apply(fields)
         if isinstance(captions := fields.get("caption"), list):
             return [{**fields, "caption": text.strip()} for text in captions or [""]]
         return [fields]
