@@ -120,15 +120,18 @@ def generate(
 def info(
     dataset: Stored,
     sample: Annotated[
-        int, typer.Option(min=1, help="How many samples the distributions are taken from.")
-    ] = 5000,
+        int | None,
+        typer.Option(min=1, help="Samples for the distributions.", show_default="5,000, or 500 from a store"),
+    ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Show a dataset's counts, sizes, fields and distributions."""
     opened = Dataset(dataset)
     for shard in () if opened.files.is_remote else range(len(opened.manifest.shards)):
         opened.files.check(shard)
-    found = summary.facts(opened) | summary.distributions(opened, sample)
+    found = summary.facts(opened) | summary.distributions(
+        opened, sample or (500 if opened.files.is_remote else 5000)
+    )
     print(json.dumps(found) if as_json else "\n".join(summary.lines(opened, found)))
 
 
