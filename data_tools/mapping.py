@@ -123,5 +123,7 @@ def _inside(value: Any, key: str) -> Any:
     if isinstance(value, dict) and key in value:
         return value[key]
     for part in key.split("."):
+        if isinstance(value, list):
+            value = {str(at): item for at, item in enumerate(value)}
         value = value.get(part) if isinstance(value, dict) else None
     return value

@@ -12,6 +12,8 @@ Encoded = tuple[str, bytes]
 FIELDS_MEMBER = "json"
 MAX_MEMBER_BYTES = 1 << 30
 BAD_ROW = "bad row"
+# What tar adds to a member on average: a header, and half a block of padding.
+_TAR_OVERHEAD = 768
 
 
 def group_of(frames: int, has_video: bool) -> str:
@@ -48,6 +50,11 @@ class Record:
         yield from self.extras.items()
 
 
+def stored_size(media: Iterable[int], *fields: object) -> int:
+    """Roughly what a record with members of these sizes, and these fields, takes in a shard."""
+    return sum(size + _TAR_OVERHEAD for size in (*media, len(repr(fields))))
+
+
 class Entry(NamedTuple, Generic[Ticket]):
     """A record before it is loaded."""
 
@@ -57,7 +64,7 @@ class Entry(NamedTuple, Generic[Ticket]):
     place: str
     # A small description that a worker turns into the record. Equal tickets must give equal records.
     ticket: Ticket
-    # Rough, in bytes.
+    # Rough, in bytes. It decides where shards end, so it must not depend on where the source is.
     size: int
     # The fields that a split can group by.
     fields: Mapping[str, Any] = {}

@@ -73,17 +73,12 @@ class Reading:
         names: dict[str, list[str]] = {}
         for key, name in map(key_end.split, paths):
             names.setdefault(key, []).append(name)
+        if chosen.get("frames"):
+            chosen.setdefault("video", "")  # A video would otherwise take their place.
         full = {role: members for role, members in {**mapping.USUAL, **chosen}.items() if members}
         find = role_finder(full)
         has = Counter(role for one in names.values() for role in _present(find(tuple(one))))
         usual = {role for role in ("frames", "caption", "label") if 2 * has[role] >= len(names) > 0}
-        if names and (
-            absent := [role for role in chosen if chosen[role] and not has[role] and role not in optional]
-        ):
-            seen = sorted({name for one in names.values() for name in one})[:20]
-            raise UserError(
-                f"{origin}: no member matches --field {absent[0]}={chosen[absent[0]]}; it has {seen}"
-            )
         return cls(full, key_end, tuple(sorted((usual | (chosen.keys() & full.keys())) - set(optional))))
 
     def samples(self, file: Checksummed, origin: object) -> Iterator[ForeignSample | BadSample]:

@@ -16,8 +16,6 @@ from data_tools.record import BAD_ROW, Entry, Resources, Skip, Source
 from data_tools.scratch import raw, scratch_database, text_of
 
 TRAIN, VAL = "train", "val"
-# The tar headers and padding of a record with one frame.
-_OVERHEAD_BYTES = 1536
 
 
 @dataclass(frozen=True)
@@ -93,8 +91,7 @@ class Plan:
                 self._skipped.add(Skip(BAD_ROW, f"{entry.place}: {cause}"))
             else:
                 name, ticket = raw(entry.id), pickle.dumps(entry.ticket)
-                size = entry.size + len(ticket) + _OVERHEAD_BYTES
-                yield self._lot(name), name, entry.split, team, raw(entry.place), ticket, size
+                yield self._lot(name), name, entry.split, team, raw(entry.place), ticket, entry.size
 
     def _lot(self, name: bytes) -> int:
         seeded = b"%d:%s" % (self._arrangement.seed, name)

@@ -19,7 +19,7 @@ from data_tools.packing.plan import Arrangement, Item, Plan
 from data_tools.packing.shard import ShardWriter
 from data_tools.packing.skips import Budget
 from data_tools.parallel import ordered_map, threaded_map, tick
-from data_tools.record import Record, Resources, Source
+from data_tools.record import Record, Resources, Source, stored_size
 from data_tools.scratch import text_of
 from data_tools.storage.location import Location
 
@@ -90,7 +90,9 @@ def _growth(plan: Plan, load: Callable[[Item], Record | BadSample]) -> float:
     for item in plan.examples(_SIZING_RECORDS):
         if isinstance(record := load(item), Record):
             before += item.size
-            after += len(item.ticket) + sum(len(payload) + 768 for _, payload in record.media()) + 768
+            after += stored_size(
+                (len(payload) for _, payload in record.media()), record.fields, record.annotations
+            )
     return after / before if before else 1.0
 
 

@@ -10,7 +10,7 @@ from data_tools.errors import BadSample, at_place
 from data_tools.mapping import natural_order
 from data_tools.media import labels, pictures, videos
 from data_tools.media.labels import DrawnOn
-from data_tools.record import BAD_ROW, MAX_MEMBER_BYTES, Entry, Record, Skip
+from data_tools.record import BAD_ROW, MAX_MEMBER_BYTES, Entry, Record, Skip, stored_size
 
 _SYSTEM_FILES = ("thumbs.db", "desktop.ini", "__macosx", "@eadir")
 
@@ -58,7 +58,8 @@ def entry(
     paths = [[path for path, _ in found] for found in (frames, outlines)]
     ticket = Files(fields, paths[0], paths[1], list(annotations), list(samples), drawn_on, stamps)
     first = {**fields, **annotations[0]} if annotations else fields
-    return Entry(name, place, ticket, sum(size for size, _ in stamps) + 768 * (len(stamps) - 1), first, split)
+    size = stored_size((size for size, _ in stamps), fields, annotations)
+    return Entry(name, place, ticket, size, first, split)
 
 
 def _found(path: str) -> list[tuple[str, tuple[int, int]]]:

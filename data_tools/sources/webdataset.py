@@ -20,7 +20,7 @@ from data_tools.foreign.tars import compression_of, find_tars
 from data_tools.mapping import PACKED, Roles, role_finder
 from data_tools.media.labels import DrawnOn
 from data_tools.parallel import ordered_map
-from data_tools.record import BAD_ROW, Entry, Record, Resources, Skip, Source
+from data_tools.record import BAD_ROW, Entry, Record, Resources, Skip, Source, stored_size
 from data_tools.sources import options
 from data_tools.sources.media_files import with_media
 from data_tools.storage.location import Location, stamp_of
@@ -94,7 +94,7 @@ def _entries(
     def entry(sample: ForeignSample) -> Entry[Ticket]:
         members = {name: (stored.offset, stored.size, stored.crc) for name, stored in sample.members.items()}
         ticket = Ticket(str(plain), members, sample.roles, sample.fields, drawn_on)
-        size = sum(size for _, size, _ in members.values())
+        size = stored_size(size for _, size, _ in members.values())
         # Keys may repeat from tar to tar.
         return Entry(f"{number}/{sample.key}", f"{tar}, key {sample.key}", ticket, size, sample.fields)
 

@@ -132,6 +132,14 @@ def test_members_are_mapped_and_no_pickle_is_run(read, tmp_path):
     assert not Path("ran").exists()
 
 
+def test_chosen_frames_win_over_a_video_and_paths_lead_into_lists():
+    tar_of(
+        "0.tar", {"a.mp4": video(), "a.jpg": picture(0), "a.json": '{"said": [{"text": "x"}, {"text": "y"}]}'}
+    )
+    (sample,) = index("0.tar", "--field=frames=jpg", "--field=caption=json:said.1.text")
+    assert (sample.group, sample.frames, sample.fields["caption"]) == ("stills", ["jpg"], "y")
+
+
 @pytest.mark.parametrize("kind", ["gz", "bz2", "xz"])
 def test_compressed_tars_are_refused_by_index_and_repacked(kind):
     tar_of("in/0.tar", MEMBERS)
@@ -230,7 +238,7 @@ def test_a_bad_sample_is_named_and_may_be_skipped(read, extra, message):
         (
             "0.tar",
             ["--field=caption=text"],
-            r"no member matches --field caption=text; it has \['jpg', 'txt'\]",
+            r"key a: has no caption, only \['jpg', 'txt'\]",
         ),
     ],
 )

@@ -51,6 +51,14 @@ def test_any_number_of_workers_gives_the_same_bytes(options):
     assert files_in("out1") == files_in("out3")
 
 
+def test_the_bytes_do_not_depend_on_where_the_source_is():
+    for folder in ("a", "b" * 200):
+        for number in range(20):
+            write(f"{folder}/{number}.jpg", picture(number))
+        pack("imagefolder", folder, "--shard-mb=0.01", out=f"out-{folder[0]}")
+    assert files_in("out-a") == files_in("out-b") and len(files_in("out-a")) > 6
+
+
 def test_the_seed_decides_the_order():
     orders = [
         list(by_id(pack("table", rows(30), option, out=f"out{at}")))

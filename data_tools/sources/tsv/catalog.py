@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from data_tools.record import Entry, Skip
+from data_tools.record import Entry, Skip, stored_size
 from data_tools.scratch import scratch_database
 from data_tools.sources.tsv import rows
 from data_tools.sources.tsv.frames import FrameFile, Ticket
@@ -128,7 +128,13 @@ class Catalog:
             annotations = query("SELECT json, uses FROM annotations WHERE key = ? ORDER BY position", (key,))
             ticket = Ticket(self.files[file], offset, size, source_id, fields, annotations.fetchall())
             place = f"{self._describe(file, number)} (id {source_id[:60]!r})"
-            yield Entry(key, place, ticket, size * 3 // 4, {"id": source_id})
+            yield Entry(
+                key,
+                place,
+                ticket,
+                stored_size([size * 3 // 4], fields, ticket.annotations),
+                {"id": source_id},
+            )
 
     def _describe(self, file: int, number: int) -> str:
         return f"{self.files[file].path}, row {number + 1}"
