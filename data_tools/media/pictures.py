@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 import simplejpeg
-from PIL import ExifTags, Image
+from PIL import Image
 
 from data_tools.errors import BadSample
 
@@ -18,6 +18,7 @@ EXTENSIONS = ("jpg", "jpeg", "png", "webp", "gif", "bmp", "tif", "tiff", "jpe", 
 _FORMATS = {"JPEG": "jpg", "PNG": "png", "WEBP": "webp", "GIF": "gif", "BMP": "bmp", "TIFF": "tif"}
 _ENDINGS = {"jpg": b"\xff\xd9", "png": b"IEND\xaeB`\x82"}
 _JPEG, _EXIF = b"\xff\xd8\xff", b"Exif\0\0"
+_ORIENTATION, _LONG = 0x0112, 4
 
 Size = tuple[int, int]
 
@@ -129,10 +130,16 @@ def turn_of(image: Image.Image) -> Turn:
 
 
 def _exif_turn(data: bytes) -> Turn:
-    with suppress(OSError, ValueError, TypeError, SyntaxError, struct.error):  # Viewers ignore bad EXIF too.
-        exif = Image.Exif()
-        exif.load(data)
-        return _EXIF_TURNS.get(exif.get(ExifTags.Base.Orientation, 1), UPRIGHT)
+    """Looks for the one tag. Pillow parses them all, which takes a sixth as long as decoding a photo."""
+    data = data.removeprefix(_EXIF)
+    order = "<" if data.startswith(b"II") else ">"
+    with suppress(struct.error):  # Viewers ignore bad EXIF too.
+        (first,) = struct.unpack_from(f"{order}I", data, 4)
+        for number in range(*struct.unpack_from(f"{order}H", data, first)):
+            tag, kind, _, value = struct.unpack_from(f"{order}HHI4s", data, first + 2 + 12 * number)
+            if tag == _ORIENTATION:
+                (orientation,) = struct.unpack_from(order + ("I" if kind == _LONG else "H"), value)
+                return _EXIF_TURNS.get(orientation, UPRIGHT)
     return UPRIGHT
 
 

@@ -39,6 +39,9 @@ class Job:
     # A copy of another rank's job, run only to keep in step.
     is_filler: bool = False
 
+    def rng(self, row: int) -> np.random.Generator:
+        return np.random.default_rng(derive_seed(self.sample_seed, row))
+
 
 @dataclass
 class MicroBatch:
@@ -179,11 +182,13 @@ class _Decoder(torch.utils.data.Dataset[Any]):
     def _decode(self, job: Job, fetched: list[Stretch]) -> MicroBatch:
         dataset = self.datasets[job.dataset]
         examples, rows, bad_samples = [], [], []
-        for row in job.rows:
-            sample = Sample(dataset, row, fetched)
+        # All at once, as decoding a picture in between would empty the processor's caches.
+        samples = [(Sample(dataset, row, fetched), job.rng(row)) for row in job.rows]
+        while samples:
+            sample, rng = samples.pop(0)  # Lets go of its video.
             try:
-                examples.append(self._prepare(job, sample))
-                rows.append(row)
+                examples.append(self.engine.prepare(sample, rng, job.context))
+                rows.append(sample.row)
             except BadSample as error:
                 place = sample.locate()
                 bad_samples.append({"dataset": dataset.manifest.fingerprint, **place, "error": str(error)})
@@ -194,17 +199,13 @@ class _Decoder(torch.utils.data.Dataset[Any]):
             rows, bad_samples = [], []
         return MicroBatch(job, batch, self.engine.counts(batch), rows, bad_samples)
 
-    def _prepare(self, job: Job, sample: Sample) -> Any:
-        rng = np.random.default_rng(derive_seed(job.sample_seed, sample.row))
-        return self.engine.prepare(sample, rng, job.context)
-
     def _stand_in(self, job: Job) -> Any:
         """Any good sample, to run at zero weight when none of a micro-batch's own decodes."""
         dataset = self.datasets[job.dataset]
         rows = dataset.groups[job.context.group]
         for row in rows[:: -(-len(rows) // _STAND_IN_TRIES)]:
             try:
-                return self._prepare(job, dataset[row])
+                return self.engine.prepare(dataset[row], job.rng(row), job.context)
             except BadSample as error:
                 cause = error
         raise UserError(

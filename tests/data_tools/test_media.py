@@ -41,6 +41,25 @@ def test_every_kind_of_picture_becomes_the_same_rgb(payload):
     assert np.abs(pixels.astype(int) - 102).max() <= 2
 
 
+def test_real_exif_is_read_as_pillow_does(shared):
+    paths = sorted((shared / "data" / "imagenet-sample").glob("*/*/*"))
+    assert sum(any(pictures.header(path.read_bytes()).turn) for path in paths) == 1
+    for path in paths:
+        assert np.array_equal(
+            pictures.decode(path.read_bytes()), ImageOps.exif_transpose(Image.open(path)).convert("RGB")
+        )
+
+
+@pytest.mark.parametrize(("order", "mark"), [("<", b"II"), (">", b"MM")])
+def test_exif_in_either_byte_order(order, mark):
+    exif = (
+        b"Exif\0\0"
+        + mark
+        + struct.pack(f"{order}HIH HHII HHIH6x", 42, 8, 2, 0x0100, 4, 1, 9, 0x0112, 3, 1, 6)
+    )
+    assert pictures.decode(encoded(GREY, "JPEG", exif=exif)).shape == (9, 7, 3)
+
+
 def test_transparent_pixels_are_white():
     assert (pictures.decode(encoded(Image.new("RGBA", (2, 2), (9, 9, 9, 0)))) == 255).all()
 
