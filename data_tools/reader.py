@@ -153,7 +153,7 @@ class Sample:
         header = self._bytes(shard, offset - tarfile.BLOCKSIZE, length)
         try:
             name = tarfile.TarFile(fileobj=io.BytesIO(header), encoding="utf-8").next().name  # type: ignore[union-attr]
-        except (tarfile.TarError, AttributeError):
+        except (tarfile.TarError, ValueError, AttributeError):
             return f"(row {self.row})"
         return posixpath.normpath(name).removesuffix(f".{self.members[0]}")
 

@@ -8,7 +8,7 @@ from zlib_ng.zlib_ng import crc32
 
 from data_tools import index, progress
 from data_tools.checksums import Checksummed
-from data_tools.errors import BadSample, UserError
+from data_tools.errors import BadSample, UserError, placed
 from data_tools.media import pictures
 from data_tools.parallel import ordered_map, tick
 from data_tools.reader import Dataset, Sample
@@ -112,7 +112,5 @@ def _decode_sample(sample: Sample) -> None:
     if sample.video:
         sample.video.check()
     for name in sample.frames + sample.masks:
-        try:
+        with placed(f"its {name} member is unusable"):
             pictures.decode(*sample.read([name]))
-        except BadSample as error:
-            raise BadSample(f"its {name} member is unusable: {error}") from None

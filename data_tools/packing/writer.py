@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any
 
 from data_tools import manifest, progress
-from data_tools.errors import BadSample, UserError, at_place
+from data_tools.errors import BadSample, UserError, at_place, placed
 from data_tools.media.convert import Conversion
 from data_tools.packing.assembly import Assembly
 from data_tools.packing.contents import Contents
@@ -76,12 +76,11 @@ def write_dataset(source: Source[Any], out: Location, options: PackOptions) -> l
 
 
 def _load(load: Callable[[Any], Record], conversion: Conversion, item: Item) -> Record | BadSample:
-    try:
-        return conversion.apply(load(pickle.loads(item.ticket)))
-    except BadSample as error:
-        return error
-    except UserError as error:
-        raise UserError(at_place(text_of(item.place), error)) from None
+    with placed(text_of(item.place)):
+        try:
+            return conversion.apply(load(pickle.loads(item.ticket)))
+        except BadSample as error:
+            return error
 
 
 def _growth(plan: Plan, load: Callable[[Item], Record | BadSample]) -> float:

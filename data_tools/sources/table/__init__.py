@@ -62,13 +62,8 @@ class _Reader:
     def __init__(
         self, path: Path, root: str, renames: dict[str, str], optional: set[str], drawn_on: DrawnOn | None
     ) -> None:
-        self.path, self.root, self.renames, self.optional, self.drawn_on = (
-            path,
-            root,
-            renames,
-            optional,
-            drawn_on,
-        )
+        self.path, self.root, self.drawn_on = path, root, drawn_on
+        self.renames, self.optional = renames, optional
         self.attributes: dict[str, Any] = {}
         # The columns that some row has, and the fields in which some row has a value.
         self._columns, self._filled, self._labels = set[str](), set[str](), Labels(path)
