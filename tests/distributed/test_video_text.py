@@ -132,8 +132,9 @@ def test_a_killed_run_resumes_bit_for_bit(settings, reference, tmp_path):
         f"run.dir={tmp_path}",
     ]
     with subprocess.Popen([BIN / "ds-train", *arguments], stderr=subprocess.DEVNULL) as job:
-        metrics = tmp_path / "metrics.jsonl"
-        while job.poll() is None and not (metrics.exists() and metrics.read_text().count("\n") >= 6):
+        # Saves are written in the background, so step 6 does not prove that step 4 is saved.
+        metrics, latest = tmp_path / "metrics.jsonl", tmp_path / "checkpoints" / "latest"
+        while job.poll() is None and not (latest.exists() and metrics.read_text().count("\n") >= 6):
             time.sleep(0.05)
         started = psutil.Process(job.pid).children(recursive=True)
         os.kill(job.pid, signal.SIGKILL)
