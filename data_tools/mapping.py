@@ -16,7 +16,7 @@ import pydantic_core
 
 from data_tools.errors import BadSample, UserError
 from data_tools.media import pictures, videos
-from data_tools.record import FIELDS_MEMBER
+from data_tools.record import FIELDS_MEMBER, group_of
 
 MAX_FIELD_BYTES = 16 << 20
 MEDIA = ("frames", "masks", "video")
@@ -38,6 +38,19 @@ class Roles(NamedTuple):
     video: str | None
     # Each field, the member that gives it, and the key inside that member, if any.
     sources: tuple[tuple[str, str, str], ...]
+
+    @property
+    def group(self) -> str:
+        return group_of(len(self.frames), self.video is not None)
+
+    @property
+    def media(self) -> list[str]:
+        return [self.video] if self.video else list(self.frames)
+
+    @property
+    def within_fields(self) -> set[str]:
+        """The members whose whole content is in the fields."""
+        return {name for _, name, key in self.sources if not key}
 
     def fields(self, read: Callable[[str], bytes]) -> dict[str, Any]:
         fields: dict[str, Any] = {}

@@ -16,7 +16,7 @@ from data_tools.errors import BadSample, UserError
 from data_tools.manifest import Manifest
 from data_tools.media import pictures
 from data_tools.media.videos import Video
-from data_tools.record import FIELDS_MEMBER, group_of
+from data_tools.record import FIELDS_MEMBER
 from data_tools.storage.location import locate
 from data_tools.storage.read_ahead import read_ahead
 from data_tools.storage.remote import RemoteOptions, Url
@@ -112,7 +112,7 @@ class Sample:
 
     @property
     def group(self) -> str:
-        return group_of(len(self.roles.frames), self.roles.video is not None)
+        return self.roles.group
 
     @property
     def shard(self) -> int:

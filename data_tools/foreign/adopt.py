@@ -15,7 +15,6 @@ from data_tools.packing.contents import Contents, ContentsBuilder
 from data_tools.packing.output import Output, open_output
 from data_tools.packing.skips import Budget
 from data_tools.parallel import ordered_map, tick
-from data_tools.record import group_of
 from data_tools.storage.location import Location, reference, stamp_of
 
 
@@ -64,8 +63,8 @@ def _index(output: Output, reading: Reading, job: tuple[int, Location]) -> Conte
                 if isinstance(sample, BadSample):
                     contents.bad.append(str(sample))
                 else:
-                    group = group_of(len(sample.roles.frames), sample.roles.video is not None)
-                    contents.add(group, _members(sample), [(index.NO_ANNOTATION, set(sample.fields))])
+                    rows = [(index.NO_ANNOTATION, set(sample.fields))]
+                    contents.add(sample.roles.group, _members(sample), rows)
             return contents.finish(file.read_to_end().stored(name))
 
     contents = output.once(number, repr((name, stamp_of(tar), reading)), scan)

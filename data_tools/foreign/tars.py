@@ -6,6 +6,7 @@ import posixpath
 import tarfile
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from enum import StrEnum
 from itertools import islice
@@ -118,7 +119,7 @@ class _Limited:
 def members(file: Checksummed, origin: object) -> Iterator[Member]:
     """Files that are not hidden. `tarfile` takes most damage for the end, so the end is checked here."""
     headers, last = _Limited(file), None
-    try:
+    with suppress(tarfile.TarError, ValueError, RecursionError):
         tar = tarfile.TarFile(fileobj=headers, encoding="utf-8")  # type: ignore[arg-type]
         while info := tar.next():
             tar.members.clear()  # type: ignore[attr-defined]
@@ -143,8 +144,6 @@ def members(file: Checksummed, origin: object) -> Iterator[Member]:
                 link,
                 "" if fits or link else problem,
             )
-    except (tarfile.TarError, ValueError, RecursionError):
-        headers.last = headers.last or b"?"
     stop, after = file.tell(), f", after {last}" if last else ""
     if len(headers.last) < tarfile.BLOCKSIZE and last:
         raise DamagedTar(f"{origin}: is cut short at byte {stop:,}{after}")

@@ -45,9 +45,8 @@ def unpack(dataset: Dataset, out: Path, skip_bad: int = 0, overwrite: bool = Fal
 
 def _write_record(samples: list[Sample], folder: Path) -> list[dict[str, Any]]:
     """Returns a row for each sample."""
-    first, rows = samples[0], [dict(sample.fields) for sample in samples]
-    media = [first.roles.video] if first.roles.video else first.frames
-    in_table = {name for _, name, key in first.roles.sources if not key}
+    first, rows = samples[0], [sample.fields for sample in samples]
+    media, in_table = first.roles.media, first.roles.within_fields
     names = [name for name in first.members if name not in in_table]
     payloads = dict(zip(names, first.read(names), strict=True))
 

@@ -24,9 +24,8 @@ def problems(dataset: Dataset, decode: bool, workers: int) -> Iterator[str]:
         yield from found
         return
     _dataset[:] = [dataset]
-    rows = np.array(dataset.record_rows())
-    rows = rows[np.argsort(dataset.rows["first"][rows])]
-    shards = dataset.members["shard"][dataset.rows["first"][rows]]
+    firsts, rows = np.unique(dataset.rows["first"], return_index=True)  # A row per record, in stored order.
+    shards = dataset.members["shard"][firsts]
     by_shard = np.split(rows, np.searchsorted(shards, range(1, len(dataset.manifest.shards))))
     sound = []
     checks = ordered_map(_check_shard, enumerate(by_shard), min(workers, len(by_shard)))

@@ -29,7 +29,7 @@ class Conversion:
 
     def apply(self, record: Record) -> Record:
         if record.video:
-            return self._video(record, Video(record.video[1]))
+            return self._video(record, record.video[1])
         if self.decode:
             for _, payload in record.frames + record.masks:
                 pictures.decode(payload)
@@ -42,13 +42,14 @@ class Conversion:
         ]
         return self._with_labels_resized(replace(record, frames=frames), sizes)
 
-    def _video(self, record: Record, video: Video) -> Record:
+    def _video(self, record: Record, payload: bytes) -> Record:
         if not self.frames:
             if self.resize:
                 raise UserError("a video that is kept whole cannot be resized; add --frames N")
             if self.decode:
-                video.check()
+                Video(payload).check()
             return record
+        video = Video(payload)
         positions, frames, sizes = evenly_spaced(len(video), self.frames), [], []
         for start in range(0, len(positions), _FRAMES_AT_ONCE):
             for pixels in video.frames(positions[start : start + _FRAMES_AT_ONCE]):

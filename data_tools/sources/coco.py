@@ -141,9 +141,10 @@ class _Coco:
                 raise BadSample(f"no category has the id {item.get('category_id')!r}")
         if isinstance(rings := instance.get("segmentation"), list) and rings:
             tight, box = labels.box_around(np.concatenate(rings).reshape(-1, 2)), instance.get("bbox")
-            if box and not _holds(box, tight):
-                self._note("boxes did not hold their polygons, and are recomputed", place)
-            instance["bbox"] = box if box and _holds(box, tight) else tight
+            if not (box and _holds(box, tight)):
+                instance["bbox"] = tight
+                if box:
+                    self._note("boxes did not hold their polygons, and are recomputed", place)
         for key in instance.keys() & {"id", "category_id", "iscrowd"}:
             if re.fullmatch(r"0|[1-9]\d{0,18}", text := id_text(instance[key])):
                 instance[key] = int(text)

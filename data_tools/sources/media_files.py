@@ -6,7 +6,7 @@ import unicodedata
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from data_tools.errors import BadSample, at_place
+from data_tools.errors import BadSample, at_place, placed
 from data_tools.mapping import natural_order
 from data_tools.media import labels, pictures, videos
 from data_tools.media.labels import DrawnOn
@@ -112,23 +112,20 @@ def with_media(
     drawn_on: DrawnOn | None,
 ) -> Record:
     """Check each named file, and give the record its frames or video, and its masks, aligned with them."""
-    name = ""
-    try:
-        if len(media) == 1 and (
-            videos.extension_of(media[0][1]) or has_extension(media[0][0], videos.EXTENSIONS)
-        ):
-            name, payload = media[0]
+    name, payload = media[-1] if media else ("", b"")
+    if len(media) == 1 and (videos.extension_of(payload) or has_extension(name, videos.EXTENSIONS)):
+        with placed(name):
             video = videos.Video(payload)
             record.video, count = (video.extension, payload), len(video)
             headers = [pictures.Header("", video.frames([0])[0].shape[1::-1])] * count if masks else []
-        else:
-            for name, payload in media:  # noqa: B007 (the error names it)
+    else:
+        for name, payload in media:
+            with placed(name):
                 record.frames.append(pictures.checked(payload))
-            count, headers = len(media), [pictures.header(payload) for _, payload in media if masks]
-        if masks and len(masks) != count:
-            raise BadSample(f"there are {count} frames but {len(masks)} masks")
-        for (name, payload), header in zip(masks, headers, strict=True):  # noqa: B007
+        count, headers = len(media), [pictures.header(payload) for _, payload in media if masks]
+    if masks and len(masks) != count:
+        raise BadSample(f"{name}: there are {count} frames but {len(masks)} masks")
+    for (name, payload), header in zip(masks, headers, strict=True):
+        with placed(name):
             record.masks.append(labels.aligned_mask(payload, header, drawn_on))
-    except BadSample as error:
-        raise BadSample(f"{name}: {error}") from None
     return record

@@ -114,9 +114,9 @@ def _load(ticket: Ticket) -> Record:
         for name, (offset, size, _) in ticket.members.items():
             file.seek(offset)
             payloads[name] = file.read(size)
-    media = [(name, payloads[name]) for name in ([roles.video] if roles.video else roles.frames)]
+    media = [(name, payloads[name]) for name in roles.media]
     masks = [(name, payloads[name]) for name in roles.masks]
-    used = {name for name, _ in media + masks} | {name for _, name, key in roles.sources if not key}
+    used = {name for name, _ in media + masks} | roles.within_fields
     extras = {
         # Such a name would be taken for one of the record's own.
         f"source.{name}" if any(_packed_roles((name,))) else name: payload
