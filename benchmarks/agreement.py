@@ -58,7 +58,7 @@ def _train(folder: Path, ranks: Ranks) -> None:
     for name, change in runs.items():
         own = [change, f"deepspeed={'zero3' if ranks.world > 1 else 'zero1'}", f"run.dir={folder / name}"]
         recipe = load_recipe("video-text/tiny", [*_SETTINGS, *own, f"data.train={folder / 'shapes'}"])
-        train(recipe, engine_type(recipe.task), ranks)
+        train(recipe, engine_type(recipe), ranks)
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ from torch.nn import functional
 
 from benchmarks.corpus import Corpus
 from benchmarks.timing import Comparison, race
+from ds_train.assets import write_assets
 from ds_train.data.loader import training_batches
 from ds_train.data.mixture import Mixture
 from ds_train.engines.video_text.engine import VideoTextEngine
@@ -53,7 +54,7 @@ def training_step(corpus: Corpus, folder: Path, device: torch.device) -> Iterato
         f"data.train={corpus.dataset.path}",
     ]
     recipe: Any = load_recipe("video-text/base", [*batches, "data.workers=0"])
-    VideoTextEngine.write_assets(recipe, [corpus.dataset], folder, None)
+    write_assets(VideoTextEngine, recipe, [corpus.dataset], folder)
     engine, mixture = (
         VideoTextEngine(recipe, folder),
         Mixture(recipe, dict.fromkeys(recipe.data.train, corpus.dataset)),

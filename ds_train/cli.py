@@ -3,6 +3,7 @@
 import gc
 import json
 import logging
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,6 +12,9 @@ from typing import Annotated
 
 import typer
 
+from data_tools.errors import UserError
+from data_tools.reader import Dataset
+from data_tools.storage.location import locate
 from ds_train.branch import training_arguments
 from ds_train.checkpoint.saved import SavedModel
 from ds_train.messages import show_messages
@@ -26,6 +30,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 
+RecipeName = Annotated[str, typer.Argument(help="A YAML file, or a name from `ds-train recipes`.")]
 Saved = Annotated[Path, typer.Argument(metavar="RUN_OR_EXPORT", help="A run, a checkpoint or an export.")]
 Settings = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", show_default=False)]
 RankCount = Annotated[
@@ -35,7 +40,7 @@ RankCount = Annotated[
 
 @app.command()
 def train(
-    recipe: Annotated[str, typer.Argument(help="A YAML file, or a name from `ds-train recipes`.")],
+    recipe: RecipeName,
     overrides: Settings = None,
     ranks: RankCount = None,
 ) -> None:
@@ -54,7 +59,7 @@ def train(
         from ds_train import trainer
         from ds_train.runtime.ranks import Ranks
 
-        engine = engine_type(loaded.task)
+        engine = engine_type(loaded)
     with Ranks.join(loaded.run.deterministic) as joined:
         is_done = trainer.train(loaded, engine, joined)
     sys.exit(0 if is_done else signals.STOPPED)
@@ -71,6 +76,40 @@ def branch(
     """Train on from a checkpoint with a changed recipe, keeping its optimizer and its place in the data."""
     source, *keys = training_arguments(parent, new_run, recipe, overrides or [])
     train(source, keys, ranks)
+
+
+@app.command()
+def cache(
+    recipe: RecipeName,
+    dataset: Annotated[str, typer.Argument(help="The dataset to encode: a folder or a URL.")],
+    out: Annotated[str, typer.Argument(help="The dataset to create, for data.train or data.val.")],
+    overrides: Settings = None,
+    crops: Annotated[int, typer.Option(min=1, max=1024, help="Per picture; the first is the centre.")] = 1,
+    shard_samples: Annotated[int, typer.Option(min=1, help="Ranks share the work by shards.")] = 1024,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace an earlier dataset.")] = False,
+    ranks: RankCount = None,
+) -> None:
+    """Run the recipe's frozen encoder over a dataset once. Running the same command again resumes."""
+    if launch.is_rank():
+        signals.catch()
+    loaded = load_recipe(recipe, overrides or [])
+    remote = loaded.data.remote.options
+    source, target = Dataset(dataset, remote), locate(out, remote)
+    if os.path.realpath(str(source.path)) == os.path.realpath(str(target)):
+        raise UserError(f"{out}: is the dataset itself; name a new folder for its cache")
+    if not launch.is_rank():
+        sys.exit(supervisor.supervise(supervisor.count_ranks(ranks), sys.argv[1:]))
+
+    launch.check_world(ranks)
+    with _importing():
+        from ds_train.cache import CacheOptions, write_cache
+        from ds_train.runtime.ranks import Ranks
+
+        engine = engine_type(loaded)
+    options = CacheOptions(crops, shard_samples, overwrite)
+    with Ranks.join(loaded.run.deterministic) as joined:
+        is_done = write_cache(engine, loaded, source, target, options, joined)
+    sys.exit(0 if is_done else signals.STOPPED)
 
 
 @app.command("eval")

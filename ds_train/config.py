@@ -182,9 +182,13 @@ class Optim(Section):
     betas: tuple[Probability, Probability] = (0.9, 0.999)
     eps: PositiveFloat = 1e-8
     weight_decay: NonNegativeFloat = 0.0
+    final_weight_decay: NonNegativeFloat | None = None
     clip: NonNegativeFloat = 0.0
     schedule: Literal["linear", "cosine", "step", "constant"] = "linear"
     warmup: Annotated[NonNegativeFloat, AfterValidator(_steps_or_share)] = 0
+    warmup_ratio: Probability = 0.0
+    hold: Probability = 0.0
+    final_ratio: Annotated[float, Field(ge=0, le=1)] | None = None
     cooldown: Annotated[NonNegativeFloat, AfterValidator(_steps_or_share)] = 0
     min_lr: NonNegativeFloat = 0.0
     milestones: Annotated[
@@ -235,6 +239,7 @@ class Eval(Section):
     every: Interval = "epoch"
     micro_batch: PositiveInt | None = None
     gather: bool = True
+    previews: int = Field(default=8, ge=0, le=256)
     hang_seconds: PositiveFloat = 3600
 
 

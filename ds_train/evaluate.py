@@ -1,9 +1,10 @@
 """Evaluation that counts each sample once, in fixed micro-batches with fixed seeds."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -13,13 +14,10 @@ from ds_train.data.order import Permutation
 from ds_train.runtime.ranks import Ranks
 from ds_train.seeds import derive_seed
 from ds_train.tally import Tally, add_totals, weighted_means
-from ds_train.task import Batch, Context, Engine, Result
+from ds_train.task import Batch, Context, Engine, Result, Team
+from ds_train.team import Interrupted, RankTeam
 
 Report = Callable[[list[dict[str, Any]]], None]
-
-
-class Interrupted(Exception):
-    """Raised on every rank, once any has broken off."""
 
 
 @dataclass
@@ -34,7 +32,22 @@ class DatasetPass:
     report: Report
     # Asked before each micro-batch.
     interrupted: Callable[[], bool] = lambda: False
+    in_training: bool = False
+    team: Team = field(init=False)
 
+    def __post_init__(self) -> None:
+        self.team = RankTeam(self.ranks, self.interrupted)
+
+    @torch.no_grad()
+    def metrics(self) -> dict[str, float]:
+        return self.engine.evaluate(self.model, self)
+
+    @torch.no_grad()
+    def preview(self) -> np.ndarray | None:
+        count = self.engine.recipe.eval.previews
+        return self.engine.preview(self.model, self, count) if count else None
+
+    @torch.no_grad()
     def losses(self) -> dict[str, float]:
         """Every rank makes the same number of passes, so this also works on a partitioned model."""
         totals: dict[str, tuple[float, float]] = {}
@@ -88,23 +101,3 @@ class DatasetPass:
             yield batch
         if any(self.ranks.gather(broke_off)):
             raise Interrupted
-
-
-@torch.no_grad()
-def evaluate(
-    engine: Engine[Any],
-    model: nn.Module,
-    datasets: Mapping[str, Dataset],
-    ranks: Ranks,
-    report: Report,
-    losses_only: bool = False,
-    interrupted: Callable[[], bool] = lambda: False,
-) -> dict[str, dict[str, float]]:
-    """The metrics of each named dataset."""
-    passes = {
-        name: DatasetPass(engine, model, dataset, ranks, report, interrupted)
-        for name, dataset in datasets.items()
-    }
-    return {
-        name: one.losses() if losses_only else engine.evaluate(model, one) for name, one in passes.items()
-    }

@@ -10,7 +10,7 @@ from data_tools.errors import UserError
 from data_tools.reader import Dataset
 from ds_train.checkpoint.saved import SavedModel
 from ds_train.checkpoint.verify import require_sound
-from ds_train.evaluate import DatasetPass, evaluate
+from ds_train.evaluate import DatasetPass
 from ds_train.faults import Faults
 from ds_train.recipe import load_recipe, split_overrides, validate
 from ds_train.registry import engine_type
@@ -18,7 +18,9 @@ from ds_train.run import open_datasets
 from ds_train.runtime.ranks import DTYPES, Ranks
 from ds_train.state import RunState
 from ds_train.task import Engine
-from ds_train.weights import check_fit, model_shapes, whole_model
+from ds_train.team import RankTeam
+from ds_train.tensors import check_fit
+from ds_train.weights import model_shapes, whole_model
 
 
 def evaluate_saved(saved: SavedModel, overrides: Sequence[str], ranks: Ranks) -> dict[str, dict[str, float]]:
@@ -28,8 +30,8 @@ def evaluate_saved(saved: SavedModel, overrides: Sequence[str], ranks: Ranks) ->
         raise UserError("nothing to evaluate on: pass data.val=DATASET")
     for dataset in datasets.values():
         engine.check_dataset(dataset)
-    report = Faults(engine.recipe, RunState()).note_bad_samples
-    return evaluate(engine, LoadedModel(engine, saved, ranks).model, datasets, ranks, report)
+    loaded = LoadedModel(engine, saved, ranks)
+    return {name: loaded._pass_over(dataset).metrics() for name, dataset in datasets.items()}
 
 
 def predict_saved(saved: SavedModel, arguments: Sequence[str], ranks: Ranks) -> list[dict[str, Any]]:
@@ -64,13 +66,15 @@ class LoadedModel:
         """Takes the keys of `ds-train predict`, and returns the rows that it prints."""
 
         def open_data(path: Path | str) -> DatasetPass:
-            dataset = Dataset(path, self.recipe.data.remote.options)
-            return DatasetPass(self._engine, self.model, dataset, self._ranks, self._faults.note_bad_samples)
+            return self._pass_over(Dataset(path, self.recipe.data.remote.options))
 
         chosen = validate(self._engine.predict_options, options, "predict")
-        return list(self._engine.predict(self.model, chosen, open_data))
+        return list(self._engine.predict(self.model, chosen, open_data, RankTeam(self._ranks)))
+
+    def _pass_over(self, dataset: Dataset) -> DatasetPass:
+        return DatasetPass(self._engine, self.model, dataset, self._ranks, self._faults.note_bad_samples)
 
 
 def _engine(saved: SavedModel, overrides: Sequence[str]) -> Engine[Any]:
     recipe = load_recipe(saved.recipe, overrides)
-    return engine_type(recipe.task)(recipe, saved.assets)
+    return engine_type(recipe)(recipe, saved.assets)

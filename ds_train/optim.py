@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from ds_train.config import Optim
-from ds_train.schedule import learning_rate
+from ds_train.schedule import learning_rate, weight_decay
 from ds_train.task import ParameterGroup
 
 
@@ -44,9 +44,10 @@ class Optimizer:
         self.adamw.register_step_post_hook(self._restore_held)
 
     def set_rates(self, done: int) -> dict[str, float]:
-        rates = {}
+        rates, decay = {}, weight_decay(self.config, done, self.total)
         for group, options in zip(self.groups, self.adamw.param_groups, strict=True):
             rates[group.name] = options["lr"] = learning_rate(self.config, done, self.total, group.lr_scale)
+            options["weight_decay"] = decay * group.decay
         return rates
 
     def move_only(self, terms: Collection[str]) -> None:

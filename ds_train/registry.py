@@ -36,5 +36,7 @@ def recipe_type(task: str) -> type[Recipe]:
     return _module(task, "config").RECIPE
 
 
-def engine_type(task: str) -> "type[Engine[Any]]":
-    return _module(task, "engine").ENGINE
+def engine_type(recipe: Recipe) -> "type[Engine[Any]]":
+    """A task with several engines has, as its ENGINE, a function that chooses by the recipe."""
+    found = _module(recipe.task, "engine").ENGINE
+    return found if isinstance(found, type) else found(recipe)

@@ -8,7 +8,7 @@ import uuid
 from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from data_tools.errors import UserError
 from data_tools.files import check_format, read_settings, write_atomically
@@ -22,10 +22,7 @@ from ds_train.recipe import dump_recipe, run_identity
 from ds_train.runtime.ds_config import resolve_deepspeed
 from ds_train.state import RunState
 
-if TYPE_CHECKING:
-    from ds_train.task import Engine
-
-HEADER, METRICS = "run.json", "metrics.jsonl"
+HEADER, METRICS, PREVIEWS = "run.json", "metrics.jsonl", "previews"
 FORMAT, VERSION = "ds-train run", 1
 _PACKAGES = (
     "ds-train",
@@ -118,9 +115,7 @@ class Run:
             key, value = "data.train", self.recipe.model_dump(mode="json", exclude_none=True)["data"]["train"]
         return shlex.quote(f"{key}={value if isinstance(value, str) else json.dumps(value)}")
 
-    def prepare(
-        self, engine_type: "type[Engine[Any]]", saved: SavedModel | None, state: RunState, is_new: bool
-    ) -> None:
+    def prepare(self, saved: SavedModel | None, state: RunState, is_new: bool) -> None:
         """Write the folder's files, on one rank. `saved` is the checkpoint that the job starts from."""
         self.folder.mkdir(parents=True, exist_ok=True)
         header = {
@@ -138,11 +133,6 @@ class Run:
         shutil.rmtree(self.assets, ignore_errors=True)
         if saved:
             copy_assets(saved.assets, self.assets)
-            return
-        source = SavedModel.find(self.recipe.init.weights) if self.recipe.init.weights else None
-        self.assets.mkdir()
-        inherited = source.assets if source and source.has_recipe else None
-        engine_type.write_assets(self.recipe, list(self.train.values()), self.assets, inherited)
 
     @property
     def assets(self) -> Path:

@@ -1,4 +1,4 @@
-"""The learning rate, as a pure function of the step."""
+"""The learning rate and the weight decay, as pure functions of the step."""
 
 import math
 from fractions import Fraction
@@ -17,17 +17,33 @@ def learning_rate(optim: Optim, done: int, total: int, scale: float = 1.0) -> fl
     return max(optim.min_lr, optim.lr * scale * _share_of_peak(optim, done, total) * cooling)
 
 
+def weight_decay(optim: Optim, done: int, total: int) -> float:
+    if optim.final_weight_decay is None:
+        return optim.weight_decay
+    return _between(optim.final_weight_decay, optim.weight_decay, _cosine(done / max(1, total - 1)))
+
+
 def _share_of_peak(optim: Optim, done: int, total: int) -> float:
     warmup = in_steps(optim.warmup, total)
     if done < warmup:
-        return done / warmup
-    decayed = (done - warmup) / max(1, total - warmup)
+        return _between(optim.warmup_ratio, 1, done / warmup)
+    # A final ratio is the last step's own. Zero is reached a step later, so that the last one still learns.
+    end = total if optim.final_ratio is None else total - 1
+    decayed = max(0.0, (done - warmup) / max(1, end - warmup) - optim.hold) / (1 - optim.hold)
     match optim.schedule:
         case "linear":
-            return 1 - decayed
+            return _between(optim.final_ratio or 0, 1, 1 - decayed)
         case "cosine":
-            return (1 + math.cos(math.pi * decayed)) / 2
+            return _between(optim.final_ratio or 0, 1, _cosine(decayed))
         case "step":
             return optim.gamma ** sum(done >= in_steps(milestone, total) for milestone in optim.milestones)
         case "constant":
             return 1.0
+
+
+def _cosine(progress: float) -> float:
+    return (1 + math.cos(math.pi * progress)) / 2
+
+
+def _between(start: float, stop: float, share: float) -> float:
+    return start + (stop - start) * share

@@ -5,7 +5,7 @@ generators it is given, or from torch's default ones, which the core seeds for e
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, Generic, Protocol, TypeVar
@@ -14,13 +14,20 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from data_tools.errors import UserError
 from data_tools.reader import Dataset, Sample
+from data_tools.record import Record
 from ds_train.config import Recipe, Section
+from ds_train.seeds import derive_seed
 from ds_train.tensors import StoredTensor
 
 TaskRecipe = TypeVar("TaskRecipe", bound=Recipe)
+Work = TypeVar("Work")
 Result = TypeVar("Result")
+Summary = TypeVar("Summary")
 Batch = dict[str, Any]
+# The field in which a cache says why one of its source's samples could not be used.
+UNUSABLE = "unusable"
 
 
 @dataclass(frozen=True)
@@ -67,10 +74,37 @@ class WeightFile:
     convert: Callable[[Mapping[str, StoredTensor]], dict[str, StoredTensor]]
 
 
+@dataclass(frozen=True)
+class Origins:
+    """What a new run's assets may be made from."""
+
+    datasets: Sequence[Dataset]
+    # The assets of the run that `init.weights` names.
+    inherited: Path | None
+    # Gives the tensors of a run, checkpoint, export or weights file, and its assets if it has any.
+    open_model: Callable[[Path], tuple[dict[str, StoredTensor], Path | None]]
+
+
+class Team(Protocol):
+    """The ranks, for work that reads no dataset."""
+
+    def collect(
+        self,
+        label: str,
+        function: Callable[[Work], Result],
+        work: Sequence[Work],
+        consume: Callable[[Iterator[Result]], Summary],
+    ) -> Summary:
+        """Apply `function` to each item on some rank. One rank consumes the results as they come."""
+
+
 class Evaluation(Protocol):
     """One pass over a dataset, shared between ranks."""
 
     dataset: Dataset
+    team: Team
+    # Whether a training run is waiting for it.
+    in_training: bool
 
     def losses(self) -> dict[str, float]:
         """Each loss term, their weighted total and each measure, over all samples."""
@@ -79,7 +113,33 @@ class Evaluation(Protocol):
         """Apply `function` to each micro-batch of `rows` once. Returns its decoded rows and its result."""
 
 
-class Engine(ABC, Generic[TaskRecipe]):
+class Batcher(ABC):
+    """Turns samples into micro-batches, in loader workers."""
+
+    @abstractmethod
+    def prepare(self, sample: Sample, rng: np.random.Generator, context: Context) -> Any:
+        """Decode and augment one sample, or raise BadSample."""
+
+    @abstractmethod
+    def collate(self, examples: list[Any], rng: np.random.Generator, context: Context) -> Batch:
+        """Stack prepared samples, and make per-batch choices such as negatives."""
+
+    def counts(self, batch: Batch) -> dict[str, float]:
+        return {}
+
+
+class Cacher(Batcher):
+    """Computes once, for `ds-train cache`, what a frozen network would compute in every epoch."""
+
+    # For the cache's manifest: all that its records depend on, besides the dataset.
+    attributes: dict[str, Any]
+
+    @abstractmethod
+    def records(self, batch: Batch) -> list[Record]:
+        """One for each sample."""
+
+
+class Engine(Batcher, Generic[TaskRecipe]):
     # The keys of `ds-train predict`.
     predict_options: ClassVar[type[Section]] = Section
 
@@ -87,13 +147,8 @@ class Engine(ABC, Generic[TaskRecipe]):
         self.recipe = recipe
 
     @classmethod
-    def write_assets(
-        cls, recipe: TaskRecipe, datasets: Sequence[Dataset], folder: Path, inherited: Path | None
-    ) -> None:
-        """Save what the model needs besides weights, such as a tokenizer. Called once, when a run starts.
-
-        `inherited` holds the assets of the run that `init.weights` names.
-        """
+    def write_assets(cls, recipe: TaskRecipe, origins: Origins, folder: Path) -> None:
+        """Save what the model needs besides weights, such as a tokenizer. Called once, when a run starts."""
 
     # The model
 
@@ -110,8 +165,19 @@ class Engine(ABC, Generic[TaskRecipe]):
         else:
             tensor.normal_(0.0, 0.02, generator=generator)
 
+    def fresh_value(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        """It depends on the seed and the name alone."""
+        tensor = torch.empty(shape, dtype=torch.float32)
+        generator = torch.Generator().manual_seed(derive_seed(self.recipe.run.seed, "weights", name))
+        self.initialize(name, tensor, generator)
+        return tensor
+
     def pretrained(self) -> list[WeightFile]:
         return []
+
+    def adapt(self, tensors: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
+        """Add to the weights that a new run starts from, such as a branch that begins as a copy."""
+        return tensors
 
     def parameter_group(self, name: str) -> ParameterGroup:
         return ParameterGroup("model")
@@ -120,7 +186,7 @@ class Engine(ABC, Generic[TaskRecipe]):
         """The modules that activation checkpointing recomputes, one at a time."""
         return []
 
-    # The data. `prepare`, `collate` and `counts` run in loader workers.
+    # The data, beside a Batcher's methods
 
     def check_dataset(self, dataset: Dataset) -> None:
         """Raise UserError if this task cannot use the dataset."""
@@ -129,13 +195,8 @@ class Engine(ABC, Generic[TaskRecipe]):
         """Samples per micro-batch for this kind of sample."""
         return usual
 
-    @abstractmethod
-    def prepare(self, sample: Sample, rng: np.random.Generator, context: Context) -> Any:
-        """Decode and augment one sample, or raise BadSample."""
-
-    @abstractmethod
-    def collate(self, examples: list[Any], rng: np.random.Generator, context: Context) -> Batch:
-        """Stack prepared samples, and make per-batch choices such as negatives."""
+    def cacher(self, dataset: Dataset, crops: int) -> Cacher:
+        raise UserError(f"this {self.recipe.task} recipe has no frozen part, so there is nothing to cache")
 
     # The objective
 
@@ -162,8 +223,12 @@ class Engine(ABC, Generic[TaskRecipe]):
     def evaluate(self, model: nn.Module, evaluation: Evaluation) -> dict[str, float]:
         return evaluation.losses()
 
+    def preview(self, model: nn.Module, evaluation: Evaluation, count: int) -> np.ndarray | None:
+        """A uint8 picture of what the model makes of `count` samples."""
+        return None
+
     @abstractmethod
     def predict(
-        self, model: nn.Module, options: Any, open_data: Callable[[Path | str], Evaluation]
+        self, model: nn.Module, options: Any, open_data: Callable[[Path | str], Evaluation], team: Team
     ) -> Iterable[dict[str, Any]]:
         """Results to print, one JSON line each."""

@@ -2,16 +2,19 @@
 
 import math
 from bisect import bisect_right
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from itertools import accumulate
 
 import numpy as np
 
+from data_tools.errors import UserError
 from ds_train import floats
 
+Shapes = Mapping[str, tuple[int, ...]]
 CHUNK = 1 << 20
+_LISTED_KEYS = 20
 
 
 @dataclass(frozen=True, eq=False)
@@ -106,3 +109,22 @@ def convert_each(
     """Tied tensors stay tied."""
     converted = {tensor: convert(tensor) for tensor in tensors.values()}
     return {name: converted[tensor] for name, tensor in tensors.items()}
+
+
+def check_fit(origin: object, tensors: Mapping[str, StoredTensor], shapes: Shapes, remedy: str = "") -> None:
+    problems = {
+        "missing from the file": [name for name in shapes if name not in tensors],
+        "of another shape": [
+            f"{name}: {list(tensors[name].shape)} in the file, {list(shape)} in the model"
+            for name, shape in shapes.items()
+            if name in tensors and tensors[name].shape != shape
+        ],
+        "not in the model": [name for name in tensors if name not in shapes],
+    }
+    lines = []
+    for cause, names in problems.items():
+        if names:
+            lines += [f"  {len(names)} {cause}:", *(f"    {name}" for name in names[:_LISTED_KEYS])]
+            lines += [f"    and {len(names) - _LISTED_KEYS} more"] if len(names) > _LISTED_KEYS else []
+    if lines:
+        raise UserError("\n".join([f"{origin}: its tensors do not fit the model", *lines, remedy]).rstrip())

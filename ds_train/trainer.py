@@ -13,7 +13,7 @@ from ds_train.checkpoint.zero.reader import ZeroCheckpoint
 from ds_train.config import Recipe
 from ds_train.data.loader import MicroBatch, training_batches
 from ds_train.data.mixture import Mixture
-from ds_train.evaluate import Interrupted, evaluate
+from ds_train.evaluate import DatasetPass
 from ds_train.faults import Faults
 from ds_train.interrupts import Interrupts
 from ds_train.objective import optimizer_step
@@ -22,8 +22,10 @@ from ds_train.runtime.guard import guarded
 from ds_train.runtime.ranks import Ranks
 from ds_train.runtime.zero import ZeroEngine
 from ds_train.task import Engine
+from ds_train.team import Interrupted
+from ds_train.tensors import check_fit
 from ds_train.tracking.journal import Journal
-from ds_train.weights import check_fit, model_shapes, starting_weights
+from ds_train.weights import model_shapes, starting_weights
 
 log = logging.getLogger(__name__)
 
@@ -130,7 +132,12 @@ class Trainer:
         interrupted = self.interrupts.agree if in_step else self.interrupts.is_wanted_here
         with self._pause():
             with suppress(Interrupted), self.zero.evaluating(gather=not in_step) as model:
-                results = evaluate(self.engine, model, self.run.val, self.ranks, report, in_step, interrupted)
+                results = {}
+                for name, dataset in self.run.val.items():
+                    one = DatasetPass(self.engine, model, dataset, self.ranks, report, interrupted, True)
+                    results[name] = one.losses() if in_step else one.metrics()
+                    if not in_step and (picture := one.preview()) is not None:
+                        self.journal.preview(name, picture)
                 results = self.ranks.on_first(lambda: results)  # Ranks must agree on the best, to the bit.
                 self.journal.evaluation(results)
                 is_best = note_best(self.run, self.state, results)

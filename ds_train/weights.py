@@ -11,19 +11,18 @@ from torch import nn
 from data_tools.errors import UserError
 from ds_train.checkpoint.formats.weight_files import open_tensors
 from ds_train.checkpoint.saved import SavedModel
-from ds_train.seeds import derive_seed
 from ds_train.task import Engine, WeightFile
-from ds_train.tensors import StoredTensor, matches
+from ds_train.tensors import Shapes, StoredTensor, check_fit, matches
 
 log = logging.getLogger(__name__)
 
-Shapes = Mapping[str, tuple[int, ...]]
-_LISTED_KEYS = 20
 _REPLACE = "To start some of them afresh, such as a new head, list them in init.replace."
 
 
-def starting_weights(engine: Engine[Any], remedy: str = _REPLACE) -> dict[str, StoredTensor]:
-    """The tensors that files supply for a new run. Nothing is read yet."""
+def starting_weights(
+    engine: Engine[Any], remedy: str = _REPLACE, adapt: bool = True
+) -> dict[str, StoredTensor]:
+    """The tensors that files supply for a new run. They stay on disk until they are read."""
     init, shapes = engine.recipe.init, model_shapes(engine)
     weights: dict[str, StoredTensor] = {}
     offers: list[tuple[Path, dict[str, StoredTensor], tuple[str, ...]]]
@@ -33,7 +32,8 @@ def starting_weights(engine: Engine[Any], remedy: str = _REPLACE) -> dict[str, S
     else:
         offers = [(file.path, _open(file), file.covers) for file in engine.pretrained()]
     parts = {_part(name) for name in shapes}
-    for path, tensors, covers in offers:
+    for path, found, covers in offers:
+        tensors = engine.adapt(found) if adapt else found
         if unused := sorted({_part(name) for name in tensors} - parts):
             log.info("%s: this model has no %s, so those weights are left out", path, " or ".join(unused))
         kept = {name: tensors[name] for name in _not_replaced(tensors, init.replace) if _part(name) in parts}
@@ -62,34 +62,12 @@ def _not_replaced(names: Iterable[str], patterns: tuple[str, ...]) -> list[str]:
     return [name for name in names if not matches(name, patterns)]
 
 
-def check_fit(origin: object, tensors: Mapping[str, StoredTensor], shapes: Shapes, remedy: str = "") -> None:
-    problems = {
-        "missing from the file": [name for name in shapes if name not in tensors],
-        "of another shape": [
-            f"{name}: {list(tensors[name].shape)} in the file, {list(shape)} in the model"
-            for name, shape in shapes.items()
-            if name in tensors and tensors[name].shape != shape
-        ],
-        "not in the model": [name for name in tensors if name not in shapes],
-    }
-    lines = []
-    for cause, names in problems.items():
-        if names:
-            lines += [f"  {len(names)} {cause}:", *(f"    {name}" for name in names[:_LISTED_KEYS])]
-            lines += [f"    and {len(names) - _LISTED_KEYS} more"] if len(names) > _LISTED_KEYS else []
-    if lines:
-        raise UserError("\n".join([f"{origin}: its tensors do not fit the model", *lines, remedy]).rstrip())
-
-
 def initial_value(
     engine: Engine[Any], stored: Mapping[str, StoredTensor], name: str, shape: tuple[int, ...]
 ) -> torch.Tensor:
     if name in stored:
         return torch.tensor(stored[name].whole())
-    tensor = torch.empty(shape, dtype=torch.float32)
-    generator = torch.Generator().manual_seed(derive_seed(engine.recipe.run.seed, "weights", name))
-    engine.initialize(name, tensor, generator)
-    return tensor
+    return engine.fresh_value(name, shape)
 
 
 def model_shapes(engine: Engine[Any]) -> Shapes:

@@ -1,31 +1,20 @@
 """Clips of two moving shapes, each with a caption and a question that only the frames can answer."""
 
-import io
 import math
 import random
 from dataclasses import dataclass
 
-import numpy as np
 from PIL import Image, ImageDraw
 
+from data_tools.generators import drawing
+from data_tools.generators.drawing import COLOURS, SUPERSAMPLING
 from data_tools.record import Entry, Record, Source
 
 WIDTH, HEIGHT, FRAMES = 80, 64, 8
-COLOURS = {
-    "red": (220, 40, 40),
-    "green": (40, 190, 60),
-    "blue": (50, 80, 230),
-    "yellow": (235, 225, 50),
-    "cyan": (50, 215, 220),
-    "purple": (170, 60, 210),
-    "orange": (240, 140, 30),
-    "white": (235, 235, 235),
-}
 # The corners of each outline, as distances from the centre at equal angles.
 OUTLINES = {"circle": [1.0] * 24, "square": [1.2] * 4, "triangle": [1.3] * 3, "star": [1.35, 0.55] * 5}
 DIRECTIONS = {"left": (-1, 0), "right": (1, 0), "up": (0, -1), "down": (0, 1)}
 ANSWERS = [*COLOURS, *OUTLINES, *DIRECTIONS]
-_SUPERSAMPLING = 2
 
 
 @dataclass(frozen=True)
@@ -66,7 +55,7 @@ def source(split: str, count: int, seed: int) -> Source[str]:
 def make_clip(name: str) -> Record:
     rng = random.Random(name)
     shapes = _choose_shapes(rng)
-    ground = _ground(rng)
+    ground = drawing.ground(WIDTH, HEIGHT, rng)
     frames = [("jpg", _draw(ground, shapes, frame / (FRAMES - 1))) for frame in range(FRAMES)]
     caption = " and ".join(map(str, rng.sample(shapes, 2)))
     asked = rng.choice(shapes)
@@ -91,7 +80,7 @@ def _choose_shapes(rng: random.Random) -> list[_Shape]:
             colour,
             outline,
             rng.choice(list(DIRECTIONS)),
-            fill=tuple(channel + rng.randint(-15, 15) for channel in COLOURS[colour]),
+            fill=drawing.shade(colour, rng),
             centre=centre,
             radius=rng.uniform(7, 11),
             angle=rng.uniform(0, math.tau),
@@ -103,17 +92,9 @@ def _choose_shapes(rng: random.Random) -> list[_Shape]:
     ]
 
 
-def _ground(rng: random.Random) -> Image.Image:
-    blotches = np.array([rng.randint(20, 80) for _ in range(4 * 5 * 3)], np.uint8).reshape(4, 5, 3)
-    size = (WIDTH * _SUPERSAMPLING, HEIGHT * _SUPERSAMPLING)
-    return Image.fromarray(blotches).resize(size, Image.Resampling.BILINEAR)
-
-
 def _draw(ground: Image.Image, shapes: list[_Shape], time: float) -> bytes:
     frame = ground.copy()
     for shape in shapes:
-        corners = [(x * _SUPERSAMPLING, y * _SUPERSAMPLING) for x, y in shape.corners(time)]
+        corners = [(x * SUPERSAMPLING, y * SUPERSAMPLING) for x, y in shape.corners(time)]
         ImageDraw.Draw(frame).polygon(corners, fill=shape.fill)
-    encoded = io.BytesIO()
-    frame.reduce(_SUPERSAMPLING).save(encoded, "JPEG", quality=85)
-    return encoded.getvalue()
+    return drawing.jpeg(frame)

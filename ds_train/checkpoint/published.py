@@ -4,12 +4,16 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from data_tools.errors import UserError
+from ds_train.assets import write_assets
 from ds_train.checkpoint import header
 from ds_train.checkpoint.export import ExportOptions, new_export, prepare, write_weights
 from ds_train.recipe import dump_recipe, load_recipe
 from ds_train.registry import engine_type
 from ds_train.run import open_datasets
-from ds_train.weights import check_fit, model_shapes, starting_weights
+from ds_train.tensors import check_fit
+from ds_train.weights import model_shapes, starting_weights
+
+_REMEDY = "Name the recipe and keys that describe the published model."
 
 
 def import_published(
@@ -25,11 +29,10 @@ def import_published(
     own = [f"{recipe.published_key}={file.absolute()}", "init.weights=null", "init.replace=[]"]
     recipe = load_recipe(source, [*overrides, *own])
     with new_export(out, options) as scratch:
-        assets, kind = scratch / header.ASSETS, engine_type(recipe.task)
-        assets.mkdir()
-        kind.write_assets(recipe, list(open_datasets(recipe.data.train, recipe).values()), assets, None)
+        assets, kind = scratch / header.ASSETS, engine_type(recipe)
+        write_assets(kind, recipe, open_datasets(recipe.data.train, recipe).values(), assets)
         engine = kind(recipe, assets)
-        tensors = starting_weights(engine, "Name the recipe and keys that describe the published model.")
+        tensors = starting_weights(engine, _REMEDY, adapt=False)
         check_fit(file, tensors, model_shapes(engine))
         (scratch / header.RECIPE).write_text(dump_recipe(recipe), encoding="utf-8")
         write_weights(scratch, prepare(tensors, options), options, imported_from=file.name)

@@ -8,6 +8,7 @@ from typing import Any
 
 from data_tools.errors import UserError
 from ds_train import branch, identity
+from ds_train.assets import write_assets
 from ds_train.checkpoint import checksums
 from ds_train.checkpoint.header import DamagedHeader
 from ds_train.checkpoint.saved import SavedModel
@@ -37,7 +38,9 @@ def begin(run: Run, engine_type: type[Engine[Any]], ranks: Ranks) -> Start:
     """Choose the checkpoint to start from, if any, and bring the run folder in line with it."""
     start = _resume(run, ranks) or _branch(run, ranks) or Start(RunState())
     ranks.on_first(Store(run.folder).clear_scratch)
-    ranks.on_first(lambda: run.prepare(engine_type, start.saved, start.state, is_new=not start.resumes))
+    ranks.on_first(lambda: run.prepare(start.saved, start.state, is_new=not start.resumes))
+    if not start.saved:
+        ranks.on_first(lambda: write_assets(engine_type, run.recipe, run.train.values(), run.assets))
     return start
 
 

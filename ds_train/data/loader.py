@@ -22,7 +22,7 @@ from ds_train.data.mixture import Mixture
 from ds_train.runtime import signals
 from ds_train.runtime.ranks import Ranks
 from ds_train.seeds import derive_seed
-from ds_train.task import Batch, Context, Engine
+from ds_train.task import Batch, Batcher, Context
 
 _STAND_IN_TRIES = 256
 
@@ -95,19 +95,19 @@ def step_jobs(mixture: Mixture, step: int, ranks: Ranks) -> list[Job]:
 
 
 def training_batches(
-    engine: Engine[Any], mixture: Mixture, steps: range, ranks: Ranks
+    batcher: Batcher, mixture: Mixture, steps: range, ranks: Ranks
 ) -> Generator[list[MicroBatch], None, None]:
     """This rank's micro-batches, one list per step. That of a step in `train.skip` is empty."""
     accumulation, skips = mixture.recipe.train.accumulation(ranks.world), mixture.recipe.train.skips
     jobs = chain.from_iterable(step_jobs(mixture, step, ranks) for step in steps if not skips(step))
     workers = mixture.recipe.data.workers
-    with closing(load(engine, mixture.datasets, jobs, workers, ranks, ahead=accumulation)) as batches:
+    with closing(load(batcher, mixture.datasets, jobs, workers, ranks, ahead=accumulation)) as batches:
         for step in steps:
             yield [] if skips(step) else list(islice(batches, accumulation))
 
 
 def load(
-    engine: Engine[Any],
+    batcher: Batcher,
     datasets: Sequence[Dataset],
     jobs: Iterable[Job],
     workers: int,
@@ -116,7 +116,7 @@ def load(
 ) -> Generator[MicroBatch, None, None]:
     """Micro-batches in the order of their jobs. Workers keep at least `ahead` of them ready."""
     with closing(_with_remote_bytes(jobs, datasets)) as supplied:
-        yield from _decoded(engine, datasets, supplied, workers, ranks, ahead)
+        yield from _decoded(batcher, datasets, supplied, workers, ranks, ahead)
 
 
 def _with_remote_bytes(
@@ -136,7 +136,7 @@ def _with_remote_bytes(
 
 
 def _decoded(
-    engine: Engine[Any],
+    batcher: Batcher,
     datasets: Sequence[Dataset],
     jobs: Iterable[tuple[Job, list[Stretch]]],
     workers: int,
@@ -147,7 +147,7 @@ def _decoded(
         warnings.filterwarnings("ignore", "This DataLoader will create")  # It would repeat on every rank.
         results: Iterator[MicroBatch | Exception] = iter(
             DataLoader(
-                _Decoder(engine, datasets),
+                _Decoder(batcher, datasets),
                 batch_size=None,
                 sampler=jobs,
                 collate_fn=_unchanged,
@@ -170,8 +170,8 @@ def _unchanged(result: Any) -> Any:
 
 
 class _Decoder(torch.utils.data.Dataset[Any]):
-    def __init__(self, engine: Engine[Any], datasets: Sequence[Dataset]) -> None:
-        self.engine, self.datasets = engine, datasets
+    def __init__(self, batcher: Batcher, datasets: Sequence[Dataset]) -> None:
+        self.batcher, self.datasets = batcher, datasets
 
     def __getitem__(self, supplied: tuple[Job, list[Stretch]]) -> MicroBatch | Exception:
         try:
@@ -187,17 +187,17 @@ class _Decoder(torch.utils.data.Dataset[Any]):
         while samples:
             sample, rng = samples.pop(0)  # Lets go of its video.
             try:
-                examples.append(self.engine.prepare(sample, rng, job.context))
+                examples.append(self.batcher.prepare(sample, rng, job.context))
                 rows.append(sample.row)
             except BadSample as error:
                 place = sample.locate()
                 bad_samples.append({"dataset": dataset.manifest.fingerprint, **place, "error": str(error)})
-        batch = self.engine.collate(
+        batch = self.batcher.collate(
             examples or [self._stand_in(job)], np.random.default_rng(job.seed), job.context
         )
         if job.is_filler:
             rows, bad_samples = [], []
-        return MicroBatch(job, batch, self.engine.counts(batch), rows, bad_samples)
+        return MicroBatch(job, batch, self.batcher.counts(batch), rows, bad_samples)
 
     def _stand_in(self, job: Job) -> Any:
         """Any good sample, to run at zero weight when none of a micro-batch's own decodes."""
@@ -205,7 +205,7 @@ class _Decoder(torch.utils.data.Dataset[Any]):
         rows = dataset.groups[job.context.group]
         for row in rows[:: -(-len(rows) // _STAND_IN_TRIES)]:
             try:
-                return self.engine.prepare(dataset[row], job.rng(row), job.context)
+                return self.batcher.prepare(dataset[row], job.rng(row), job.context)
             except BadSample as error:
                 cause = error
         raise UserError(

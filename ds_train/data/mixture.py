@@ -16,6 +16,9 @@ from ds_train.seeds import derive_seed
 
 log = logging.getLogger(__name__)
 
+# A cache's attribute for its source's fingerprint and group. It is shuffled alike, to give the same run.
+CACHE_OF = "cache_of"
+
 
 @dataclass(frozen=True)
 class Stream:
@@ -75,7 +78,8 @@ class Mixture:
             if len(rows) < batch:
                 too_small.append(f"its {len(rows)} {group} do not fill one global batch of {batch}")
                 continue
-            seed = derive_seed(recipe.run.seed, dataset.manifest.fingerprint, group)
+            source = dataset.manifest.attributes.get(CACHE_OF, [dataset.manifest.fingerprint, group])
+            seed = derive_seed(recipe.run.seed, *source)
             label = name if len(dataset.groups) == 1 else f"{name}/{group}"
             streams.append(
                 Stream(

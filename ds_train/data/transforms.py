@@ -1,5 +1,6 @@
 """Decoded pictures to uint8 squares in the workers, and to normalised floats on the device."""
 
+from collections.abc import Sequence
 from functools import cache
 
 import numpy as np
@@ -27,14 +28,28 @@ def random_crop(pixels: np.ndarray, size: int, position: float) -> Tensor:
 
 
 def centre_crop(pixels: np.ndarray, size: int) -> Tensor:
-    """The pixels of resizing the short side to `size` and cropping the centre, in one pass."""
+    return resized_crop(pixels, size, size, None, Image.Resampling.BILINEAR)
+
+
+def resized_crop(
+    pixels: np.ndarray, size: int, short_side: int, position: Sequence[float] | None, kernel: Image.Resampling
+) -> Tensor:
+    """The pixels of resizing to `short_side` and then cropping, in one pass.
+
+    `position` is from 0 to 1, across and down; None is the centre.
+    """
     image = Image.fromarray(pixels)
-    resized = [size * length // min(image.size) for length in image.size]
-    (left, right), (top, bottom) = (
-        [(round((full - size) / 2) + edge) * length / full for edge in (0, size)]
-        for length, full in zip(image.size, resized, strict=True)
+    resized = [short_side * length // min(image.size) for length in image.size]
+    corner = (
+        [round((full - size) / 2) for full in resized]
+        if position is None
+        else [int(share * (full - size + 1)) for share, full in zip(position, resized, strict=True)]
     )
-    return _tensor(image.resize((size, size), Image.Resampling.BILINEAR, box=(left, top, right, bottom)))
+    (left, right), (top, bottom) = (
+        [(start + edge) * length / full for edge in (0, size)]
+        for start, length, full in zip(corner, image.size, resized, strict=True)
+    )
+    return _tensor(image.resize((size, size), kernel, box=(left, top, right, bottom)))
 
 
 def pad_to_square(pixels: np.ndarray, size: int) -> Tensor:

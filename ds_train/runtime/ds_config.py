@@ -106,8 +106,8 @@ def _match_optimizer(config: "_Config", recipe: Recipe, total_steps: int) -> Non
         ("warmup_num_steps", in_steps(optim.warmup, total_steps), "optim.warmup, in steps,"),
         ("total_num_steps", total_steps, "the run's number of steps"),
         ("warmup_type", "linear", "ds-train's warm-up"),
-        ("warmup_min_lr", 0, "the start of ds-train's warm-up"),
-        ("warmup_min_ratio", 0, "the start of ds-train's warm-up"),
+        ("warmup_min_lr", optim.lr * optim.warmup_ratio, "optim.lr × optim.warmup_ratio"),
+        ("warmup_min_ratio", optim.warmup_ratio, "optim.warmup_ratio"),
         ("cos_min_ratio", optim.min_lr / optim.lr, "optim.min_lr / optim.lr"),
     ):
         config.require(f"scheduler.params.{name}", expected, source)

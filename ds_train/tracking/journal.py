@@ -2,14 +2,20 @@
 
 import logging
 import math
+import re
 from contextlib import AbstractContextManager
 from typing import Any
 
+import numpy as np
+from PIL import Image
+
 from data_tools.errors import BadSample
+from data_tools.files import new_file
 from ds_train.data.mixture import Mixture
 from ds_train.objective import StepResult
-from ds_train.run import METRICS, Run
+from ds_train.run import METRICS, PREVIEWS, Run
 from ds_train.runtime.ranks import Ranks
+from ds_train.schedule import weight_decay
 from ds_train.state import RunState
 from ds_train.tally import add_totals, weighted_means
 from ds_train.tracking.metrics_file import MetricsFile
@@ -17,6 +23,8 @@ from ds_train.tracking.progress import ProgressDisplay, Speed
 from ds_train.tracking.trackers import start_trackers
 
 log = logging.getLogger(__name__)
+
+_FIGURES_SHOWN = 8
 
 
 class Journal:
@@ -78,6 +86,8 @@ class Journal:
         }
         if len(self._mixture.streams) > 1:
             row.update(_prefixed(f"stream/{stream.name}", means))
+        if self._recipe.optim.final_weight_decay is not None:
+            row["weight_decay"] = weight_decay(self._recipe.optim, state.step - 1, self._mixture.total_steps)
         if result.update.loss_scale:
             row.update(loss_scale=result.update.loss_scale, overflow_steps=state.overflow_steps)
         if result.skipped:
@@ -102,8 +112,19 @@ class Journal:
     def evaluation(self, results: dict[str, dict[str, float]]) -> None:
         for name, metrics in results.items():
             self._write(_prefixed(f"eval/{name}", metrics))
-            figures = "  ".join(f"{metric} {value:.4g}" for metric, value in metrics.items())
+            shown = list(metrics.items())[:_FIGURES_SHOWN]
+            figures = "  ".join(f"{metric} {value:.4g}" for metric, value in shown)
             log.info("step %d, %s: %s", self._state.step, name, figures)
+
+    def preview(self, dataset: str, picture: np.ndarray) -> None:
+        if not self._writes:
+            return
+        step, stem = self._state.step, re.sub(r"[^\w.-]", "_", dataset)
+        path = self._recipe.run.dir / PREVIEWS / f"step-{step:08d}-{stem}.png"
+        with new_file(path, overwrite=True) as scratch:
+            Image.fromarray(picture).save(scratch, "PNG")
+        for tracker in self._trackers:
+            tracker.show(step, f"preview/{dataset}", path)
 
     def bad_sample(self, sample: dict[str, Any]) -> None:
         self._write({"bad_sample": sample})

@@ -12,6 +12,8 @@ from pathlib import Path
 from typing import Any, Protocol
 from urllib.parse import urlparse
 
+from PIL import Image
+
 from ds_train.config import Recipe
 
 log = logging.getLogger(__name__)
@@ -21,6 +23,8 @@ _BACKLOG = 10_000
 
 class Tracker(Protocol):
     def log(self, step: int, scalars: dict[str, float]) -> None: ...
+
+    def show(self, step: int, name: str, png: Path) -> None: ...
 
     def close(self) -> None: ...
 
@@ -43,6 +47,11 @@ class TensorBoard:
         self._write(
             step, summary={"value": [{"tag": name, "simple_value": value} for name, value in scalars.items()]}
         )
+
+    def show(self, step: int, name: str, png: Path) -> None:
+        with Image.open(png) as opened:
+            image = {"width": opened.width, "height": opened.height, "encoded_image_string": png.read_bytes()}
+        self._write(step, summary={"value": [{"tag": name, "image": image}]})
 
     def _write(self, step: int, **content: Any) -> None:
         self._writer.add_event(self._event(wall_time=time.time(), step=step, **content))
@@ -71,11 +80,15 @@ class Wandb:
             config=recipe.model_dump(mode="json"),
             settings=wandb.Settings(console="off", silent=True, **probes),
         )
+        self._image = wandb.Image
         # wandb's own step cannot go back, as a resumed run's does.
         self._run.define_metric("*", step_metric="step")
 
     def log(self, step: int, scalars: dict[str, float]) -> None:
         self._run.log({"step": step, **scalars})
+
+    def show(self, step: int, name: str, png: Path) -> None:
+        self._run.log({"step": step, name: self._image(str(png))})
 
     def close(self) -> None:
         self._run.finish()
@@ -97,7 +110,7 @@ class Background:
 
     def __init__(self, name: str, start: Callable[[], Tracker]) -> None:
         self._name = name
-        self._rows: queue.SimpleQueue[tuple[int, dict[str, float]] | None] = queue.SimpleQueue()
+        self._calls: queue.SimpleQueue[Callable[[Tracker], None] | None] = queue.SimpleQueue()
         self._given_up = False
         self._thread = threading.Thread(target=self._serve, args=(start,), name=name, daemon=True)
         self._thread.start()
@@ -105,8 +118,8 @@ class Background:
     def _serve(self, start: Callable[[], Tracker]) -> None:
         try:
             tracker = start()
-            while row := self._rows.get():
-                tracker.log(*row)
+            while call := self._calls.get():
+                call(tracker)
             tracker.close()
         except Exception as error:
             self._give_up(f"failed ({error})")
@@ -116,13 +129,19 @@ class Background:
         log.warning("%s %s; training goes on without it, and metrics.jsonl has everything", self._name, cause)
 
     def log(self, step: int, scalars: dict[str, float]) -> None:
-        if not self._given_up and self._rows.qsize() >= _BACKLOG:
+        self._put(lambda tracker: tracker.log(step, scalars))
+
+    def show(self, step: int, name: str, png: Path) -> None:
+        self._put(lambda tracker: tracker.show(step, name, png))
+
+    def _put(self, call: Callable[[Tracker], None]) -> None:
+        if not self._given_up and self._calls.qsize() >= _BACKLOG:
             self._give_up("is not keeping up")
         if not self._given_up:
-            self._rows.put((step, scalars))
+            self._calls.put(call)
 
     def close(self, timeout: float = 60.0) -> None:
-        self._rows.put(None)
+        self._calls.put(None)
         self._thread.join(timeout)
         if self._thread.is_alive():
             log.warning("%s did not finish within %.0f s; metrics.jsonl has everything", self._name, timeout)

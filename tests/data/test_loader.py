@@ -5,6 +5,7 @@ import torch
 
 from data_tools.errors import UserError
 from data_tools.record import Record
+from ds_train.assets import write_assets
 from ds_train.data.loader import step_jobs, training_batches
 from ds_train.data.mixture import Mixture
 from ds_train.engines.video_text.engine import VideoTextEngine
@@ -30,7 +31,7 @@ def mixture_of(datasets, *overrides, **options):
 
 
 def engine_of(mixture, folder):
-    VideoTextEngine.write_assets(mixture.recipe, mixture.datasets, folder, None)
+    write_assets(VideoTextEngine, mixture.recipe, mixture.datasets, folder)
     return VideoTextEngine(mixture.recipe, folder)
 
 

@@ -31,7 +31,7 @@ def _train(recipe, ranks):
     from tests.distributed.toy import ToyEngine
 
     gc.freeze()  # DeepSpeed collects garbage many times per start, which is slow with torch loaded.
-    kind = ToyEngine if recipe.task == "toy" else registry.engine_type(recipe.task)
+    kind = ToyEngine if recipe.task == "toy" else registry.engine_type(recipe)
     try:
         run = Run(recipe)
         with closing(Trainer(run, begin(run, kind, ranks), kind, ranks)) as trainer:

@@ -93,7 +93,7 @@ class ToyEngine(Engine):
     def absorb(self, model, statistics):
         model.mean.lerp_(statistics["sum"] / statistics["count"], 0.1)
 
-    def predict(self, model, options, open_data):
+    def predict(self, model, options, open_data, team):
         return []
 
 

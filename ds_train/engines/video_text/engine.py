@@ -1,6 +1,6 @@
 """The video-text engine: pretraining with MLM and VTM, and fine-tuning for retrieval or QA."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,17 @@ from ds_train.engines.video_text.model import VideoText
 from ds_train.engines.video_text.retrieval import match_every_video
 from ds_train.engines.video_text.text import Texts, pretrained_file
 from ds_train.models import video_swin
-from ds_train.task import Batch, Context, Engine, Evaluation, Outcome, ParameterGroup, WeightFile
+from ds_train.task import (
+    Batch,
+    Context,
+    Engine,
+    Evaluation,
+    Origins,
+    Outcome,
+    ParameterGroup,
+    Team,
+    WeightFile,
+)
 
 
 class VideoTextEngine(Engine[VideoTextRecipe]):
@@ -39,10 +49,8 @@ class VideoTextEngine(Engine[VideoTextRecipe]):
             )
 
     @classmethod
-    def write_assets(
-        cls, recipe: VideoTextRecipe, datasets: Sequence[Dataset], folder: Path, inherited: Path | None
-    ) -> None:
-        assets.write_assets(recipe, datasets, folder, inherited)
+    def write_assets(cls, recipe: VideoTextRecipe, origins: Origins, folder: Path) -> None:
+        assets.write_assets(recipe, origins.datasets, folder, origins.inherited)
 
     def build_model(self) -> VideoText:
         has_mlm_head = self.kind == "pretrain" or self.unified
@@ -188,7 +196,7 @@ class VideoTextEngine(Engine[VideoTextRecipe]):
         return retrieval_metrics(scores.T[own >= 0], own[own >= 0])
 
     def predict(
-        self, model: Any, options: PredictOptions, open_data: Callable[[Path | str], Evaluation]
+        self, model: Any, options: PredictOptions, open_data: Callable[[Path | str], Evaluation], team: Team
     ) -> Iterable[dict[str, Any]]:
         """The videos that best match a sentence. A QA model answers it for each video instead."""
         path = options.data or next((entry.path for entry in self.recipe.data.val.values()), None)

@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 
 from data_tools.reader import Dataset
+from ds_train.assets import write_assets
 from ds_train.engines.video_text.engine import VideoTextEngine
 from ds_train.recipe import load_recipe
 from tests.support import SMALL
@@ -14,7 +15,7 @@ def make_engine(clips, tmp_path):
     def make(*overrides, recipe="video-text/tiny"):
         loaded = load_recipe(recipe, [*(SMALL if "tiny" in recipe else []), *overrides])
         assets = Path(tempfile.mkdtemp(dir=tmp_path))
-        VideoTextEngine.write_assets(loaded, [Dataset(clips / "train")], assets, None)
+        write_assets(VideoTextEngine, loaded, [Dataset(clips / "train")], assets)
         return VideoTextEngine(loaded, assets)
 
     return make

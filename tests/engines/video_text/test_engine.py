@@ -147,7 +147,7 @@ def test_retrieval_encodes_each_video_once_and_ranks_as_training_scores(make_eng
     )
     assert sum(encoded) == 6
     options = PredictOptions(text="red", data=dataset.path, top=4)
-    ranking = engine.predict(model, options, lambda path: pass_over(engine, model, Dataset(path)))
+    ranking = engine.predict(model, options, lambda path: pass_over(engine, model, Dataset(path)), None)
     assert [int(entry["id"]) for entry in ranking] == np.argsort(-scores[0])[:4].tolist()
 
 
@@ -158,7 +158,7 @@ def test_predict_takes_frames_without_captions(make_engine, tmp_path):
         tmp_path / "d", [Record({"id": str(at)}, record(at, 1 + at).frames) for at in range(3)]
     )
     model, options = whole_model(engine, {}).eval(), PredictOptions(text="red", data=dataset.path)
-    ranking = engine.predict(model, options, lambda _: pass_over(engine, model, dataset))
+    ranking = engine.predict(model, options, lambda _: pass_over(engine, model, dataset), None)
     assert sorted(entry["id"] for entry in ranking) == ["0", "1", "2"]
     with pytest.raises(UserError, match="no sample has a caption"):
         engine.check_dataset(dataset)
@@ -178,7 +178,10 @@ def test_qa_accuracy_counts_an_unlisted_answer_as_wrong(make_engine, tmp_path):
     assert metrics["accuracy"] == 0.5
     assert metrics["loss"] == pytest.approx(np.log(15 + np.e) - 2 / 3)
     answers = engine.predict(
-        model, PredictOptions(text="what?", data=dataset.path), lambda _: pass_over(engine, model, dataset)
+        model,
+        PredictOptions(text="what?", data=dataset.path),
+        lambda _: pass_over(engine, model, dataset),
+        None,
     )
     assert [entry["answer"] for entry in answers] == [engine.answers[3]] * 4
     with pytest.raises(UserError, match="list of answers differs"):

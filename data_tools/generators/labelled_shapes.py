@@ -1,0 +1,55 @@
+"""One shape, varied in place, size and tilt. Neither its colour nor its outline alone gives the class."""
+
+import math
+import random
+
+from PIL import ImageDraw
+
+from data_tools.generators import drawing
+from data_tools.record import Entry, Record, Source
+
+SIZE = 64
+CLASSES = [
+    "blue cross",
+    "blue ring",
+    "green ring",
+    "green triangle",
+    "red cross",
+    "red disc",
+    "yellow disc",
+    "yellow triangle",
+]
+_ARM = 0.32
+# Corners around the origin, for a radius of 1.
+_POLYGONS = {
+    "triangle": [(0, -1.1), (1.05, 0.8), (-1.05, 0.8)],
+    "cross": [
+        (x * cos - y * sin, x * sin + y * cos)
+        for cos, sin in ((1, 0), (0, 1), (-1, 0), (0, -1))
+        for x, y in ((1, -_ARM), (1, _ARM), (_ARM, _ARM))
+    ],
+}
+
+
+def source(split: str, count: int, seed: int) -> Source[str]:
+    names = (f"{split}-{seed}-{number:06d}" for number in range(count))
+    return Source(
+        lambda _: (Entry(name, name, name, 3072) for name in names), make_picture, {"classes": CLASSES}
+    )
+
+
+def make_picture(name: str) -> Record:
+    rng = random.Random(name)
+    label = rng.randrange(len(CLASSES))
+    colour, outline = CLASSES[label].split()
+    picture, fill = drawing.ground(SIZE, SIZE, rng), drawing.shade(colour, rng)
+    radius = rng.uniform(0.18, 0.32) * picture.width
+    x, y = (rng.uniform(1.2 * radius, picture.width - 1.2 * radius) for _ in "xy")
+    pen = ImageDraw.Draw(picture)
+    if outline in _POLYGONS:
+        tilt = rng.uniform(-0.25, 0.25)
+        cos, sin = radius * math.cos(tilt), radius * math.sin(tilt)
+        pen.polygon([(x + a * cos - b * sin, y + a * sin + b * cos) for a, b in _POLYGONS[outline]], fill)
+    else:
+        pen.circle((x, y), radius, fill if outline == "disc" else None, fill, round(0.4 * radius))
+    return Record({"id": name, "class": CLASSES[label], "label": label}, [("jpg", drawing.jpeg(picture))])

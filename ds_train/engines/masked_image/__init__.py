@@ -1,0 +1,1 @@
+"""Class-conditional image generation, scale by scale, with masked refinement."""

@@ -1,0 +1,199 @@
+"""The recipe keys of the masked-image task."""
+
+import re
+from itertools import pairwise
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import (
+    BeforeValidator,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PlainValidator,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
+
+from ds_train.config import LocalPath, OneOrMore, Probability, Recipe, Section
+
+HEAD_WIDTH = 64
+DEFAULT_FEATURES = "facebook/dinov2-small"
+_PUBLISHED_SIDES = {256: (1, 2, 3, 4, 5, 6, 8, 10, 13, 16), 512: (1, 2, 3, 4, 6, 9, 13, 18, 24, 32)}
+_WEIGHTINGS = ("log-normal", "tokens", "equal")
+
+
+def _split(value: Any) -> Any:
+    """`1,2,3` and `[1, 2, 3]` are both lists."""
+    if not isinstance(value, str):
+        return value
+    return [item for part in value.strip().strip("[]").split(",") if (item := part.strip().strip("'\""))]
+
+
+def _scale_weights(value: Any) -> str | tuple[float, ...] | None:
+    if value is None or str(value).strip().lower() in _WEIGHTINGS:
+        return value and value.strip().lower()
+    try:
+        weights = tuple(map(float, _split(value)))
+    except (TypeError, ValueError):
+        weights = ()
+    if not weights or not all(0 <= weight < float("inf") for weight in weights):
+        raise ValueError(f"must be {', '.join(_WEIGHTINGS)}, or a list of numbers, none negative")
+    return weights
+
+
+def _refinement(value: Any) -> str | int | tuple[tuple[int, ...], ...]:
+    text = re.sub(r"\s", "", str(value).lower()).replace("(", "[").replace(")", "]")
+    if text == "auto":
+        return text
+    if text in ("none", "null", "off", "false", "[]"):
+        return 1
+    if re.fullmatch(r"[1-9]\d{0,3}", text):
+        return int(text)
+    counts = r"\[[1-9]\d{0,5}(,[1-9]\d{0,5})*,?\]"
+    if re.fullmatch(rf"{counts}|\[{counts}(,{counts})*,?\]", text):
+        return tuple(tuple(map(int, re.findall(r"\d+", one[0]))) for one in re.finditer(counts, text))
+    raise ValueError("must be auto, a number of passes, or tokens per pass such as [[1,3],[1,1,2,5]]")
+
+
+Listed = BeforeValidator(_split)
+Refinement = Annotated[Any, PlainValidator(_refinement)]
+TopP = Annotated[float, Field(gt=0, le=1)]
+
+
+class Inputs(Section):
+    size: PositiveInt = 256
+    margin: float = Field(default=1.125, ge=1, le=4)
+    scales: Annotated[tuple[PositiveInt, ...] | None, Listed] = None
+    crops: PositiveInt | None = None
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.scales is None and self.size not in _PUBLISHED_SIDES:
+            raise ValueError(f"inputs.size={self.size} needs inputs.scales; only 256 and 512 have defaults")
+        if len(self.sides) < 2 or self.sides[0] != 1 or any(a >= b for a, b in pairwise(self.sides)):
+            raise ValueError(f"inputs.scales must start at 1 and rise, which {list(self.sides)} does not")
+        return self
+
+    @property
+    def sides(self) -> tuple[int, ...]:
+        return _PUBLISHED_SIDES[self.size] if self.scales is None else self.scales
+
+    @property
+    def short_side(self) -> int:
+        return round(self.size * self.margin)
+
+
+class TokenizerSizes(Section):
+    widths: Annotated[tuple[PositiveInt, ...], Listed, Field(min_length=1)] = (160, 160, 320, 320, 640)
+    blocks: PositiveInt = 2
+    channels: PositiveInt = 32
+    codes: int = Field(default=4096, ge=2, le=1 << 16)
+
+    @property
+    def stride(self) -> int:
+        return 1 << (len(self.widths) - 1)
+
+
+class Tokenizer(TokenizerSizes):
+    weights: LocalPath | None = None
+    commitment: NonNegativeFloat = 0.25
+    decay: Probability = 0.99
+    revive_below: Probability = 0.03
+
+    @property
+    def sizes(self) -> TokenizerSizes:
+        return TokenizerSizes(**self.model_dump(include=set(TokenizerSizes.model_fields)))
+
+
+class Model(Section):
+    depth: PositiveInt = 16
+    heads: PositiveInt | None = None
+    branch_blocks: PositiveInt = 8
+    drop_path: Probability | None = None
+    gate_init: PositiveFloat = 1e-3
+    classes: PositiveInt = 1000
+    new_classes: bool = False
+    seal_hidden: bool = False
+    weights: LocalPath | None = None
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.branch_blocks > self.depth:
+            raise ValueError(f"model.branch_blocks ({self.branch_blocks}) exceeds model.depth ({self.depth})")
+        return self
+
+    @property
+    def width(self) -> int:
+        return HEAD_WIDTH * (self.heads or self.depth)
+
+
+class Objective(Section):
+    phase: Literal["tokenizer", "next-scale", "masked"] = "next-scale"
+    label_smoothing: Probability = 0.0
+    label_dropout: Probability = 0.1
+    scale_weights: Annotated[Any, PlainValidator(_scale_weights)] = None
+
+
+class Sampling(Section):
+    guidance: NonNegativeFloat = 1.7
+    top_k: NonNegativeInt = 1000
+    top_p: TopP = 0.99
+    refine: Refinement = "auto"
+    seed: int = 0
+    batch: PositiveInt = 32
+
+
+class Quality(Section):
+    features: str = Field(default=DEFAULT_FEATURES, min_length=1)
+    samples: NonNegativeInt = 50_000
+    in_training: bool = False
+
+
+class MaskedImageRecipe(Recipe):
+    free_keys: ClassVar[tuple[str, ...]] = (*Recipe.free_keys, "sampling", "quality")
+    published_key: ClassVar[str] = "model.weights"
+
+    inputs: Inputs = Inputs()
+    tokenizer: Tokenizer = Tokenizer()
+    model: Model = Model()
+    objective: Objective = Objective()
+    sampling: Sampling = Sampling()
+    quality: Quality = Quality()
+
+    @model_validator(mode="after")
+    def _check_phase(self) -> Self:
+        phase, weights, scales = self.objective.phase, self.objective.scale_weights, len(self.inputs.sides)
+        if isinstance(weights, tuple) and (len(weights) != scales or not any(weights[phase == "masked" :])):
+            raise ValueError(f"objective.scale_weights needs {scales} numbers, and a trained scale above 0")
+        if phase == "tokenizer" and self.tokenizer.weights:
+            raise ValueError(
+                "tokenizer.weights is the generator's frozen tokenizer. To train one further, pass its run "
+                "as init.weights, or its published file as model.weights"
+            )
+        if phase == "masked" and self.model.new_classes:
+            raise ValueError("the masked phase freezes the class table; learn new classes in phase 1 first")
+        return self
+
+
+class PredictOptions(Section):
+    out: LocalPath = Field(default="samples.png")  # type: ignore[assignment]
+    classes: Annotated[tuple[str | int, ...], OneOrMore, Listed] = ()
+    per_class: PositiveInt = 8
+    overwrite: bool = False
+    # Each of these stands in for its `sampling` key.
+    guidance: NonNegativeFloat | None = None
+    top_k: NonNegativeInt | None = None
+    top_p: TopP | None = None
+    refine: Refinement = "auto"
+    seed: int | None = None
+    batch: PositiveInt | None = None
+
+    def applied_to(self, sampling: Sampling) -> Sampling:
+        given = self.model_fields_set & Sampling.model_fields.keys()
+        return sampling.model_copy(
+            update={key: value for key, value in self if key in given and value is not None}
+        )
+
+
+RECIPE = MaskedImageRecipe
