@@ -8,7 +8,17 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import agreement, conversion, data, formulation, mixing, packing, position, remote
+from benchmarks import (
+    agreement,
+    conversion,
+    data,
+    formulation,
+    masked_image,
+    mixing,
+    packing,
+    position,
+    remote,
+)
 from benchmarks.corpus import build_corpus, clips, photos
 from benchmarks.launcher import launch
 from benchmarks.timing import HEADER, SECONDS_HEADER, Comparison
@@ -23,6 +33,7 @@ PARTS = (
     "mixing",
     "trainer",
     "step",
+    "masked-image",
     "checkpoints",
     "agreement",
 )
@@ -47,10 +58,12 @@ def measure(parts: list[str], folder: Path, tsv: Path | None, jpegs: Path | None
     if "trainer" in parts:
         launch("benchmarks.overhead", folder, 2)
         yield (folder / "overhead.txt").read_text()
+    torch.set_num_threads(available_cores())
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     if "step" in parts:
-        torch.set_num_threads(available_cores())
-        device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
         yield from map(Comparison.row, formulation.training_step(corpus, folder, device))
+    if "masked-image" in parts:
+        yield from masked_image.measure(folder, device)
     if "checkpoints" in parts:
         yield f"\n{SECONDS_HEADER}"
         for stage in (2, 3):

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
-from data_tools.generators import moving_shapes
+from data_tools.generators import labelled_shapes, moving_shapes
 from data_tools.packing.writer import PackOptions, write_dataset
 from tests.servers import s3_server
 from tests.support import SHARED
@@ -55,10 +55,18 @@ def s3():
         yield "s3://data"
 
 
+def generated(generator, folder):
+    """A folder with small `train` and `val` datasets."""
+    for split, count in (("train", 200), ("val", 22)):
+        write_dataset(generator.source(split, count, 0), folder / split, PackOptions(shard_records=64))
+    return folder
+
+
 @pytest.fixture(scope="session")
 def clips(tmp_path_factory):
-    """A folder with small generated `train` and `val` datasets."""
-    folder = tmp_path_factory.mktemp("clips")
-    for split, count in (("train", 200), ("val", 22)):
-        write_dataset(moving_shapes.source(split, count, 0), folder / split, PackOptions(shard_records=64))
-    return folder
+    return generated(moving_shapes, tmp_path_factory.mktemp("clips"))
+
+
+@pytest.fixture(scope="session")
+def shapes(tmp_path_factory):
+    return generated(labelled_shapes, tmp_path_factory.mktemp("shapes"))

@@ -13,7 +13,10 @@ class Case:
         self.spec = json.loads((folder / "case.json").read_text())
         self.arrays = np.load(folder / "arrays.npz")
         self._tensors = runpy.run_path(str(folder.parent / "fill.py"))["tensors"]
-        self.unchecked = set(self.spec["expected"])
+        self.expected = self.spec.get("expected") or {
+            name: entry for name, entry in self.spec["arrays"].items() if entry["role"] != "input"
+        }
+        self.unchecked = set(self.expected)
 
     def weights(self):
         return self._tensors(self.folder / "weights.json")
@@ -26,11 +29,15 @@ class Case:
         return torch.from_numpy(self.arrays[name])
 
     def check(self, name, result):
-        entry, tolerance = self.spec["expected"][name], self.spec["tolerance"]
+        """A case states its tolerances and slices either once, with steps, or per array, as text."""
+        entry, usual = self.expected[name], self.spec["tolerance"]
+        tolerance = {"atol": 0, "rtol": 0} | (usual if isinstance(usual, dict) else {}) | entry
         assert list(result.shape) == entry.get("full_shape", entry["shape"]), name
-        result = result[tuple(slice(None, None, step) for step in entry.get("step", ()))]
-        atol = entry.get("atol", tolerance["atol"])
-        np.testing.assert_allclose(result.numpy(), self.arrays[name], tolerance["rtol"], atol, err_msg=name)
+        written = [int(part.strip(" :") or 1) for part in entry.get("slice", "").strip("[]").split(",")]
+        result = result[tuple(slice(None, None, step) for step in entry.get("step", written))].numpy()
+        np.testing.assert_allclose(
+            result, self.arrays[name], tolerance["rtol"], tolerance["atol"], err_msg=name
+        )
         self.unchecked.discard(name)
 
 

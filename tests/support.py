@@ -37,6 +37,17 @@ SMALL = [
     "log.tensorboard=false",
 ]
 
+# Shrinks masked-image/tiny and its other phases further.
+SMALL_IMAGES = [
+    "inputs.size=16",
+    "inputs.scales=[1,2,3,4]",
+    "tokenizer.widths=[8,8,16]",
+    "tokenizer.codes=32",
+    "model.heads=1",
+    "model.depth=3",
+    "log.tensorboard=false",
+]
+
 
 def command(name, *arguments, check=True, timeout=900, **options):
     """Run an installed command in its own process group, which is ended if it overstays."""

@@ -1,16 +1,18 @@
-"""Run the toy task as users run a job: through the command line, in processes that can be signalled."""
+"""Run a task, usually the toy one, as users run a job: in processes that can be signalled."""
 
 import os
 import signal
 import subprocess
 import tempfile
+import time
 import uuid
 from contextlib import suppress
 
 import psutil
 
+from ds_train.checkpoint.saved import SavedModel
 from ds_train.recipe import dump_recipe
-from tests.support import BIN, ROOT, is_alive, launcher_options, need_ranks, wait_until
+from tests.support import BIN, ROOT, command, curve, is_alive, launcher_options, need_ranks, wait_until
 
 
 class Job:
@@ -78,3 +80,24 @@ class Job:
         status = self.process.wait(180)
         wait_until(lambda: not self.processes(), 60)
         return status
+
+
+def check_killed_run_resumes(settings, run, reference):
+    """For a real task's run of twenty steps."""
+    arguments = ["train", *settings, "checkpoint.every=4"]
+    with subprocess.Popen([BIN / "ds-train", *arguments], stderr=subprocess.DEVNULL) as job:
+        # Saves are written in the background, so step 6 does not prove that step 4 is saved.
+        metrics, latest = run / "metrics.jsonl", run / "checkpoints" / "latest"
+        while job.poll() is None and not (latest.exists() and metrics.read_text().count("\n") >= 6):
+            time.sleep(0.05)
+        started = psutil.Process(job.pid).children(recursive=True)
+        os.kill(job.pid, signal.SIGKILL)
+    deadline = time.monotonic() + 30
+    while (alive := [rank for rank in started if is_alive(rank)]) and time.monotonic() < deadline:
+        time.sleep(0.1)
+    assert started and not alive
+    assert 4 <= SavedModel.find(run).header["step"] < 20
+
+    assert "resuming from" in command("ds-train", *arguments).stderr
+    for key in ("step", "loss", "epoch_mean/loss", "eval/val/loss"):
+        assert curve(run, key) == curve(reference, key)

@@ -1,21 +1,15 @@
 """The video-text task under the real launcher, with dropout and augmentation on."""
 
 import json
-import os
 import shlex
-import signal
-import subprocess
-import time
 
 import numpy as np
-import psutil
 import pytest
 import torch
 from torch.nn import functional
 
 import ds_train
 from ds_train.branch import training_arguments
-from ds_train.checkpoint.saved import SavedModel
 from ds_train.data.loader import training_batches
 from ds_train.data.mixture import Mixture
 from ds_train.engines.video_text.engine import VideoTextEngine
@@ -23,8 +17,9 @@ from ds_train.recipe import load_recipe
 from ds_train.run import Run
 from ds_train.runtime.ranks import Ranks
 from ds_train.weights import whole_model
+from tests.distributed.jobs import check_killed_run_resumes
 from tests.distributed.many_runs import train_all
-from tests.support import BIN, DEVICE, SMALL, at_most, command, curve, is_alive, launch, rows_of
+from tests.support import DEVICE, SMALL, at_most, command, curve, launch, rows_of
 
 TWENTY_STEPS = [
     "train.steps=20",
@@ -123,30 +118,8 @@ def test_every_layout_gives_the_same_curve(settings, reference, tmp_path, ranks,
 
 
 def test_a_killed_run_resumes_bit_for_bit(settings, reference, tmp_path):
-    arguments = [
-        "train",
-        "video-text/tiny",
-        *settings,
-        "deepspeed=zero0",
-        "checkpoint.every=4",
-        f"run.dir={tmp_path}",
-    ]
-    with subprocess.Popen([BIN / "ds-train", *arguments], stderr=subprocess.DEVNULL) as job:
-        # Saves are written in the background, so step 6 does not prove that step 4 is saved.
-        metrics, latest = tmp_path / "metrics.jsonl", tmp_path / "checkpoints" / "latest"
-        while job.poll() is None and not (latest.exists() and metrics.read_text().count("\n") >= 6):
-            time.sleep(0.05)
-        started = psutil.Process(job.pid).children(recursive=True)
-        os.kill(job.pid, signal.SIGKILL)
-    deadline = time.monotonic() + 30
-    while (alive := [rank for rank in started if is_alive(rank)]) and time.monotonic() < deadline:
-        time.sleep(0.1)
-    assert started and not alive
-    assert 4 <= SavedModel.find(tmp_path).header["step"] < 20
-
-    assert "resuming from" in command("ds-train", *arguments).stderr
-    for key in ("step", "loss", "epoch_mean/loss", "eval/val/loss"):
-        assert curve(tmp_path, key) == curve(reference, key)
+    arguments = ["video-text/tiny", *settings, "deepspeed=zero0", f"run.dir={tmp_path}"]
+    check_killed_run_resumes(arguments, tmp_path, reference)
 
 
 def test_an_export_evaluates_and_predicts_like_its_run(reference, clips, tmp_path):

@@ -1,5 +1,6 @@
 """The model's class table, and which of its rows a dataset's label or a user's word means."""
 
+import difflib
 import json
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
@@ -11,7 +12,6 @@ from data_tools.files import read_settings
 from data_tools.reader import Dataset, Sample
 from data_tools.sources.values import class_name
 from ds_train.engines.masked_image.config import MaskedImageRecipe
-from ds_train.registry import suggest
 from ds_train.task import Origins
 
 _FILE = "classes.json"
@@ -81,7 +81,8 @@ class Classes:
         if row is None and name.isdecimal() and len(name) < 10 and int(name) < self.count:
             row = int(name)
         if row is None:
-            advice = f"; {suggest(name, self.names)}" if self.names and len(self.names) <= 100 else ""
+            nearest = difflib.get_close_matches(name.casefold(), folded, 1, cutoff=0)
+            advice = f"; did you mean {self.names[folded[nearest[0]]]!r}?" if nearest else ""
             raise UserError(f"classes: {word!r} is neither a class nor a number below {self.count}{advice}")
         return row
 

@@ -4,6 +4,7 @@ import re
 from itertools import pairwise
 from typing import Annotated, Any, ClassVar, Literal, Self
 
+import yaml
 from pydantic import (
     BeforeValidator,
     Field,
@@ -24,10 +25,15 @@ _WEIGHTINGS = ("log-normal", "tokens", "equal")
 
 
 def _split(value: Any) -> Any:
-    """`1,2,3` and `[1, 2, 3]` are both lists."""
+    """`1,2,3` and `[1, 2, 3]` are both lists. Items stay text, so a class may be called `no` or `007`."""
     if not isinstance(value, str):
         return value
-    return [item for part in value.strip().strip("[]").split(",") if (item := part.strip().strip("'\""))]
+    if not value.lstrip().startswith("["):
+        return [part.strip() for part in value.split(",") if part.strip()]
+    try:
+        return yaml.load(value, yaml.BaseLoader)
+    except (yaml.YAMLError, RecursionError):
+        raise ValueError('must be a list, such as [cat, "dog, brown"]') from None
 
 
 def _scale_weights(value: Any) -> str | tuple[float, ...] | None:

@@ -63,7 +63,7 @@ class Sampler:
         modulations = model.modulations(condition, model.next_scale)
         if model.masked and any(len(passes) > 1 for passes in self.schedule):
             modulations |= model.modulations(condition[:count], model.masked, with_shared=False)
-        rngs = [np.random.default_rng(derive_seed(self.config.seed, "sample", *one)) for one in wanted]
+        rngs = self.generators(wanted)
 
         logits = model.logits(model.next_scale, model.embed_first(condition[:count]), modulations, [1])
         grids = [self.draw(logits, rngs)[0]]
@@ -81,6 +81,9 @@ class Sampler:
                 tokens = tokens.scatter(1, hidden, redrawn)
             grids.append(tokens)
         return torch.cat(grids, dim=1)
+
+    def generators(self, wanted: Sequence[tuple[int, int]]) -> list[np.random.Generator]:
+        return [np.random.default_rng(derive_seed(self.config.seed, "sample", *one)) for one in wanted]
 
     def guided_logits(self, coarser: Tensor, scale: int, modulations: Modulations) -> Tensor:
         model, strength = self.model, self.config.guidance * scale / (len(self.scales) - 1)

@@ -14,7 +14,7 @@ from ds_train.engines.masked_image.scales import Scales
 Modulations = dict[nn.Module, Tensor]
 
 
-def _modulate(tokens: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
+def modulate(tokens: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
     return torch.addcmul(shift, functional.layer_norm(tokens, tokens.shape[-1:], eps=1e-6), 1 + scale)
 
 
@@ -64,9 +64,9 @@ class Block(nn.Module):
     ) -> Tensor:
         """With `wanted`, only those positions go on past attention."""
         gate1, gate2, scale1, scale2, shift1, shift2 = modulation.chunk(6, dim=-1)
-        attended = self.attention(_modulate(tokens, scale1, shift1), sizes, wanted)
+        attended = self.attention(modulate(tokens, scale1, shift1), sizes, wanted)
         tokens = torch.addcmul(_pick(tokens, wanted), self._dropped(gate1), attended)
-        return torch.addcmul(tokens, self._dropped(gate2), self.mlp(_modulate(tokens, scale2, shift2)))
+        return torch.addcmul(tokens, self._dropped(gate2), self.mlp(modulate(tokens, scale2, shift2)))
 
     def _dropped(self, gate: Tensor) -> Tensor:
         if not (self.training and self.drop_path):
@@ -82,7 +82,7 @@ class Head(nn.Module):
         self.modulation, self.out = nn.Linear(width, 2 * width), nn.Linear(width, codes)
 
     def forward(self, tokens: Tensor, modulation: Tensor) -> Tensor:
-        return self.out(_modulate(tokens, *modulation.chunk(2, dim=-1))).float()
+        return self.out(modulate(tokens, *modulation.chunk(2, dim=-1))).float()
 
 
 class Branch(nn.Module):

@@ -1,0 +1,30 @@
+"""What a piece of work costs besides time."""
+
+from collections.abc import Callable
+from itertools import accumulate
+from typing import TypeVar
+
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+Result = TypeVar("Result")
+
+
+def gigaflops(work: Callable[[], object]) -> float:
+    """Of matrix products, convolutions and attention. On the meta device, counting is free."""
+    with FlopCounterMode(display=False) as counter:
+        work()
+    return counter.get_total_flops() / 1e9
+
+
+def with_peak_bytes(work: Callable[[], Result], device: torch.device) -> tuple[Result, int]:
+    """The most memory that the work's own tensors take at once."""
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        return work(), torch.cuda.max_memory_allocated() - before
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        result = work()
+    assert profile.kineto_results is not None
+    events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
+    return result, max(accumulate(event.nbytes() for event in sorted(events, key=lambda one: one.start_ns())))
