@@ -16,7 +16,7 @@ from data_tools.sources.media_files import Files, has_extension, is_hidden
 from data_tools.sources.values import class_labels, class_name
 
 MAX_DEPTH = 32
-_SPLITS = ("train", "training", "val", "valid", "validation", "dev", "test", "testing")
+_SPLITS = ("train", "training", "val", "valid", "validate", "validation", "dev", "test", "testing")
 
 
 def source(

@@ -51,6 +51,14 @@ def test_splits_share_their_labels():
         pack("imagefolder", "in/train", "--classes=names.txt", out="listed")
 
 
+@pytest.mark.parametrize("held_out", ["validate", "Validation", "test"])
+def test_splits_are_not_taken_for_classes(held_out):
+    for name in ("train/a/1.jpg", "train/b/1.jpg", f"{held_out}/b/1.jpg"):
+        write(f"in/{name}", picture(0))
+    shard("pack", "imagefolder", "in", "out")
+    assert by_id(Dataset(f"out/{held_out}"), "label") == {"b/1.jpg": 1}
+
+
 def test_captions_beside_the_files():
     write("in/a.jpg", picture(0))
     write("in/a.txt", "\ufeffa cat\r\n")

@@ -21,6 +21,14 @@ def names_in(dataset: Dataset) -> list[str]:
     return dataset.manifest.attributes.get("classes") or []
 
 
+def check_labelled(dataset: Dataset) -> None:
+    if "label" not in dataset.manifest.fields:
+        raise UserError(
+            f"{dataset.path}: no sample has a label; put the pictures in one folder per class, "
+            "or pack or index them with --field label=..."
+        )
+
+
 @dataclass(frozen=True)
 class Classes:
     count: int
@@ -50,11 +58,7 @@ class Classes:
         return {name: row for row, name in enumerate(self.names)}
 
     def check(self, dataset: Dataset) -> None:
-        if "label" not in dataset.manifest.fields:
-            raise UserError(
-                f"{dataset.path}: no sample has a label; put the pictures in one folder per class, "
-                "or pack or index them with --field label=..."
-            )
+        check_labelled(dataset)
         names = names_in(dataset)
         if self.names and (unknown := [name for name in names if name not in self._rows]):
             problem = f"the model has no class {unknown[0]!r}"

@@ -20,9 +20,12 @@ def frechet_distance(first: Tensor, second: Tensor) -> float:
 
 def share_within(points: Tensor, support: Tensor) -> float:
     """The share of `points` that lie within some support point's distance to its third neighbour."""
-    radii = torch.cat(
-        [torch.cdist(rows, support).kthvalue(NEIGHBOURS + 1).values for rows in support.split(_ROWS_AT_ONCE)]
+    # A point's nearest is itself.
+    nearest = (
+        torch.cdist(rows, support).topk(NEIGHBOURS + 1, largest=False)
+        for rows in support.split(_ROWS_AT_ONCE)
     )
+    radii = torch.cat([found.values[:, -1] for found in nearest])
     inside = sum(
         int((torch.cdist(rows, support) <= radii).any(1).sum()) for rows in points.split(_ROWS_AT_ONCE)
     )

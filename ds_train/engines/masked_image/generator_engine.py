@@ -13,7 +13,7 @@ from torch import Tensor
 from data_tools.errors import UserError
 from data_tools.reader import Dataset, Sample
 from ds_train.engines.masked_image import assets, crops, published, quality, token_cache, transformer
-from ds_train.engines.masked_image.classes import Classes
+from ds_train.engines.masked_image.classes import Classes, check_labelled
 from ds_train.engines.masked_image.config import MaskedImageRecipe, PredictOptions, Sampling
 from ds_train.engines.masked_image.losses import token_outcome
 from ds_train.engines.masked_image.outputs import Wanted, write_samples
@@ -114,6 +114,7 @@ class GeneratorEngine(Engine[MaskedImageRecipe]):
         if token_cache.is_cache(dataset):
             raise UserError(f"{dataset.path}: is a token cache already")
         crops.check_pictures(dataset)
+        check_labelled(dataset)
         return token_cache.TokenCacher(dataset, self.tokenizer, self.fingerprint, self.recipe.inputs, count)
 
     def prepare(self, sample: Sample, rng: np.random.Generator, context: Context) -> Example:

@@ -31,6 +31,8 @@ def write_samples(
     """The kind of output follows the name of `options.out`."""
     out, suffix = options.out, options.out.suffix.lower()
     is_grid = suffix in _GRID_FORMATS
+    if suffix[1:].isalpha() and not (is_grid or suffix == ".npz" or out.is_dir()):
+        raise UserError(f"{out}: name a .png or .jpg for a grid, an .npz, or a folder for single pictures")
     usual = range(min(classes.count, _GRID_CLASSES) if is_grid else classes.count)
     labels = list(dict.fromkeys(map(classes.find, options.classes))) or usual
     if is_grid and len(labels) * options.per_class > MAX_GRID:

@@ -36,7 +36,7 @@ _GENERATOR = (
     (r"^base_blocks\.", "shared."),
     (r"^(ns_|(?=head))", "next_scale."),
     (r"^mask_(?=blocks|head)", "masked."),
-    (r"\.head\.", ".head.out."),
+    (r"\.head\.(?=weight|bias)", ".head.out."),
     (r"\.head_nm\.", ".head."),
     (r"\.ada_lin\.1\.", ".modulation."),
     (r"\.attn\.", ".attention."),

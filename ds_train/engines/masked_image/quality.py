@@ -56,7 +56,7 @@ class Features:
 
 
 def reference_rows(config: Quality, evaluation: Evaluation) -> list[int]:
-    """The real pictures to compare with, evenly spaced. None if this evaluation leaves quality out."""
+    """The real pictures to compare with, evenly spaced. Empty if this evaluation leaves quality out."""
     total = len(evaluation.dataset)
     count = min(config.samples, total) if config.in_training or not evaluation.in_training else 0
     if count and (count <= NEIGHBOURS or "stills" not in evaluation.dataset.groups):

@@ -75,7 +75,9 @@ def test_other_classes_need_a_new_table(make_engine, phase_one, tmp_path):
 
 def test_weights_without_names_take_those_of_as_many_classes(make_engine, phase_one, shapes):
     bare = f"model.weights={phase_one / 'model.safetensors'}"
-    assert list(make_engine(bare, "model.classes=8").classes.names) == CLASSES
+    engine = make_engine(bare, "model.classes=8")
+    assert list(engine.classes.names) == CLASSES
+    assert starting_weights(engine).keys() == engine.build_model().state_dict().keys()
     with pytest.raises(UserError, match="it has 8 classes, and the model has 1000"):
         make_engine(bare).check_dataset(Dataset(shapes / "train"))
 

@@ -106,6 +106,8 @@ def test_no_output_replaces_other_files(tmp_path):
         write(Classes(2), out=tmp_path / name, overwrite=True)
     with pytest.raises(UserError, match="holds other files"):
         write(Classes(2), out=tmp_path, overwrite=True)
+    with pytest.raises(UserError, match="or a folder for single pictures"):
+        write(Classes(2), out=tmp_path / "all.npy")
     with pytest.raises(UserError, match="a grid holds at most 1,024"):
         write(Classes(2), out=tmp_path / "large.png", per_class=513)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["all.npz", "files", "grid.png"]
