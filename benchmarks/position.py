@@ -5,6 +5,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from benchmarks.timing import Comparison, race
+from data_tools.manifest import Manifest
 from ds_train.data.loader import step_jobs
 from ds_train.data.mixture import Mixture
 from ds_train.recipe import load_recipe
@@ -20,7 +21,7 @@ def compare() -> Comparison:
         "train.micro_batch=32",
     ]
     recipe = load_recipe("video-text/base", settings)
-    dataset: Any = SimpleNamespace(groups={"clips": range(10**9)}, manifest=SimpleNamespace(fingerprint="0"))
+    dataset: Any = SimpleNamespace(groups={"clips": range(10**9)}, manifest=Manifest())
 
     def find(done: int) -> None:
         step_jobs(Mixture(recipe, {"billion": dataset}), done + 1, Ranks(rank=3, world=8))

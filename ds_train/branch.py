@@ -15,7 +15,7 @@ from ds_train.state import RunState
 
 # These decide which samples a position in the data stands for.
 FIXED_KEYS = ("task", "run.seed", "train.global_batch", "data.lanes")
-_MIXTURE_KEYS = ("data.mix", "data.train (content)", "data.train (weights)")
+_MIXTURE_KEYS = ("data.mix", "data.train (content)", "data.train (weights)", "data.train (repeats)")
 
 
 def training_arguments(parent: Path, out: Path, recipe: str | None, overrides: Sequence[str]) -> list[str]:

@@ -23,7 +23,7 @@ from data_tools.storage.location import Location
 from ds_train.assets import write_assets
 from ds_train.config import Recipe
 from ds_train.data.loader import Job, load
-from ds_train.data.mixture import CACHE_OF
+from ds_train.data.mixture import CACHE_OF, Pick
 from ds_train.runtime import signals
 from ds_train.runtime.ranks import Ranks
 from ds_train.task import UNUSABLE, Cacher, Context, Engine
@@ -100,13 +100,14 @@ class _Cache:
     @torch.no_grad()
     def _records(self, rows: range) -> Iterator[Record]:
         size, context = self.recipe.train.micro_batch, Context(False, self.group)
-        jobs = [Job(0, list(rows[at : at + size]), context, 0, 0) for at in range(0, len(rows), size)]
+        picks = [Pick(0, row) for row in rows]
+        jobs = [Job(picks[at : at + size], context, 0, 0) for at in range(0, len(rows), size)]
         for batch in load(self.cacher, [self.source], jobs, self.recipe.data.workers, self.ranks):
             made = dict(zip(batch.rows, self.cacher.records(batch.on(self.ranks.device)), strict=False))
             for bad in batch.bad_samples:
                 cause = f"{Path(bad['shard']).name}, key {bad['key']} of the cached dataset: {bad['error']}"
                 made[bad["row"]] = Record({"id": bad["key"], UNUSABLE: cause}, [])
-            yield from (made[row] for row in batch.job.rows)
+            yield from (made[pick.row] for pick in batch.job.picks)
 
     def publish(self, shards: Iterable[Contents]) -> None:
         assembly, unusable = Assembly(self.output, Budget(0)), 0

@@ -3,6 +3,7 @@
 import math
 import os
 import re
+from collections.abc import Mapping, Sequence
 from fractions import Fraction
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
@@ -22,6 +23,7 @@ from pydantic import (
 )
 
 from data_tools.errors import UserError
+from data_tools.reader import Dataset
 from data_tools.storage.location import locate
 from data_tools.storage.remote import RemoteOptions, Url
 
@@ -107,6 +109,7 @@ OneOrMore = BeforeValidator(_listed)
 class DatasetEntry(Section):
     path: DatasetPath
     weight: PositiveFloat | None = None
+    repeat: int = Field(default=1, ge=1, le=1000)
 
 
 Datasets = Annotated[dict[str, DatasetEntry], BeforeValidator(name_datasets)]
@@ -128,7 +131,7 @@ class Remote(Section):
 class Data(Section):
     train: Datasets = Field(default_factory=dict)
     val: Datasets = Field(default_factory=dict)
-    mix: Literal["weighted", "sequential"] = "weighted"
+    mix: Literal["weighted", "sequential", "pooled"] = "weighted"
     workers: NonNegativeInt = 4
     lanes: PositiveInt | None = None
     max_bad_samples: NonNegativeInt = 100
@@ -137,8 +140,8 @@ class Data(Section):
     @model_validator(mode="after")
     def _check_weights(self) -> Self:
         weighted = [entry.weight is not None for entry in self.train.values()]
-        if any(weighted) and self.mix == "sequential":
-            raise ValueError("data.mix=sequential visits each dataset once per epoch, so it takes no weights")
+        if any(weighted) and self.mix != "weighted":
+            raise ValueError(f"data.mix={self.mix} takes no weights; give a dataset a repeat instead")
         if any(weighted) and not all(weighted):
             raise ValueError("give a weight to every dataset in data.train, or to none")
         return self
@@ -303,3 +306,10 @@ class Recipe(Section):
     @property
     def lanes(self) -> int:
         return self.data.lanes or self.train.micro_batches
+
+    def kinds_in(self, dataset: Dataset) -> Mapping[str, Sequence[int]]:
+        """The rows of each kind of sample that the task uses. A step draws from one kind."""
+        return dataset.groups
+
+    def micro_batch_of(self, kind: str, usual: int) -> int:
+        return usual

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,9 @@ import torch
 from torch import nn
 
 from data_tools.reader import Dataset
+from ds_train.contrast import with_contrasts
 from ds_train.data.loader import Job, MicroBatch, load, share
+from ds_train.data.mixture import Pick
 from ds_train.data.order import Permutation
 from ds_train.runtime.ranks import Ranks
 from ds_train.seeds import derive_seed
@@ -38,6 +41,9 @@ class DatasetPass:
     def __post_init__(self) -> None:
         self.team = RankTeam(self.ranks, self.interrupted)
 
+    def over(self, path: Path | str) -> "DatasetPass":
+        return replace(self, dataset=Dataset(path, self.dataset.remote))
+
     @torch.no_grad()
     def metrics(self) -> dict[str, float]:
         return self.engine.evaluate(self.model, self)
@@ -52,24 +58,27 @@ class DatasetPass:
         """Every rank makes the same number of passes, so this also works on a partitioned model."""
         totals: dict[str, tuple[float, float]] = {}
         weights: dict[str, float] = {}
-        for group, rows in self.dataset.groups.items():
+        for group, rows in self.engine.recipe.kinds_in(self.dataset).items():
             # Stored neighbours may be captions of one video, which would make poor negatives.
             order = Permutation(len(rows), derive_seed("evaluation"))
-            jobs, tally = self._jobs(group, [rows[at] for at in order]), Tally()
+            jobs, tally = self._jobs(Context(False, group), [int(rows[at]) for at in order]), Tally()
             own = [replace(jobs[at], is_filler=is_filler) for at, is_filler in share(len(jobs), self.ranks)]
             for batch in self._load(own):
-                tally.add(self.engine.losses(self.model, batch.on(self.ranks.device)), batch)
+                outcome = self.engine.losses(self.model, batch.on(self.ranks.device))
+                tally.add(with_contrasts(outcome), batch)
             merged = tally.merge(self.ranks)
             self.report(merged.bad_samples)
             weights.update(self.engine.weights(Context(False, group)))
             add_totals(totals, merged.totals)
         return weighted_means(totals, weights)
 
-    def map(self, function: Callable[[Batch], Result], rows: Sequence[int]) -> list[tuple[list[int], Result]]:
+    def map(
+        self, function: Callable[[Batch], Result], rows: Sequence[int], context: Context | None = None
+    ) -> list[tuple[list[int], Result]]:
         jobs = [
             job
             for group, members in self.dataset.groups.items()
-            for job in self._jobs(group, [row for row in rows if row in members])
+            for job in self._jobs(context or Context(False, group), [row for row in rows if row in members])
         ]
         own = range(self.ranks.rank, len(jobs), self.ranks.world)
         results, bad_samples = {}, []
@@ -82,12 +91,12 @@ class DatasetPass:
         merged = {position: result for part, _ in parts for position, result in part.items()}
         return [merged[position] for position in sorted(merged)]
 
-    def _jobs(self, group: str, rows: list[int]) -> list[Job]:
-        recipe = self.engine.recipe
-        size = self.engine.micro_batch(group, recipe.eval.micro_batch or recipe.train.micro_batch)
-        template = Job(0, [], Context(False, group), sample_seed=derive_seed("evaluation"), seed=0)
+    def _jobs(self, context: Context, rows: list[int]) -> list[Job]:
+        recipe, group, picks = self.engine.recipe, context.group, [Pick(0, row) for row in rows]
+        size = recipe.micro_batch_of(group, recipe.eval.micro_batch or recipe.train.micro_batch)
+        sample_seed = derive_seed("evaluation") + int(context.epoch)
         return [
-            replace(template, rows=rows[start : start + size], seed=derive_seed("evaluation", group, start))
+            Job(picks[start : start + size], context, sample_seed, derive_seed("evaluation", group, start))
             for start in range(0, len(rows), size)
         ]
 

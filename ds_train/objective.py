@@ -8,11 +8,12 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from ds_train.contrast import Step, gather_step, with_contrasts
 from ds_train.data.loader import MicroBatch
 from ds_train.runtime.ranks import Ranks
 from ds_train.runtime.zero import Update, ZeroEngine
 from ds_train.tally import Merged, Tally, weighted_means
-from ds_train.task import Engine
+from ds_train.task import Engine, Pairs
 
 
 @dataclass
@@ -37,10 +38,12 @@ def optimizer_step(
     votes: Callable[[], Mapping[str, bool]],
 ) -> StepResult:
     """`micro_batches` are this rank's share of the step, fillers included. `votes` ride on its sums."""
-    weights = engine.weights(micro_batches[0].job.context)
+    context = micro_batches[0].job.context
+    weights = engine.weights(context)
     rates = zero.optimizer.set_rates(done=step - 1)
     ranks.pulse.mark()
     factors = _term_factors(weights, micro_batches, ranks)
+    others = _embed_step(engine, zero, ranks, micro_batches) if engine.negatives_span_step(context) else None
 
     tally, statistics = Tally(), dict[str, Tensor]()
     for position, micro_batch in enumerate(micro_batches):
@@ -49,6 +52,7 @@ def optimizer_step(
         ranks.pulse.mark()
         ranks.seed_torch(micro_batch.job.seed)
         outcome = engine.losses(zero.model, micro_batch.on(ranks.device))
+        outcome = with_contrasts(outcome, others if micro_batch.weight else None)
         sums = torch.stack([outcome.sums[term].float() for term in weights])
         ranks.pulse.mark()
         zero.backward((sums * factors).sum() * micro_batch.weight)
@@ -72,6 +76,21 @@ def optimizer_step(
         with torch.no_grad():
             engine.absorb(zero.module, statistics)
     return StepResult(merged, update, weights, rates, skipped)
+
+
+@torch.no_grad()
+def _embed_step(
+    engine: Engine[Any], zero: ZeroEngine, ranks: Ranks, micro_batches: Sequence[MicroBatch]
+) -> Step:
+    """A first pass, which keeps nothing but embeddings."""
+    embedded = []
+    for micro_batch in micro_batches:
+        ranks.seed_torch(micro_batch.job.seed)
+        pairs = engine.pairs(zero.model, micro_batch.on(ranks.device))
+        ranks.pulse.mark()
+        kept = slice(None if micro_batch.weight else 0)
+        embedded.append({term: Pairs(a[kept], b[kept], scale) for term, (a, b, scale) in pairs.items()})
+    return gather_step(embedded, ranks.concatenate)
 
 
 def _term_factors(weights: Mapping[str, float], micro_batches: Sequence[MicroBatch], ranks: Ranks) -> Tensor:

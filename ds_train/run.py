@@ -55,11 +55,11 @@ class Run:
         fingerprints = [dataset.manifest.fingerprint for dataset in self.train.values()]
         if len(set(fingerprints)) < len(fingerprints):
             raise UserError("data.train names the same data twice; list it once and give it a weight")
-        weights = [entry.weight for entry in recipe.data.train.values()]
         self.identity = {
             **run_identity(recipe),
             "data.train (content)": fingerprints,
-            "data.train (weights)": weights,
+            "data.train (weights)": [entry.weight for entry in recipe.data.train.values()],
+            "data.train (repeats)": [entry.repeat for entry in recipe.data.train.values()],
         }
 
     def check(self, world: int) -> None:

@@ -8,7 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar, Generic, Protocol, TypeVar
+from typing import Any, ClassVar, Generic, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 import torch
@@ -51,6 +51,15 @@ class ParameterGroup:
     terms: tuple[str, ...] = ()
 
 
+class Pairs(NamedTuple):
+    """Unit embeddings from a dual encoder: each row of one side belongs with that row of the other."""
+
+    first: Tensor
+    second: Tensor
+    # Multiplies their similarities.
+    scale: Tensor
+
+
 @dataclass
 class Outcome:
     """Everything here adds up over micro-batches, so the result cannot depend on how they are dealt out."""
@@ -61,6 +70,8 @@ class Outcome:
     measures: dict[str, tuple[Tensor, Tensor | int]] = field(default_factory=dict)
     # Sums for running averages, handed to `Engine.absorb` once per step.
     statistics: dict[str, Tensor] = field(default_factory=dict)
+    # Contrastive terms, whose sums the core computes. Their count is the number of pairs.
+    pairs: dict[str, Pairs] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -109,8 +120,16 @@ class Evaluation(Protocol):
     def losses(self) -> dict[str, float]:
         """Each loss term, their weighted total and each measure, over all samples."""
 
-    def map(self, function: Callable[[Batch], Result], rows: Sequence[int]) -> list[tuple[list[int], Result]]:
-        """Apply `function` to each micro-batch of `rows` once. Returns its decoded rows and its result."""
+    def map(
+        self, function: Callable[[Batch], Result], rows: Sequence[int], context: Context | None = None
+    ) -> list[tuple[list[int], Result]]:
+        """Apply `function` to each micro-batch of `rows` once. Returns its decoded rows and its result.
+
+        A `context` replaces the usual one, and each of its epochs has other random draws.
+        """
+
+    def over(self, path: Path | str) -> "Evaluation":
+        """A pass over another dataset."""
 
 
 class Batcher(ABC):
@@ -191,9 +210,8 @@ class Engine(Batcher, Generic[TaskRecipe]):
     def check_dataset(self, dataset: Dataset) -> None:
         """Raise UserError if this task cannot use the dataset."""
 
-    def micro_batch(self, group: str, usual: int) -> int:
-        """Samples per micro-batch for this kind of sample."""
-        return usual
+    def start_training(self, datasets: Sequence[Dataset]) -> None:
+        """Meet the training data, for samples that are made of several rows."""
 
     def cacher(self, dataset: Dataset, crops: int) -> Cacher:
         raise UserError(f"this {self.recipe.task} recipe has no frozen part, so there is nothing to cache")
@@ -214,6 +232,14 @@ class Engine(Batcher, Generic[TaskRecipe]):
 
         Within a step, every call must run the same modules in the same order, whatever the batch holds.
         """
+
+    def negatives_span_step(self, context: Context) -> bool:
+        """Whether contrastive terms take their negatives from the whole step, and not the micro-batch."""
+        return False
+
+    def pairs(self, model: Callable[..., Any], batch: Batch) -> dict[str, Pairs]:
+        """Those of `losses`, with the same random draws. Override it to leave out the other terms' work."""
+        return self.losses(model, batch).pairs
 
     def absorb(self, model: nn.Module, statistics: dict[str, Tensor]) -> None:
         """Update buffers from the whole step's statistics."""

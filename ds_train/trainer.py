@@ -49,7 +49,8 @@ class Trainer:
         self.engine = engine_type(self.recipe, run.assets)
         for dataset in [*run.train.values(), *run.val.values()]:
             self.engine.check_dataset(dataset)
-        self.mixture = Mixture(self.recipe, run.train, self.engine.micro_batch, self.state.mixture_start)
+        self.engine.start_training(list(run.train.values()))
+        self.mixture = Mixture(self.recipe, run.train, self.state.mixture_start)
         if not start.resumes:
             self.mixture.check_steps_remain(self.state.step)
         self.zero = self._load_model()

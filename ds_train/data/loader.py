@@ -18,7 +18,7 @@ from data_tools.reader import Dataset, Sample
 from data_tools.storage.read_ahead import read_ahead
 from data_tools.storage.shards import ShardFiles
 from data_tools.storage.spans import Span, Stretch
-from ds_train.data.mixture import Mixture
+from ds_train.data.mixture import Mixture, Pick
 from ds_train.runtime import signals
 from ds_train.runtime.ranks import Ranks
 from ds_train.seeds import derive_seed
@@ -29,8 +29,7 @@ _STAND_IN_TRIES = 256
 
 @dataclass(frozen=True)
 class Job:
-    dataset: int
-    rows: list[int]
+    picks: list[Pick]
     context: Context
     # With a row, seeds that sample's augmentation and masking.
     sample_seed: int
@@ -39,8 +38,12 @@ class Job:
     # A copy of another rank's job, run only to keep in step.
     is_filler: bool = False
 
-    def rng(self, row: int) -> np.random.Generator:
-        return np.random.default_rng(derive_seed(self.sample_seed, row))
+    def rng(self, pick: Pick) -> np.random.Generator:
+        return np.random.default_rng(derive_seed(self.sample_seed + pick.part, pick.row))
+
+
+# A job, and what has been fetched for each of its samples.
+Supplied = tuple[Job, list[list[Stretch]]]
 
 
 @dataclass
@@ -83,8 +86,7 @@ def step_jobs(mixture: Mixture, step: int, ranks: Ranks) -> list[Job]:
     sample_seed = derive_seed(stream.order.seed, "samples", stream_step // stream.order.steps_per_epoch)
     return [
         Job(
-            stream.dataset,
-            stream.rows(stream_step, at),
+            stream.picks(stream_step, at),
             context,
             sample_seed,
             derive_seed(recipe.run.seed, step, at),
@@ -119,26 +121,26 @@ def load(
         yield from _decoded(batcher, datasets, supplied, workers, ranks, ahead)
 
 
-def _with_remote_bytes(
-    jobs: Iterable[Job], datasets: Sequence[Dataset]
-) -> Generator[tuple[Job, list[Stretch]], None, None]:
+def _with_remote_bytes(jobs: Iterable[Job], datasets: Sequence[Dataset]) -> Generator[Supplied, None, None]:
     """The rank fetches for all its workers, as only it sees enough jobs to merge their requests."""
 
-    def wants(job: Job) -> tuple[ShardFiles, list[Span]]:
-        dataset = datasets[job.dataset]
-        rows = job.rows if dataset.files.is_remote else []
-        return dataset.files, [span for row in rows for span in dataset[row].spans()]
+    def wants(piece: tuple[Job, Pick]) -> tuple[ShardFiles, list[Span]]:
+        dataset = datasets[piece[1].dataset]
+        return dataset.files, dataset[piece[1].row].spans() if dataset.files.is_remote else []
 
-    if any(dataset.files.is_remote for dataset in datasets):
-        yield from read_ahead(jobs, wants, datasets[0].remote)
-    else:
-        yield from ((job, []) for job in jobs)
+    if not any(dataset.files.is_remote for dataset in datasets):
+        yield from ((job, [[]] * len(job.picks)) for job in jobs)
+        return
+    pieces = ((job, pick) for job in jobs for pick in job.picks)
+    with closing(read_ahead(pieces, wants, datasets[0].remote)) as fetched:
+        for (job, _), first in fetched:
+            yield job, [first, *(others for _, others in islice(fetched, len(job.picks) - 1))]
 
 
 def _decoded(
     batcher: Batcher,
     datasets: Sequence[Dataset],
-    jobs: Iterable[tuple[Job, list[Stretch]]],
+    jobs: Iterable[Supplied],
     workers: int,
     ranks: Ranks,
     ahead: int,
@@ -173,25 +175,27 @@ class _Decoder(torch.utils.data.Dataset[Any]):
     def __init__(self, batcher: Batcher, datasets: Sequence[Dataset]) -> None:
         self.batcher, self.datasets = batcher, datasets
 
-    def __getitem__(self, supplied: tuple[Job, list[Stretch]]) -> MicroBatch | Exception:
+    def __getitem__(self, supplied: Supplied) -> MicroBatch | Exception:
         try:
             return self._decode(*supplied)
         except (UserError, OSError) as error:
             return error  # Raised in a worker, it would reach the user wrapped in a traceback.
 
-    def _decode(self, job: Job, fetched: list[Stretch]) -> MicroBatch:
-        dataset = self.datasets[job.dataset]
+    def _decode(self, job: Job, fetched: list[list[Stretch]]) -> MicroBatch:
         examples, rows, bad_samples = [], [], []
         # All at once, as decoding a picture in between would empty the processor's caches.
-        samples = [(Sample(dataset, row, fetched), job.rng(row)) for row in job.rows]
+        samples = [
+            (Sample(self.datasets[pick.dataset], pick.row, own), job.rng(pick))
+            for pick, own in zip(job.picks, fetched, strict=True)
+        ]
         while samples:
             sample, rng = samples.pop(0)  # Lets go of its video.
             try:
                 examples.append(self.batcher.prepare(sample, rng, job.context))
                 rows.append(sample.row)
             except BadSample as error:
-                place = sample.locate()
-                bad_samples.append({"dataset": dataset.manifest.fingerprint, **place, "error": str(error)})
+                place = {"dataset": sample.dataset.manifest.fingerprint, **sample.locate()}
+                bad_samples.append({**place, "error": str(error)})
         batch = self.batcher.collate(
             examples or [self._stand_in(job)], np.random.default_rng(job.seed), job.context
         )
@@ -201,11 +205,12 @@ class _Decoder(torch.utils.data.Dataset[Any]):
 
     def _stand_in(self, job: Job) -> Any:
         """Any good sample, to run at zero weight when none of a micro-batch's own decodes."""
-        dataset = self.datasets[job.dataset]
-        rows = dataset.groups[job.context.group]
+        first = job.picks[0]
+        dataset = self.datasets[first.dataset]
+        rows = next(rows for rows in dataset.groups.values() if first.row in rows)
         for row in rows[:: -(-len(rows) // _STAND_IN_TRIES)]:
             try:
-                return self.batcher.prepare(dataset[row], job.rng(row), job.context)
+                return self.batcher.prepare(dataset[row], job.rng(first._replace(row=row)), job.context)
             except BadSample as error:
                 cause = error
         raise UserError(

@@ -1,12 +1,13 @@
-"""Which stream each optimizer step draws from. A stream is one kind of sample from one dataset."""
+"""Which stream each optimizer step draws from. A stream is one kind of sample, of one dataset or all."""
 
 import logging
 import math
-from collections.abc import Callable, Iterator, Mapping
+from bisect import bisect_right
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from itertools import accumulate, pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 from data_tools.errors import UserError
 from data_tools.reader import Dataset
@@ -20,20 +21,34 @@ log = logging.getLogger(__name__)
 CACHE_OF = "cache_of"
 
 
+class Pick(NamedTuple):
+    dataset: int
+    row: int
+    # Which part of its stream it comes from, so that a repeat has random draws of its own.
+    part: int = 0
+
+
 @dataclass(frozen=True)
 class Stream:
     name: str
-    # Stays the same when the dataset is renamed or moved.
+    # Stays the same when a dataset is renamed or moved.
     key: str
-    dataset: int
+    # The name of its dataset, or nothing if it is pooled.
+    source: str
     group: str
-    first_row: int
+    # Datasets and their rows, end to end. A repeated dataset is several parts.
+    parts: Sequence[tuple[int, Sequence[int]]]
     micro_batch: int
     order: StreamOrder
 
-    def rows(self, step: int, micro_batch: int) -> list[int]:
+    def picks(self, step: int, micro_batch: int) -> list[Pick]:
         slots = range(micro_batch * self.micro_batch, (micro_batch + 1) * self.micro_batch)
-        return [self.first_row + row for row in self.order.rows(step, slots)]
+        starts, picks = [0, *accumulate(len(rows) for _, rows in self.parts)], []
+        for position in self.order.rows(step, slots):
+            part = bisect_right(starts, position) - 1
+            dataset, rows = self.parts[part]
+            picks.append(Pick(dataset, int(rows[position - starts[part]]), part))
+        return picks
 
 
 class Mixture:
@@ -43,20 +58,18 @@ class Mixture:
     """
 
     def __init__(
-        self,
-        recipe: Recipe,
-        datasets: Mapping[str, Dataset],
-        micro_batch: Callable[[str, int], int] = lambda group, usual: usual,
-        start: Mapping[str, Any] | None = None,
+        self, recipe: Recipe, datasets: Mapping[str, Dataset], start: Mapping[str, Any] | None = None
     ) -> None:
         self._start = start or {"step": 0, "taken": {}}
         self.recipe, self.datasets = recipe, list(datasets.values())
         self.streams: list[Stream] = []
         shares: list[Fraction] = []
-        for position, name in enumerate(datasets):
-            streams = self._streams(name, position, micro_batch)
+        entries = {at: recipe.data.train[name] for at, name in enumerate(datasets)}
+        sources = {name: {at: entries[at]} for at, name in enumerate(datasets)}
+        for name, members in ({"": entries} if recipe.data.mix == "pooled" else sources).items():
+            streams = self._streams(name, {at: entry.repeat for at, entry in members.items()})
             lengths = [stream.order.steps_per_epoch for stream in streams]
-            weight = Fraction(str(recipe.data.train[name].weight or sum(lengths)))
+            weight = Fraction(str(next(iter(members.values())).weight or sum(lengths)))
             self.streams += streams
             shares += [weight * length / sum(lengths) for length in lengths]
         self._turns = [
@@ -67,35 +80,37 @@ class Mixture:
         self.steps_per_epoch = self._starts[-1]
         self.total_steps = recipe.train.total_steps(self.steps_per_epoch)
 
-    def _streams(self, name: str, position: int, micro_batch: Callable[[str, int], int]) -> list[Stream]:
-        recipe, dataset = self.recipe, self.datasets[position]
-        streams, too_small = [], []
-        for group, rows in dataset.groups.items():
-            size = micro_batch(group, recipe.train.micro_batch)
+    def _streams(self, name: str, repeats: Mapping[int, int]) -> list[Stream]:
+        """One for each kind of sample in these datasets."""
+        recipe, streams, too_small = self.recipe, [], []
+        kinds: dict[str, list[tuple[int, Sequence[int]]]] = {}
+        for at, repeat in repeats.items():
+            for group, rows in recipe.kinds_in(self.datasets[at]).items():
+                kinds.setdefault(group, []).extend([(at, rows)] * repeat)
+        for group, parts in kinds.items():
+            size, count = (
+                recipe.micro_batch_of(group, recipe.train.micro_batch),
+                sum(len(rows) for _, rows in parts),
+            )
             batch = size * recipe.train.micro_batches
             if batch % recipe.lanes:
                 raise UserError(f"data.lanes ({recipe.lanes}) must divide the batch of {group} ({batch})")
-            if len(rows) < batch:
-                too_small.append(f"its {len(rows)} {group} do not fill one global batch of {batch}")
+            if count < batch:
+                too_small.append(f"its {count} {group} do not fill one global batch of {batch}")
                 continue
-            source = dataset.manifest.attributes.get(CACHE_OF, [dataset.manifest.fingerprint, group])
-            seed = derive_seed(recipe.run.seed, *source)
-            label = name if len(dataset.groups) == 1 else f"{name}/{group}"
-            streams.append(
-                Stream(
-                    label,
-                    f"{dataset.manifest.fingerprint}/{group}",
-                    position,
-                    group,
-                    rows.start,
-                    size,
-                    StreamOrder(len(rows), batch, recipe.lanes, seed),
-                )
+            manifests = [self.datasets[at].manifest for at, _ in parts]
+            origins = (
+                word for one in manifests for word in one.attributes.get(CACHE_OF, [one.fingerprint, group])
             )
+            order = StreamOrder(count, batch, recipe.lanes, derive_seed(recipe.run.seed, *origins))
+            label = name if name and len(kinds) == 1 else f"{name}/{group}".lstrip("/")
+            key = "+".join(manifest.fingerprint for manifest in manifests) + f"/{group}"
+            streams.append(Stream(label, key, name, group, parts, size, order))
+        place = self.datasets[next(iter(repeats))].path if len(repeats) == 1 else "data.train"
         if not streams:
-            raise UserError(f"{dataset.path}: {' and '.join(too_small)}; lower train.global_batch")
+            raise UserError(f"{place}: {' and '.join(too_small)}; lower train.global_batch")
         for problem in too_small:
-            log.warning("%s: %s, so they are not used", dataset.path, problem)
+            log.warning("%s: %s, so they are not used", place, problem)
         return streams
 
     def draw(self, step: int) -> tuple[Stream, int]:
@@ -139,5 +154,5 @@ class Mixture:
         if every != "dataset":
             return step % (int(every.split()[0]) * self.steps_per_epoch) == 0
         stream, before = self.draw(step)
-        last = [other for other in self.streams if other.dataset == stream.dataset][-1]
+        last = [other for other in self.streams if other.source == stream.source][-1]
         return stream is last and (before + 1) % stream.order.steps_per_epoch == 0

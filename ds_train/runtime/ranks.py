@@ -82,6 +82,13 @@ class Ranks:
             distributed.all_gather_object(values, value)
         return values
 
+    def concatenate(self, rows: Tensor) -> Tensor:
+        """Every rank's rows, however many it has, on every rank."""
+        lengths = self.gather(len(rows))
+        whole = rows.new_zeros(sum(lengths), *rows.shape[1:])
+        whole.narrow(0, sum(lengths[: self.rank]), len(rows)).copy_(rows)
+        return self.sum(whole) if len(whole) else whole
+
     def on_first(self, action: Callable[[], Value]) -> Value:
         """Run on rank 0 alone. Every rank gets the result, or the error."""
         outcome: list[Any] = [None, None]

@@ -11,7 +11,7 @@ from PIL import Image
 
 from data_tools.errors import BadSample
 from data_tools.files import new_file
-from ds_train.data.mixture import Mixture
+from ds_train.data.mixture import Mixture, Pick
 from ds_train.objective import StepResult
 from ds_train.run import METRICS, PREVIEWS, Run
 from ds_train.runtime.ranks import Ranks
@@ -93,17 +93,13 @@ class Journal:
         if result.skipped:
             row["skipped"] = result.skipped
         if result.skipped and result.skipped != "loss scale overflow":
-            rows = [
-                at
-                for part in range(self._recipe.train.micro_batches)
-                for at in stream.rows(stream_step, part)
-            ]
-            row["samples"] = [self._identify(stream.dataset, at) for at in rows]
+            parts = range(self._recipe.train.micro_batches)
+            row["samples"] = [self._identify(pick) for at in parts for pick in stream.picks(stream_step, at)]
             log.warning("step %d skipped: %s; %s lists its samples", state.step, result.skipped, METRICS)
         return row
 
-    def _identify(self, dataset: int, row: int) -> dict[str, Any]:
-        sample = self._mixture.datasets[dataset][row]
+    def _identify(self, pick: Pick) -> dict[str, Any]:
+        sample = self._mixture.datasets[pick.dataset][pick.row]
         try:
             return {**sample.locate(), "id": sample.fields.get("id")}
         except BadSample:

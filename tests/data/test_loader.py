@@ -6,6 +6,7 @@ import torch
 from data_tools.errors import UserError
 from data_tools.record import Record
 from ds_train.assets import write_assets
+from ds_train.config import Recipe
 from ds_train.data.loader import step_jobs, training_batches
 from ds_train.data.mixture import Mixture
 from ds_train.engines.video_text.engine import VideoTextEngine
@@ -23,11 +24,11 @@ def datasets(tmp_path_factory):
     return root
 
 
-def mixture_of(datasets, *overrides, **options):
+def mixture_of(datasets, *overrides):
     settings = ["train.global_batch=6", "train.micro_batch=2", "train.epochs=3"]
     data = f"data.train=[{datasets / 'stills'}, {datasets / 'both'}]"
     recipe = load_recipe("video-text/tiny", [*SMALL, *settings, data, *overrides])
-    return Mixture(recipe, Run(recipe).train, **options)
+    return Mixture(recipe, Run(recipe).train)
 
 
 def engine_of(mixture, folder):
@@ -41,10 +42,10 @@ def test_each_epoch_uses_every_whole_batch_of_every_stream_once(datasets, mix):
     assert (mixture.steps_per_epoch, mixture.total_steps) == (7 + 4 + 2, 39)
     for first in (1, 14, 27):
         jobs = [job for step in range(first, first + 13) for job in step_jobs(mixture, step, Ranks())]
-        used = Counter((job.dataset, row) for job in jobs for row in job.rows)
+        used = Counter(pick for job in jobs for pick in job.picks)
         assert len(used) == used.total() == 13 * 6
         for job in jobs:
-            frames = {len(mixture.datasets[job.dataset][row].frames) for row in job.rows}
+            frames = {len(mixture.datasets[pick.dataset][pick.row].frames) for pick in job.picks}
             assert frames == ({1} if job.context.group == "stills" else {3})
 
 
@@ -73,8 +74,26 @@ def test_weights_set_shares_and_no_stream_skips_a_step(datasets):
     assert seen == {"stills": 300, "both/clips": 600, "both/stills": 300}
 
 
-def test_a_stream_can_have_its_own_batch_size(datasets):
-    mixture = mixture_of(datasets, micro_batch=lambda group, usual: usual // 2 if group == "clips" else usual)
+def test_pooled_datasets_share_their_batches_and_a_repeat_draws_afresh(datasets):
+    mixture = mixture_of(datasets, "data.mix=pooled", "data.train.both.repeat=2")
+    assert {stream.name: stream.order.size for stream in mixture.streams} == {
+        "stills": 43 + 2 * 13,
+        "clips": 2 * 26,
+    }
+    jobs = [
+        job for step in range(1, mixture.steps_per_epoch + 1) for job in step_jobs(mixture, step, Ranks())
+    ]
+    assert any(len({pick.dataset for pick in job.picks}) == 2 for job in jobs)
+    uses = Counter(pick[:2] for job in jobs for pick in job.picks)
+    assert [max(count for (at, _), count in uses.items() if at == dataset) for dataset in (0, 1)] == [1, 2]
+    assert len({job.rng(pick).random() for job in jobs for pick in job.picks}) == uses.total() == (11 + 8) * 6
+
+
+def test_a_stream_can_have_its_own_batch_size(datasets, monkeypatch):
+    monkeypatch.setattr(
+        Recipe, "micro_batch_of", lambda _, kind, usual: usual // 2 if kind == "clips" else usual
+    )
+    mixture = mixture_of(datasets)
     assert {stream.name: stream.order.batch for stream in mixture.streams} == {
         "stills": 6,
         "both/clips": 3,

@@ -124,7 +124,7 @@ def test_another_mixture_takes_each_dataset_up_where_it_was(runs):
     assert [row["stream"] for row in rows].count("new") == 6
     assert [row["mean_row"] for row in rows if row["stream"] == "old"] == onward[:6]
     new = Mixture(runs["mixed"][0], Run(runs["mixed"][0]).train).streams[1]
-    first_batch = [row for part in range(3) for row in new.rows(0, part)]
+    first_batch = [pick.row for part in range(3) for pick in new.picks(0, part)]
     assert next(row["mean_row"] for row in rows if row["stream"] == "new") == np.mean(first_batch)
     assert curve(folder(runs, "mixed")) == curve(folder(runs, "mixed-whole"))
     # By step 14, the mixture had taken three batches of the old data.

@@ -40,7 +40,9 @@ ACCUMULATION = {"steps": 1, "global_batch": 32, "micro_batch": 1}
 
 def step_rows(recipe, step):
     stream, stream_step = Mixture(recipe, Run(recipe).train).draw(step)
-    return [stream.rows(stream_step, part) for part in range(recipe.train.micro_batches)]
+    return [
+        [pick.row for pick in stream.picks(stream_step, part)] for part in range(recipe.train.micro_batches)
+    ]
 
 
 @pytest.fixture(scope="module")
