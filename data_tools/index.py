@@ -1,7 +1,8 @@
 """The offset index: two memory-mapped NumPy tables.
 
 A row is one training sample: a run of entries in the member table, and which of the record's annotations
-it uses. Several rows may share members, so twenty captions store their video once.
+it uses. Several rows may share members, so twenty captions store their video once, and overlapping clips
+their frames.
 """
 
 import shutil
@@ -12,6 +13,7 @@ from pathlib import Path
 from typing import IO
 
 import numpy as np
+import xxhash
 
 from data_tools.checksums import Checksummed
 from data_tools.errors import UserError
@@ -21,13 +23,19 @@ from data_tools.storage.location import Location
 
 ROWS, MEMBERS = "index-rows.npy", "index-members.npy"
 ROW = np.dtype([("first", "<u8"), ("count", "<u4"), ("annotation", "<i4")])
+# In touch data, rows also have hashes of two names, so that partners are found without reading a shard.
+TAGGED_ROW = np.dtype([*ROW.descr, ("item", "<u8"), ("sensor", "<u8")])
 MEMBER = np.dtype([("name", "<u4"), ("shard", "<u4"), ("offset", "<u8"), ("size", "<u4"), ("crc", "<u4")])
 NO_ANNOTATION = -1
 # The name of a row's first member if its tar header is longer than a block. It covers the rest of the header.
 LONG_HEADER = "/"
 
 
-def open_table(folder: Location, files: list[StoredFile], name: str, dtype: np.dtype) -> np.ndarray:
+def tag_of(name: str) -> int:
+    return xxhash.xxh3_64_intdigest(name.encode(errors="surrogatepass"))
+
+
+def open_table(folder: Location, files: list[StoredFile], name: str, *dtypes: np.dtype) -> np.ndarray:
     if (file := next((file for file in files if file.name == name), None)) is None:
         raise UserError(f"{folder}: damaged manifest: it does not list {name}")
     try:
@@ -36,7 +44,7 @@ def open_table(folder: Location, files: list[StoredFile], name: str, dtype: np.d
         )
     except (ValueError, EOFError) as error:
         raise UserError(f"{folder / name}: damaged index ({error}); copy or pack the dataset again") from None
-    if getattr(table, "dtype", None) != dtype or table.ndim != 1:
+    if getattr(table, "dtype", None) not in dtypes or table.ndim != 1:
         raise UserError(f"{folder / name}: not a ds-shard index")
     return np.asarray(table)  # A plain view indexes several times faster than np.memmap.
 
@@ -48,6 +56,7 @@ class IndexWriter:
         self.names: dict[str, int] = {}
         self._members = self._spool()
         self._rows: dict[str, IO[bytes]] = {}
+        self._row = ROW
 
     def _spool(self) -> IO[bytes]:
         return tempfile.TemporaryFile()
@@ -57,6 +66,7 @@ class IndexWriter:
         positions = np.array([self.names.setdefault(name, len(self.names)) for name in names])
         members["shard"], members["name"] = shard, positions[members["name"]]
         for group, table in rows.items():
+            self._row = table.dtype
             table["first"] += self._members.tell() // MEMBER.itemsize
             if group not in self._rows:
                 self._rows[group] = self._spool()
@@ -65,11 +75,11 @@ class IndexWriter:
 
     @property
     def groups(self) -> dict[str, int]:
-        return {group: self._rows[group].tell() // ROW.itemsize for group in sorted(self._rows)}
+        return {group: self._rows[group].tell() // self._row.itemsize for group in sorted(self._rows)}
 
     def finish(self, create: Callable[[str], AbstractContextManager[IO[bytes]]]) -> list[StoredFile]:
         tables = (
-            (ROWS, ROW, [self._rows[group] for group in self.groups]),
+            (ROWS, self._row, [self._rows[group] for group in self.groups]),
             (MEMBERS, MEMBER, [self._members]),
         )
         saved = []

@@ -16,7 +16,7 @@ from data_tools.errors import BadSample, UserError
 from data_tools.manifest import Manifest
 from data_tools.media import pictures
 from data_tools.media.videos import Video
-from data_tools.record import FIELDS_MEMBER
+from data_tools.record import FIELDS_MEMBER, PHOTO
 from data_tools.storage.location import locate
 from data_tools.storage.read_ahead import read_ahead
 from data_tools.storage.remote import RemoteOptions, Url
@@ -29,7 +29,7 @@ class Dataset:
         self.remote = remote or RemoteOptions()
         self.path = locate(path, self.remote)
         self.manifest = manifest = Manifest.read(self.path)
-        self.rows = index.open_table(self.path, manifest.index, index.ROWS, index.ROW)
+        self.rows = index.open_table(self.path, manifest.index, index.ROWS, index.ROW, index.TAGGED_ROW)
         self.members = index.open_table(self.path, manifest.index, index.MEMBERS, index.MEMBER)
         if len(self.rows) != manifest.samples:
             raise UserError(
@@ -55,6 +55,10 @@ class Dataset:
             ranges[group] = range(start, start + count)
             start += count
         return ranges
+
+    @property
+    def is_tagged(self) -> bool:
+        return self.rows.dtype == index.TAGGED_ROW
 
     def record_rows(self) -> list[int]:
         """The first row of each stored record: one per video, however many captions it has."""
@@ -87,7 +91,7 @@ class Sample:
     def __init__(self, dataset: Dataset, row: int, fetched: Sequence[Stretch] = ()) -> None:
         self.dataset, self.row, self._fetched = dataset, row, fetched
         # `record` is equal for rows that share their members.
-        self.record, count, self.annotation = dataset.rows.item(row)
+        self.record, count, self.annotation = dataset.rows.item(row)[:3]
         self._fields: dict[str, Any] | None = None
         self._video: Video | None = None
         names = dataset.manifest.members
@@ -105,6 +109,15 @@ class Sample:
     @property
     def masks(self) -> list[str]:
         return list(self.roles.masks)
+
+    @property
+    def photo(self) -> str | None:
+        """The member with a camera's view of what the frames touch."""
+        return next((name for name in self.places if name.startswith(PHOTO)), None)
+
+    @property
+    def tags(self) -> tuple[int, ...]:
+        return self.dataset.rows.item(self.row)[3:]
 
     @property
     def members(self) -> list[str]:

@@ -9,7 +9,7 @@ Ticket = TypeVar("Ticket")
 # A file extension, and the file's bytes.
 Encoded = tuple[str, bytes]
 
-FIELDS_MEMBER = "json"
+FIELDS_MEMBER, PHOTO = "json", "photo"
 MAX_MEMBER_BYTES = 1 << 30
 BAD_ROW = "bad row"
 # What tar adds to a member on average: a header, and half a block of padding.
@@ -18,6 +18,14 @@ _TAR_OVERHEAD = 768
 
 def group_of(frames: int, has_video: bool) -> str:
     return "clips" if has_video or frames > 1 else "stills" if frames else "other"
+
+
+class Window(NamedTuple):
+    """A sample that has only some of its record's pictures, by their positions."""
+
+    annotation: int
+    frames: Sequence[int]
+    photo: int | None
 
 
 @dataclass
@@ -35,6 +43,10 @@ class Record:
     masks: list[Encoded] = field(default_factory=list)
     # Members that are kept as they are, by name.
     extras: dict[str, bytes] = field(default_factory=dict)
+    # For touch recordings: a camera's views, samples in place of `samples`, and the index's tags.
+    photos: list[Encoded] = field(default_factory=list)
+    windows: Sequence[Window] = ()
+    tags: tuple[int, ...] = ()
 
     @property
     def group(self) -> str:
@@ -42,7 +54,7 @@ class Record:
 
     def media(self) -> Iterator[tuple[str, bytes]]:
         """The name and bytes of each member but the fields."""
-        for kind, files in (("frame", self.frames), ("mask", self.masks)):
+        for kind, files in (("frame", self.frames), (PHOTO, self.photos), ("mask", self.masks)):
             for number, (extension, payload) in enumerate(files):
                 yield f"{kind}{number:03d}.{extension}", payload
         if self.video:
@@ -97,3 +109,5 @@ class Source(Generic[Ticket]):
     splits: Sequence[str] = ()
     # Whether the entries' order means anything. If not, they are sorted by id when they are not shuffled.
     is_ordered: bool = True
+    # The field that a split keeps together, unless the user names another.
+    group_by: str | None = None

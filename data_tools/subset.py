@@ -45,7 +45,8 @@ def write_subset(
             for _, group in groupby(samples, lambda sample: sample.record):
                 same = list(group)
                 members = [(name, *place[1:]) for name, place in same[0].places.items()]
-                contents.add(same[0].group, members, [(one.annotation, set(one.fields)) for one in same])
+                rows = [(one.annotation, set(one.fields)) for one in same]
+                contents.add(same[0].group, members, rows, same[0].tags)
             file = replace(dataset.manifest.shards[shard], name=reference(dataset.files.path(shard), out))
             assembly.add(contents.finish(file))
         if not assembly.manifest.records:

@@ -78,6 +78,10 @@ def _views(sample: Sample) -> Iterator[str]:
         )
         picture = f'<img alt="frame {position}" src="{_data_url(image, "jpg")}">'
         yield f"<figure>{picture}{overlay if layers else ''}</figure>"
+    if sample.photo:
+        image = Image.fromarray(pictures.decode(*sample.read([sample.photo])))
+        image.thumbnail((_FRAME_SIDE, _FRAME_SIDE))
+        yield f'<figure><img alt="photo" src="{_data_url(image, "jpg")}"></figure>'
 
 
 def _mask(sample: Sample, position: int) -> np.ndarray:

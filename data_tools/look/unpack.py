@@ -114,7 +114,7 @@ def _is_free(folder: Path, path: str) -> bool:
 
 def _unused_annotations(samples: list[Sample]) -> list[Any]:
     """Such as the captions after the first, which are stored but are not samples."""
-    if samples[0].annotation < 0:
+    if samples[0].annotation < 0 or samples[0].tags:  # Those of a recording belong to other windows.
         return []
     used = {sample.annotation for sample in samples}
     stored = parse_fields(*samples[0].read([FIELDS_MEMBER]))["annotations"]

@@ -110,6 +110,6 @@ def _decode_sample(sample: Sample) -> None:
     _ = sample.fields
     if sample.video:
         sample.video.check()
-    for name in sample.frames + sample.masks:
+    for name in filter(None, [*sample.frames, *sample.masks, sample.photo]):
         with placed(f"its {name} member is unusable"):
             pictures.decode(*sample.read([name]))

@@ -31,16 +31,17 @@ class Conversion:
         if record.video:
             return self._video(record, record.video[1])
         if self.decode:
-            for _, payload in record.frames + record.masks:
+            for _, payload in record.frames + record.masks + record.photos:
                 pictures.decode(payload)
         if not self.resize or not record.frames:
             return record
         sizes = [pictures.header(payload).size for _, payload in record.frames]
-        frames = [
-            frame if self._size(size) == size else self._encode(pictures.decode(frame[1]), frame[0])
-            for frame, size in zip(record.frames, sizes, strict=True)
-        ]
-        return self._with_labels_resized(replace(record, frames=frames), sizes)
+        frames, photos = (list(map(self._shrunk, files)) for files in (record.frames, record.photos))
+        return self._with_labels_resized(replace(record, frames=frames, photos=photos), sizes)
+
+    def _shrunk(self, picture: Encoded) -> Encoded:
+        size = pictures.header(picture[1]).size
+        return picture if self._size(size) == size else self._encode(pictures.decode(picture[1]), picture[0])
 
     def _video(self, record: Record, payload: bytes) -> Record:
         if not self.frames:

@@ -54,23 +54,27 @@ class ContentsBuilder:
         self._fields: Counter[str] = Counter()
         self._names: dict[str, int] = {}
         self._members: list[tuple[int, int, int, int, int]] = []
-        self._rows: dict[str, list[tuple[int, int, int]]] = {}
+        self._rows: dict[str, list[tuple[int, ...]]] = {}
+        self._row, self._last_start = index.ROW, -1
 
     def add(
         self,
         group: str,
         members: Iterable[tuple[str, int, int, int]],
         samples: Iterable[tuple[int, Iterable[str]]],
+        tags: tuple[int, ...] = (),
     ) -> None:
-        """One record: each member's name, offset, size and CRC, and each sample's annotation and fields."""
+        """Each member's name, offset, size and CRC, and the annotation and fields of each sample of them."""
         first, names = len(self._members), self._names
         self._members += [(names.setdefault(name, len(names)), 0, *place) for name, *place in members]  # type: ignore[misc]
         for annotation, fields in samples:
-            self._rows.setdefault(group, []).append((first, len(self._members) - first, annotation))
+            self._rows.setdefault(group, []).append((first, len(self._members) - first, annotation, *tags))
             self._fields.update(fields)
-        self._records += 1
+        start = self._members[first][2]  # The windows of one record all start at its fields.
+        self._records += start != self._last_start
+        self._row, self._last_start = index.TAGGED_ROW if tags else index.ROW, start
 
     def finish(self, file: StoredFile) -> Contents:
-        rows = {group: np.array(rows, index.ROW) for group, rows in self._rows.items()}
+        rows = {group: np.array(rows, self._row) for group, rows in self._rows.items()}
         members = np.array(self._members, index.MEMBER)
         return Contents(file, self._records, self._fields, list(self._names), self.bad, members, rows)

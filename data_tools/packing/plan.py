@@ -5,7 +5,7 @@ import json
 import pickle
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from data_tools import progress
@@ -48,7 +48,8 @@ class Plan:
     def __init__(
         self, source: Source[Any], resources: Resources, arrangement: Arrangement, skipped: SkipLog
     ) -> None:
-        self._arrangement, self._skipped = arrangement, skipped
+        self._arrangement = replace(arrangement, group_by=arrangement.group_by or source.group_by)
+        self._skipped = skipped
         # With a plus, SQLite sorts the rows, which is quicker than fetching each through the index.
         self._order = "+lot, id" if arrangement.shuffle else "rowid" if source.is_ordered else "id"
         self._database = scratch_database("CREATE TABLE entries (lot, id, split, team, place, ticket, size)")

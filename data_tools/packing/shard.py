@@ -11,7 +11,7 @@ from data_tools.errors import BadSample
 from data_tools.index import NO_ANNOTATION
 from data_tools.mapping import MAX_FIELD_BYTES
 from data_tools.packing.contents import Contents, ContentsBuilder
-from data_tools.record import FIELDS_MEMBER, Record
+from data_tools.record import FIELDS_MEMBER, Record, group_of
 
 _BLANK = tarfile.TarInfo("").tobuf(tarfile.USTAR_FORMAT)
 _BEFORE_SIZE, _TIME, _AFTER_SUM = _BLANK[100:124], _BLANK[135:148], _BLANK[154:]
@@ -42,8 +42,17 @@ class ShardWriter:
         if len(text := _encode(fields).encode()) > MAX_FIELD_BYTES:
             raise BadSample(f"its fields are over the {MAX_FIELD_BYTES >> 20} MiB limit")
         members = [self._write(key, *member) for member in ((FIELDS_MEMBER, text), *record.media())]
-        samples = [(at, record.fields.keys() | record.annotations[at].keys()) for at in record.samples]
-        self._contents.add(record.group, members, samples or [(NO_ANNOTATION, set(record.fields))])
+
+        def sample(at: int) -> tuple[int, set[str]]:
+            return at, record.fields.keys() | record.annotations[at].keys()
+
+        for at, frames, photo in record.windows:
+            own = [*frames, *([] if photo is None else [len(record.frames) + photo])]
+            chosen = [members[0], *(members[1 + position] for position in own)]
+            self._contents.add(group_of(len(frames), False), chosen, [sample(at)], record.tags)
+        if not record.windows:
+            samples = list(map(sample, record.samples)) or [(NO_ANNOTATION, set(record.fields))]
+            self._contents.add(record.group, members, samples)
 
     def finish(self, name: str) -> Contents:
         self._file.write(bytes(2 * tarfile.BLOCKSIZE))

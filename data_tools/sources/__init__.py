@@ -8,12 +8,13 @@ from collections.abc import Callable
 from typing import Any
 
 from data_tools.record import Source
-from data_tools.sources import coco, imagefolder, table, tsv, webdataset
+from data_tools.sources import coco, imagefolder, table, touch, tsv, webdataset
 
 LAYOUTS: dict[str, Callable[..., Source[Any]]] = {
     "imagefolder": imagefolder.source,
     "coco": coco.source,
     "table": table.source,
+    "touch": touch.source,
     "tsv": tsv.source,
     "webdataset": webdataset.source,
 }

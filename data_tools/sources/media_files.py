@@ -51,7 +51,7 @@ def entry(
 ) -> Entry[Files] | Skip:
     """A path may be a folder of frames. A missing file makes a bad row before anything is packed."""
     try:
-        frames, outlines = ([file for path in paths for file in _found(path)] for paths in (media, masks))
+        frames, outlines = ([file for path in paths for file in find(path)] for paths in (media, masks))
     except BadSample as error:
         return Skip(BAD_ROW, at_place(place, error))
     stamps = [stamp for _, stamp in frames + outlines]
@@ -62,7 +62,8 @@ def entry(
     return Entry(name, place, ticket, size, first, split)
 
 
-def _found(path: str) -> list[tuple[str, tuple[int, int]]]:
+def find(path: str) -> list[tuple[str, tuple[int, int]]]:
+    """The file, or a folder's pictures in order, each with its size and time."""
     for spelling in _spellings(path):
         try:
             status = os.stat(spelling)
@@ -74,7 +75,7 @@ def _found(path: str) -> list[tuple[str, tuple[int, int]]]:
             ordered = sorted((name for name in names if not is_hidden(name)), key=natural_order)
             if not ordered:
                 raise BadSample(f"{path}: this folder holds no pictures")
-            return [file for name in ordered for file in _found(os.path.join(spelling, name))]
+            return [file for name in ordered for file in find(os.path.join(spelling, name))]
         if not stat.S_ISREG(status.st_mode):
             raise BadSample(f"{path}: not a regular file")
         if status.st_size > MAX_MEMBER_BYTES:
@@ -92,12 +93,12 @@ def _spellings(path: str) -> Iterator[str]:
 
 
 def load(files: Files) -> Record:
-    media, masks = ([(path, _read(path)) for path in paths] for paths in (files.media, files.masks))
+    media, masks = ([(path, read(path)) for path in paths] for paths in (files.media, files.masks))
     record = Record(files.fields, [], files.annotations, files.samples)
     return with_media(record, media, masks, files.drawn_on)
 
 
-def _read(path: str) -> bytes:
+def read(path: str) -> bytes:
     try:
         with open(path, "rb", buffering=0) as file:
             return file.readall()

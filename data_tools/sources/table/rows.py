@@ -24,7 +24,9 @@ def column_name(text: str) -> str:
     return text.strip().lower()
 
 
-def read_rows(path: Path, known: Sequence[str], columns: Sequence[str] = ()) -> Iterator[Row]:
+def read_rows(
+    path: Path, known: Sequence[str], columns: Sequence[str] = (), role: str = "media"
+) -> Iterator[Row]:
     """The header is the first line with a `known` column, unless `columns` stands in for it."""
     lines = _lines(path)
     head = deque(islice(dropwhile(lambda line: not line[1].strip(), lines), MAX_TITLE_LINES + 1))
@@ -38,7 +40,7 @@ def read_rows(path: Path, known: Sequence[str], columns: Sequence[str] = ()) -> 
     if columns:
         separator = min(_SEPARATORS, key=lambda mark: abs(len(_cells(first, mark)) - len(columns)))
         return _Table(head, lines, separator, list(map(column_name, columns))).rows()
-    return _Table(head, lines, *_header(path, head, known)).rows()
+    return _Table(head, lines, *_header(path, head, known, role)).rows()
 
 
 def _lines(path: Path) -> Iterator[Line]:
@@ -77,7 +79,7 @@ def _cells(text: str, separator: str) -> list[str]:
         return []
 
 
-def _header(path: Path, head: deque[Line], known: Sequence[str]) -> tuple[str, list[str]]:
+def _header(path: Path, head: deque[Line], known: Sequence[str], role: str) -> tuple[str, list[str]]:
     """The separator and the column names. Takes the lines up to the header out of `head`."""
     options = [
         (at, mark, names)
@@ -89,7 +91,7 @@ def _header(path: Path, head: deque[Line], known: Sequence[str]) -> tuple[str, l
         raise UserError(
             f"{path}: no header has a column of files named {' or '.join(known[:4])}; the first row is "
             f"{head[0][1].strip()[:100]!r}.\n"
-            "Name that column with --field media=COLUMN, or all of them with --columns"
+            f"Name that column with --field {role}=COLUMN, or all of them with --columns"
         )
     # A title that is just "Video" has fewer cells than the header below it.
     at, separator, names = max(

@@ -1,0 +1,134 @@
+"""Store moments in short runs, so that overlapping clips share their frames."""
+
+from collections.abc import Iterator, Sequence
+from functools import cache
+from itertools import groupby
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from PIL import Image
+
+from data_tools import progress
+from data_tools.errors import BadSample, at_place, placed
+from data_tools.index import tag_of
+from data_tools.media import pictures
+from data_tools.media.videos import Video
+from data_tools.record import BAD_ROW, Encoded, Entry, Record, Skip, Window, stored_size
+from data_tools.scratch import Groups
+from data_tools.sources import media_files
+from data_tools.sources.table.classes import Labels
+from data_tools.sources.touch.moments import Frame, Listed, Moment
+from data_tools.sources.touch.token_files import text_fields
+
+# Longer runs would repeat fewer frames, but put more near-duplicates into a batch.
+MOMENTS = 16
+_VIDEO_FRAME_BYTES = 30_000
+
+
+class Segment(NamedTuple):
+    moments: list[Moment]
+    # Sizes and times, so that a changed file makes a different ticket.
+    stamps: list[tuple[int, int]]
+
+
+def entries(
+    listed: Listed, origin: Path, classes: Path | None, attributes: dict[str, Any]
+) -> Iterator[Entry[Segment] | Skip]:
+    """Also fills in the dataset's `attributes`."""
+    recordings, labels, sensors = Groups(), Labels(origin), set[str]()
+    for moment in listed:
+        progress.show()
+        if isinstance(moment, Skip):
+            yield moment
+            continue
+        labels.note(fields := dict(moment.fields))
+        sensors.add(moment.sensor)
+        key = repr((moment.split, moment.item, moment.sensor, moment.recording))
+        recordings.add(key, tuple(moment._replace(fields=fields)))
+    attributes["sensors"] = sorted(sensors)
+    if names := labels.settle(classes):
+        attributes["classes"] = names
+    for rows in recordings.drain():
+        yield from _recording(sorted(map(Moment._make, rows), key=lambda moment: moment.order), labels)
+
+
+def _recording(moments: Sequence[Moment], labels: Labels) -> Iterator[Entry[Segment] | Skip]:
+    find = cache(lambda path: media_files.find(path)[0])
+    sound, places = [], dict[str, str]()
+
+    def located(frame: Frame) -> Frame:
+        return find(frame[0])[0], frame[1]
+
+    for moment in moments:
+        try:
+            if moment.id in places:
+                raise BadSample(f"{moment.id[:200]!r} is already listed by {places[moment.id]}")
+            places[moment.id] = moment.place
+            sound.append(
+                moment._replace(
+                    samples=[list(map(located, frames)) for frames in moment.samples],
+                    photo=moment.photo and located(moment.photo),
+                    text=moment.text and find(moment.text)[0],
+                    fields=labels.apply(dict(moment.fields)),
+                )
+            )
+        except BadSample as error:
+            yield Skip(BAD_ROW, at_place(moment.place, error))
+    for start in range(0, len(sound), MOMENTS):
+        run, first = sound[start : start + MOMENTS], sound[start]
+        files = [frame for part in _pictures_of(run) for frame in part]
+        paths = [*(path for path, _ in files), *(moment.text for moment in run if moment.text)]
+        sizes = (find(path)[1][0] if at < 0 else _VIDEO_FRAME_BYTES for path, at in files)
+        fields = {**first.fields, "item": first.item, "sensor": first.sensor}
+        size = stored_size(sizes, [moment.fields for moment in run])
+        ticket = Segment(run, [find(path)[1] for path in paths])
+        yield Entry(f"{first.item}/{first.sensor}/{first.id}", first.place, ticket, size, fields, first.split)
+
+
+def _pictures_of(moments: Sequence[Moment]) -> tuple[list[Frame], list[Frame]]:
+    """The distinct frames in time order, and the distinct photos."""
+    frames: list[Frame] = []
+    for moment in moments:
+        place = len(frames)
+        for frame in reversed(moment.samples[-1]):  # A clip may reach back past frames that came before it.
+            if frame not in frames:
+                frames.insert(place, frame)
+            place = frames.index(frame)
+    return frames, list(dict.fromkeys(moment.photo for moment in moments if moment.photo))
+
+
+def load(segment: Segment) -> Record:
+    frames, photos = _pictures_of(segment.moments)
+    texts = {path: text_fields(path) for path in {moment.text for moment in segment.moments} if path}
+    moments = [
+        one._replace(fields={**one.fields, **texts.get(one.text or "", {})}) for one in segment.moments
+    ]
+    return record_of(moments, list(_encoded(frames)), list(_encoded(photos)))
+
+
+def record_of(moments: Sequence[Moment], frame_files: list[Encoded], photo_files: list[Encoded]) -> Record:
+    """The files are those of the moments' distinct frames and photos."""
+    (frames, photos), first = _pictures_of(moments), moments[0]
+    annotations, windows = [], []
+    for at, moment in enumerate(moments):
+        photo = photos.index(moment.photo) if moment.photo else None
+        windows += [Window(at, list(map(frames.index, sample)), photo) for sample in moment.samples]
+        places = {"window": windows[-1].frames, **({} if photo is None else {"photo": photo})}
+        annotations.append({**moment.fields, "id": moment.id, **places})
+    fields, tags = (
+        {"id": first.id, "item": first.item, "sensor": first.sensor},
+        (tag_of(first.item), tag_of(first.sensor)),
+    )
+    return Record(fields, frame_files, annotations, photos=photo_files, windows=windows, tags=tags)
+
+
+def _encoded(frames: Sequence[Frame]) -> Iterator[Encoded]:
+    for path, group in groupby(frames, lambda frame: frame[0]):
+        positions, payload = [at for _, at in group], media_files.read(path)
+        with placed(path):
+            if positions[0] < 0:
+                yield pictures.checked(payload)
+            else:
+                yield from (
+                    pictures.encode(Image.fromarray(one), "jpg") for one in Video(payload).frames(positions)
+                )
