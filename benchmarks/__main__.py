@@ -18,6 +18,8 @@ from benchmarks import (
     packing,
     position,
     remote,
+    touch_align,
+    touch_loading,
 )
 from benchmarks.corpus import build_corpus, clips, photos
 from benchmarks.launcher import launch
@@ -34,6 +36,8 @@ PARTS = (
     "trainer",
     "step",
     "masked-image",
+    "touch-loading",
+    "touch-align",
     "checkpoints",
     "agreement",
 )
@@ -47,6 +51,8 @@ def measure(parts: list[str], folder: Path, tsv: Path | None, jpegs: Path | None
     if "loading" in parts:
         yield from data.loading(corpus, "clips")
         yield from data.loading(build_corpus(folder / "photos", 2000, photos(jpegs)), "photos")
+    if "touch-loading" in parts:
+        yield from touch_loading.measure(folder)
     if "packing" in parts:
         yield from map(Comparison.row, packing.speed(folder, photos(jpegs)))
     if "remote" in parts:
@@ -64,6 +70,8 @@ def measure(parts: list[str], folder: Path, tsv: Path | None, jpegs: Path | None
         yield from map(Comparison.row, formulation.training_step(corpus, folder, device))
     if "masked-image" in parts:
         yield from masked_image.measure(folder, device)
+    if "touch-align" in parts:
+        yield from touch_align.measure(folder, device)
     if "checkpoints" in parts:
         yield f"\n{SECONDS_HEADER}"
         for stage in (2, 3):

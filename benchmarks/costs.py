@@ -5,16 +5,18 @@ from itertools import accumulate
 from typing import TypeVar
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 Result = TypeVar("Result")
 
 
-def gigaflops(work: Callable[[], object]) -> float:
+def with_gigaflops(work: Callable[[], Result]) -> tuple[Result, float]:
     """Of matrix products, convolutions and attention. On the meta device, counting is free."""
-    with FlopCounterMode(display=False) as counter:
-        work()
-    return counter.get_total_flops() / 1e9
+    # The counter does not know the CPU's fused attention, so it gets the plain one.
+    with FlopCounterMode(display=False) as counter, sdpa_kernel(SDPBackend.MATH):
+        result = work()
+    return result, counter.get_total_flops() / 1e9
 
 
 def with_peak_bytes(work: Callable[[], Result], device: torch.device) -> tuple[Result, int]:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from benchmarks.costs import gigaflops, with_peak_bytes
+from benchmarks.costs import with_gigaflops, with_peak_bytes
 from benchmarks.plain_generator import plain_loss, plain_sample
 from benchmarks.timing import Comparison, race
 from data_tools.generators import labelled_shapes
@@ -44,7 +44,7 @@ def measure(folder: Path, device: torch.device) -> Iterator[str]:
         batch = _batch(engine, dataset)
         with torch.device("meta"):
             weightless = engine.build_model().eval()
-        flops = [gigaflops(work) / count for work in rivals_of(engine, weightless, batch).values()]
+        flops = [with_gigaflops(work)[1] / count for work in rivals_of(engine, weightless, batch).values()]
         rivals = rivals_of(engine, whole_model(engine, {}).to(device).eval(), batch)
         (ours, our_bytes), (plain, plain_bytes) = (with_peak_bytes(work, device) for work in rivals.values())
         if name != "Sampling":  # An untrained model's chances are all but tied, so a test compares samples.

@@ -8,6 +8,7 @@ from fractions import Fraction
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
 
+import yaml
 from pydantic import (
     AfterValidator,
     BaseModel,
@@ -94,6 +95,18 @@ def name_datasets(value: Any) -> Any:
     return named
 
 
+def split_list(value: Any) -> Any:
+    """`1,2,3` and `[1, 2, 3]` are both lists. Items stay text, so a class may be called `no` or `007`."""
+    if not isinstance(value, str):
+        return value
+    if not value.lstrip().startswith("["):
+        return [part.strip() for part in value.split(",") if part.strip()]
+    try:
+        return yaml.load(value, yaml.BaseLoader)
+    except (yaml.YAMLError, RecursionError):
+        raise ValueError('must be a list, such as [cat, "dog, brown"]') from None
+
+
 def _listed(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else [] if value is None else [value]
 
@@ -104,6 +117,7 @@ Interval = Annotated[int | str, PlainValidator(_interval)]
 Probability = Annotated[float, Field(ge=0, lt=1)]
 # Lets a single value stand for a list of one.
 OneOrMore = BeforeValidator(_listed)
+Listed = BeforeValidator(split_list)
 
 
 class DatasetEntry(Section):

@@ -26,6 +26,8 @@ Work = TypeVar("Work")
 Result = TypeVar("Result")
 Summary = TypeVar("Summary")
 Batch = dict[str, Any]
+# Opens a weights file.
+Reader = Callable[[Path], dict[str, StoredTensor]]
 # The field in which a cache says why one of its source's samples could not be used.
 UNUSABLE = "unusable"
 
@@ -107,6 +109,9 @@ class Team(Protocol):
         consume: Callable[[Iterator[Result]], Summary],
     ) -> Summary:
         """Apply `function` to each item on some rank. One rank consumes the results as they come."""
+
+    def once(self, action: Callable[[], Result]) -> Result:
+        """Run on one rank, such as to write a file."""
 
 
 class Evaluation(Protocol):
@@ -194,7 +199,7 @@ class Engine(Batcher, Generic[TaskRecipe]):
     def pretrained(self) -> list[WeightFile]:
         return []
 
-    def adapt(self, tensors: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
+    def adapt(self, tensors: dict[str, StoredTensor], read: Reader) -> dict[str, StoredTensor]:
         """Add to the weights that a new run starts from, such as a branch that begins as a copy."""
         return tensors
 

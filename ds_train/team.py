@@ -35,6 +35,9 @@ class RankTeam:
         deque(results, maxlen=0)
         return self.ranks.on_first(lambda: summary)
 
+    def once(self, action: Callable[[], Result]) -> Result:
+        return self.ranks.on_first(action)
+
     def _in_rounds(self, function: Callable[[Work], Result], work: Sequence[Work]) -> Iterator[Result]:
         """One item per rank at a time, so that memory does not grow with the work."""
         for start in range(self.ranks.rank, len(work) + self.ranks.rank, self.ranks.world):

@@ -1,6 +1,7 @@
 """A tensor that stays on disk until it is read. Needs no torch."""
 
 import math
+import re
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -101,6 +102,20 @@ def matches(name: str, patterns: Iterable[str]) -> bool:
     return any(
         fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern.rstrip('.')}.*") for pattern in patterns
     )
+
+
+def renamed(
+    tensors: Mapping[str, StoredTensor], rules: Sequence[tuple[str, str]], unused: tuple[str, ...] = ()
+) -> dict[str, StoredTensor]:
+    """Apply every pattern that matches, in order, and leave out the names that then end in an `unused`."""
+    named = {}
+    for name, tensor in tensors.items():
+        name = re.sub(r"^((module|_orig_mod)\.)+", "", name)
+        for pattern, replacement in rules:
+            name = re.sub(pattern, replacement, name)
+        if not name.endswith(unused):
+            named[name] = tensor
+    return named
 
 
 def convert_each(

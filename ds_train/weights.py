@@ -33,7 +33,7 @@ def starting_weights(
         offers = [(file.path, _open(file), file.covers) for file in engine.pretrained()]
     parts = {_part(name) for name in shapes}
     for path, found, covers in offers:
-        tensors = engine.adapt(found) if adapt else found
+        tensors = engine.adapt(found, open_tensors) if adapt else found
         if unused := sorted({_part(name) for name in tensors} - parts):
             log.info("%s: this model has no %s, so those weights are left out", path, " or ".join(unused))
         kept = {name: tensors[name] for name in _not_replaced(tensors, init.replace) if _part(name) in parts}

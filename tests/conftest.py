@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
-from data_tools.generators import labelled_shapes, moving_shapes
+from data_tools.generators import labelled_shapes, moving_shapes, presses
 from data_tools.packing.writer import PackOptions, write_dataset
 from tests.servers import s3_server
 from tests.support import SHARED
@@ -55,9 +55,9 @@ def s3():
         yield "s3://data"
 
 
-def generated(generator, folder):
+def generated(generator, folder, counts=(200, 22)):
     """A folder with small `train` and `val` datasets."""
-    for split, count in (("train", 200), ("val", 22)):
+    for split, count in zip(("train", "val"), counts, strict=True):
         write_dataset(generator.source(split, count, 0), folder / split, PackOptions(shard_records=64))
     return folder
 
@@ -70,3 +70,8 @@ def clips(tmp_path_factory):
 @pytest.fixture(scope="session")
 def shapes(tmp_path_factory):
     return generated(labelled_shapes, tmp_path_factory.mktemp("shapes"))
+
+
+@pytest.fixture(scope="session")
+def touches(tmp_path_factory):
+    return generated(presses, tmp_path_factory.mktemp("touches"), (60, 9))

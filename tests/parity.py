@@ -34,7 +34,9 @@ class Case:
         tolerance = {"atol": 0, "rtol": 0} | (usual if isinstance(usual, dict) else {}) | entry
         assert list(result.shape) == entry.get("full_shape", entry["shape"]), name
         written = [int(part.strip(" :") or 1) for part in entry.get("slice", "").strip("[]").split(",")]
-        result = result[tuple(slice(None, None, step) for step in entry.get("step", written))].numpy()
+        result = result[
+            tuple(slice(None, None, step) for step in entry.get("step", written)[: result.ndim])
+        ].numpy()
         np.testing.assert_allclose(
             result, self.arrays[name], tolerance["rtol"], tolerance["atol"], err_msg=name
         )

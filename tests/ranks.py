@@ -11,11 +11,18 @@ from multiprocessing.connection import wait
 
 import torch
 
+from ds_train.registry import task_names
 from ds_train.runtime.launch import free_port
 from tests.support import DEVICE, launch, need_ranks
 
 _FORKS = multiprocessing.get_context("forkserver")
-_FORKS.set_forkserver_preload(["ds_train.trainer", "ds_train.engines.video_text.engine", "tests.ranks"])
+_FORKS.set_forkserver_preload(
+    [
+        "ds_train.trainer",
+        "tests.ranks",
+        *(f"ds_train.engines.{task.replace('-', '_')}.engine" for task in task_names()),
+    ]
+)
 
 
 def on_ranks(world, module, *arguments, site=None):

@@ -48,6 +48,16 @@ SMALL_IMAGES = [
     "log.tensorboard=false",
 ]
 
+# Shrinks touch-align/tiny further.
+SMALL_TOUCH = [
+    "model.vision={width: 18, layers: 2, heads: 2, size: 24, patch: 8}",
+    "model.text={width: 16, layers: 1, heads: 2, vocabulary: 40}",
+    "model.decoder={width: 12, layers: 1, heads: 2}",
+    "model.embedding=13",
+    "model.lora_rank=3",
+    "log.tensorboard=false",
+]
+
 
 def command(name, *arguments, check=True, timeout=900, **options):
     """Run an installed command in its own process group, which is ended if it overstays."""

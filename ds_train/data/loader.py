@@ -129,7 +129,7 @@ def _with_remote_bytes(jobs: Iterable[Job], datasets: Sequence[Dataset]) -> Gene
         return dataset.files, dataset[piece[1].row].spans() if dataset.files.is_remote else []
 
     if not any(dataset.files.is_remote for dataset in datasets):
-        yield from ((job, [[]] * len(job.picks)) for job in jobs)
+        yield from ((job, [list[Stretch]()] * len(job.picks)) for job in jobs)
         return
     pieces = ((job, pick) for job in jobs for pick in job.picks)
     with closing(read_ahead(pieces, wants, datasets[0].remote)) as fetched:

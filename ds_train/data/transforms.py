@@ -16,14 +16,17 @@ IMAGENET_STD = (0.229, 0.224, 0.225)
 def random_crop(pixels: np.ndarray, size: int, position: float) -> Tensor:
     """The largest square, `position` (0 to 1) along the long side, resized to [size, size, 3].
 
-    Cropping first resizes no pixel that would be thrown away, and torch's uint8 kernel is vectorised.
+    Cropping first resizes no pixel that would be thrown away.
     """
     side = min(pixels.shape[:2])
     top, left = (int(position * (length - side + 1)) for length in pixels.shape[:2])
-    square = torch.from_numpy(np.ascontiguousarray(pixels[None, top : top + side, left : left + side]))
-    resized = functional.interpolate(
-        square.permute(0, 3, 1, 2), (size, size), mode="bilinear", antialias=True
-    )
+    return stretch(pixels[top : top + side, left : left + side], size)
+
+
+def stretch(pixels: np.ndarray, size: int) -> Tensor:
+    """The whole picture as [size, size, 3], through torch's uint8 kernel, which is vectorised."""
+    image = torch.from_numpy(np.require(pixels[None], requirements=("C", "W"))).permute(0, 3, 1, 2)
+    resized = functional.interpolate(image, (size, size), mode="bilinear", antialias=True)
     return resized[0].permute(1, 2, 0)
 
 

@@ -8,12 +8,17 @@ import tempfile
 from contextlib import closing, redirect_stderr
 from pathlib import Path
 
+import pytest
+
 from data_tools.errors import UserError
 from ds_train import registry
 from ds_train.messages import show_messages
 from ds_train.run import Run
 from tests.distributed import mishaps
 from tests.ranks import on_ranks
+from tests.support import at_most, curve, rows_of
+
+TWENTY_STEPS = ["train.steps=20", "train.global_batch=12", "train.micro_batch=4", "run.deterministic=true"]
 
 
 def train_all(ranks, plan):
@@ -23,6 +28,16 @@ def train_all(ranks, plan):
         (Path(folder) / "plan").write_bytes(pickle.dumps(plan))
         on_ranks(ranks, "tests.distributed.many_runs", folder)
         return pickle.loads((Path(folder) / "reports").read_bytes())
+
+
+def train(ranks, recipes):
+    assert [report["error"] for report in train_all(at_most(ranks), recipes)] == [None] * len(recipes)
+
+
+def assert_same_run(run, reference, tolerance=1e-4):
+    assert [row["step"] for row in rows_of(run)] == list(range(1, 21))
+    for key in ("loss", "eval/val/loss"):
+        assert curve(run, key) == pytest.approx(curve(reference, key), rel=tolerance, abs=0), (run.name, key)
 
 
 def _train(recipe, ranks):

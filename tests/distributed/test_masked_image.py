@@ -11,12 +11,11 @@ import ds_train
 from ds_train.checkpoint.saved import SavedModel
 from ds_train.recipe import load_recipe
 from tests.distributed.jobs import check_killed_run_resumes
-from tests.distributed.many_runs import train_all
+from tests.distributed.many_runs import TWENTY_STEPS, assert_same_run, train
 from tests.ranks import on_ranks
 from tests.support import DEVICE, SMALL_IMAGES, at_most, curve, rows_of, tensors
 
 PHASES = {"tokenizer": "tiny-tokenizer", "next-scale": "tiny", "masked": "tiny-masked"}
-TWENTY_STEPS = ["train.steps=20", "train.global_batch=12", "train.micro_batch=4", "run.deterministic=true"]
 OPTIONS = ["model.drop_path=0.2", "optim.warmup=2", "optim.final_weight_decay=0.5", "inputs.crops=3"]
 
 
@@ -40,10 +39,6 @@ class Runs:
         return load_recipe(name, settings)
 
 
-def train(ranks, recipes):
-    assert [report["error"] for report in train_all(at_most(ranks), recipes)] == [None] * len(recipes)
-
-
 @pytest.fixture(scope="module")
 def runs(shapes, tmp_path_factory):
     """The references: one rank at ZeRO-0."""
@@ -56,12 +51,6 @@ def runs(shapes, tmp_path_factory):
         ],
     )
     return made
-
-
-def assert_same_run(run, reference, tolerance=1e-4):
-    assert [row["step"] for row in rows_of(run)] == list(range(1, 21))
-    for key in ("loss", "eval/val/loss"):
-        assert curve(run, key) == pytest.approx(curve(reference, key), rel=tolerance, abs=0), (run.name, key)
 
 
 def every_phase(*layouts):

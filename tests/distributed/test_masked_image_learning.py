@@ -16,6 +16,7 @@ from ds_train.data.transforms import resized_crop
 from ds_train.engines.masked_image.scales import Scales
 from ds_train.engines.masked_image.tokenizer import to_images
 from ds_train.recipe import load_recipe
+from tests.data_tools.helpers import write
 from tests.support import command, curve, rows_of
 
 pytestmark = pytest.mark.full
@@ -126,9 +127,10 @@ def test_samples_show_the_class_asked_for(tmp_path):
 
 
 def test_depth_16_takes_steps_at_zero_3_in_both_phases(shared, tmp_path):
-    command(
-        "ds-shard", "pack", "imagefolder", shared / "data" / "imagenet-sample" / "train", tmp_path / "data"
-    )
+    """Two pictures, which are also the validation set, since only there are the masks the same each time."""
+    for at, path in enumerate(sorted((shared / "data" / "imagenet-sample" / "train").glob("*/*"))[:2]):
+        write(tmp_path / "files" / str(at) / path.name, path.read_bytes())
+    command("ds-shard", "pack", "imagefolder", tmp_path / "files", tmp_path / "data")
     settings = [
         "train.steps=3",
         "train.global_batch=2",
@@ -137,10 +139,11 @@ def test_depth_16_takes_steps_at_zero_3_in_both_phases(shared, tmp_path):
         "log.every=1",
     ]
     settings += ["precision=fp32", "deepspeed=zero3", "data.workers=0", "checkpoint.background=false"]
-    settings += [f"data.train={tmp_path / 'data'}", "tokenizer.weights=null"]
+    settings += [f"data.train={tmp_path / 'data'}", "inputs.crops=1", "tokenizer.weights=null"]
+    settings += [f"data.val={tmp_path / 'data'}", "eval.every=1", "eval.gather=false"]
     train("d16", tmp_path / "next-scale", *settings)
     train("d16-masked", tmp_path / "masked", *settings, f"init.weights={tmp_path / 'next-scale'}")
     for phase in ("next-scale", "masked"):
-        rows = rows_of(tmp_path / phase)
+        rows, losses = rows_of(tmp_path / phase), curve(tmp_path / phase, "eval/data/loss")
         assert len(rows) == 3 and all(0 < row["grad_norm"] < math.inf for row in rows)
-        assert rows[-1]["loss"] < rows[0]["loss"] < math.log(4096) + 0.01
+        assert losses[-1] < losses[0] < math.log(4096) + 0.01

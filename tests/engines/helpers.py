@@ -1,13 +1,28 @@
+import tempfile
+from pathlib import Path
+
 import numpy as np
 import torch
 
 from data_tools.reader import Dataset
+from ds_train.assets import write_assets
 from ds_train.checkpoint.export import ExportOptions, write_weights
 from ds_train.checkpoint.header import copy_assets
-from ds_train.recipe import dump_recipe
+from ds_train.recipe import dump_recipe, load_recipe
+from ds_train.registry import engine_type
 from ds_train.task import Context
 from ds_train.tensors import in_memory
 from ds_train.weights import whole_model
+
+
+def engine_of(recipe, overrides, data, parent):
+    """A new run's engine, with its assets in `folder`."""
+    loaded = load_recipe(recipe, overrides)
+    kind, assets = engine_type(loaded), Path(tempfile.mkdtemp(dir=parent))
+    write_assets(kind, loaded, [Dataset(data)] if data else [], assets)
+    engine = kind(loaded, assets)
+    engine.folder = assets
+    return engine
 
 
 def lively_model(engine):
@@ -27,7 +42,7 @@ def export_of(engine, out):
     return out
 
 
-def batch_of(engine, path, rows=range(4), training=True, seed=0):
-    dataset, context = Dataset(path), Context(training, "stills")
+def batch_of(engine, path, rows=range(4), training=True, seed=0, kind="stills"):
+    dataset, context = Dataset(path), Context(training, kind)
     examples = [engine.prepare(dataset[row], np.random.default_rng([seed, row]), context) for row in rows]
     return engine.collate(examples, np.random.default_rng(seed), context)

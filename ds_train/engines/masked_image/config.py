@@ -4,9 +4,7 @@ import re
 from itertools import pairwise
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-import yaml
 from pydantic import (
-    BeforeValidator,
     Field,
     NonNegativeFloat,
     NonNegativeInt,
@@ -16,7 +14,7 @@ from pydantic import (
     model_validator,
 )
 
-from ds_train.config import LocalPath, OneOrMore, Probability, Recipe, Section
+from ds_train.config import Listed, LocalPath, OneOrMore, Probability, Recipe, Section, split_list
 
 HEAD_WIDTH = 64
 DEFAULT_FEATURES = "facebook/dinov2-small"
@@ -24,23 +22,11 @@ _PUBLISHED_SIDES = {256: (1, 2, 3, 4, 5, 6, 8, 10, 13, 16), 512: (1, 2, 3, 4, 6,
 _WEIGHTINGS = ("log-normal", "tokens", "equal")
 
 
-def _split(value: Any) -> Any:
-    """`1,2,3` and `[1, 2, 3]` are both lists. Items stay text, so a class may be called `no` or `007`."""
-    if not isinstance(value, str):
-        return value
-    if not value.lstrip().startswith("["):
-        return [part.strip() for part in value.split(",") if part.strip()]
-    try:
-        return yaml.load(value, yaml.BaseLoader)
-    except (yaml.YAMLError, RecursionError):
-        raise ValueError('must be a list, such as [cat, "dog, brown"]') from None
-
-
 def _scale_weights(value: Any) -> str | tuple[float, ...] | None:
     if value is None or str(value).strip().lower() in _WEIGHTINGS:
         return value and value.strip().lower()
     try:
-        weights = tuple(map(float, _split(value)))
+        weights = tuple(map(float, split_list(value)))
     except (TypeError, ValueError):
         weights = ()
     if not weights or not all(0 <= weight < float("inf") for weight in weights):
@@ -62,7 +48,6 @@ def _refinement(value: Any) -> str | int | tuple[tuple[int, ...], ...]:
     raise ValueError("must be auto, a number of passes, or tokens per pass such as [[1,3],[1,1,2,5]]")
 
 
-Listed = BeforeValidator(_split)
 Refinement = Annotated[Any, PlainValidator(_refinement)]
 TopP = Annotated[float, Field(gt=0, le=1)]
 

@@ -19,9 +19,9 @@ from ds_train.engines.masked_image.losses import token_outcome
 from ds_train.engines.masked_image.outputs import Wanted, write_samples
 from ds_train.engines.masked_image.sampling import Sampler
 from ds_train.engines.masked_image.scales import Scales
-from ds_train.engines.masked_image.sheets import preview_sheet
 from ds_train.engines.masked_image.tokenizer import FrozenTokenizer, to_images, to_pixels
 from ds_train.engines.masked_image.transformer import Generator, hidden_flags
+from ds_train.sheets import preview_sheet
 from ds_train.task import (
     Batch,
     Cacher,
@@ -31,6 +31,7 @@ from ds_train.task import (
     Origins,
     Outcome,
     ParameterGroup,
+    Reader,
     Team,
     WeightFile,
 )
@@ -82,7 +83,7 @@ class GeneratorEngine(Engine[MaskedImageRecipe]):
         convert = partial(published.from_generator, shared_blocks=model.depth - model.branch_blocks)
         return [WeightFile("model.weights", model.weights, ("",), convert)] if model.weights else []
 
-    def adapt(self, tensors: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
+    def adapt(self, tensors: dict[str, StoredTensor], read: Reader) -> dict[str, StoredTensor]:
         tensors = dict(tensors)
         if self.recipe.model.new_classes and (table := tensors.get("classes.weight")):
             # Every class starts as "no class", so fine-tuning starts from the unconditional model.

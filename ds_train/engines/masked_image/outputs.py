@@ -15,7 +15,7 @@ from data_tools.errors import UserError
 from data_tools.files import naming, new_file, new_folder
 from ds_train.engines.masked_image.classes import Classes
 from ds_train.engines.masked_image.config import PredictOptions
-from ds_train.engines.masked_image.sheets import sheet
+from ds_train.sheets import sheet
 from ds_train.task import Team
 
 # A class's row, and a sample's number within the class.

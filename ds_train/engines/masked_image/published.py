@@ -1,13 +1,12 @@
 """Give published weights this task's names. Tensors that already have them keep them."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 import numpy as np
 
-from ds_train.tensors import StoredTensor, in_memory
+from ds_train.tensors import StoredTensor, in_memory, renamed
 
-# Every rule that matches is applied, in this order.
 _VQVAE = (
     (r"^quant_conv\.", "encoder.latent."),
     (r"^post_quant_conv\.", "decoder.latent."),
@@ -52,7 +51,7 @@ _BUFFERS = ("ema_vocab_hit_SV", "lvl_1L", "attn_bias_for_masking", "zero_k_bias"
 
 
 def from_vqvae(tensors: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:
-    named = _rename(tensors, _VQVAE)
+    named = renamed(tensors, _VQVAE, _BUFFERS)
     if codebook := named.get("quantizer.codebook"):  # If it is trained further, every code starts alive.
         named.setdefault("quantizer.usage", in_memory(np.ones(codebook.shape[:1], np.float32)))
     return named
@@ -61,7 +60,7 @@ def from_vqvae(tensors: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:
 def from_generator(tensors: Mapping[str, StoredTensor], shared_blocks: int) -> dict[str, StoredTensor]:
     """A combined file, or one from phase 1 or VAR, which keep all their blocks in one list."""
     named = {}
-    for name, tensor in _rename(tensors, _GENERATOR).items():
+    for name, tensor in renamed(tensors, _GENERATOR, _BUFFERS).items():
         if block := re.fullmatch(r"blocks\.(\d+)(\..*)", name):
             at = int(block[1])
             place = f"shared.{at}" if at < shared_blocks else f"next_scale.blocks.{at - shared_blocks}"
@@ -69,15 +68,4 @@ def from_generator(tensors: Mapping[str, StoredTensor], shared_blocks: int) -> d
         if name.endswith(("start", "mask_vector", "log_sharpness")):
             tensor = tensor.reshape(tensor.size)
         named[name] = tensor.reshape(*tensor.shape[-2:]) if name == "positions" else tensor
-    return named
-
-
-def _rename(tensors: Mapping[str, StoredTensor], rules: Sequence[tuple[str, str]]) -> dict[str, StoredTensor]:
-    named = {}
-    for name, tensor in tensors.items():
-        name = re.sub(r"^((module|_orig_mod)\.)+", "", name)
-        for pattern, replacement in rules:
-            name = re.sub(pattern, replacement, name)
-        if not name.endswith(_BUFFERS):
-            named[name] = tensor
     return named

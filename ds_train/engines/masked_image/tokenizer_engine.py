@@ -14,8 +14,8 @@ from data_tools.reader import Dataset, Sample
 from ds_train.engines.masked_image import assets, codebook, crops, published, quality, token_cache, tokenizer
 from ds_train.engines.masked_image.config import MaskedImageRecipe, PredictOptions
 from ds_train.engines.masked_image.scales import Scales
-from ds_train.engines.masked_image.sheets import preview_sheet
 from ds_train.engines.masked_image.tokenizer import Vqvae, to_images, to_pixels
+from ds_train.sheets import preview_sheet
 from ds_train.task import Batch, Context, Engine, Evaluation, Origins, Outcome, ParameterGroup, WeightFile
 
 

@@ -16,7 +16,8 @@ from ds_train.engines.video_text.config import PredictOptions, VideoTextRecipe
 from ds_train.engines.video_text.metrics import retrieval_metrics
 from ds_train.engines.video_text.model import VideoText
 from ds_train.engines.video_text.retrieval import match_every_video
-from ds_train.engines.video_text.text import Texts, pretrained_file
+from ds_train.engines.video_text.text import KEY, Texts
+from ds_train.hub import pretrained_weights
 from ds_train.models import video_swin
 from ds_train.task import (
     Batch,
@@ -72,12 +73,8 @@ class VideoTextEngine(Engine[VideoTextRecipe]):
             convert = partial(video_swin.from_published, prefix="video.swin.")
             files.append(WeightFile("model.video.weights", model.video.weights, ("video.swin.",), convert))
         if model.text.pretrained:
-            path = pretrained_file(model.text.pretrained, "model.safetensors", "pytorch_model.bin")
-            files.append(
-                WeightFile(
-                    "model.text.pretrained", path, ("text.", "fusion.", "mlm_head."), published.from_bert
-                )
-            )
+            path = pretrained_weights(KEY, model.text.pretrained)
+            files.append(WeightFile(KEY, path, ("text.", "fusion.", "mlm_head."), published.from_bert))
         return files
 
     def parameter_group(self, name: str) -> ParameterGroup:

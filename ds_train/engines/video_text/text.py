@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from huggingface_hub import errors, hf_hub_download
 from tokenizers import BertWordPieceTokenizer, Tokenizer
 from tokenizers.normalizers import BertNormalizer
 from tokenizers.pre_tokenizers import BertPreTokenizer
@@ -18,38 +17,20 @@ from tokenizers.pre_tokenizers import BertPreTokenizer
 from data_tools.errors import UserError
 from data_tools.files import read_settings
 from ds_train.engines.video_text.config import TextModel
+from ds_train.hub import pretrained_file
 from ds_train.task import Batch
 
+KEY = "model.text.pretrained"
 BERT_CONFIG, TOKENIZER = "bert.json", "tokenizer.json"
 _SPECIAL = ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]")
 
 
-def pretrained_file(model: str, *names: str) -> Path:
-    """The first of `names` that a local folder or a Hugging Face model has."""
-    folder = Path(model).expanduser()
-    if not folder.is_dir() and model.startswith(("/", ".", "~")):
-        raise UserError(f"model.text.pretrained: there is no folder {model}")
-    for name in names:
-        if folder.is_dir():
-            if (folder / name).is_file():
-                return folder / name
-            continue
-        try:
-            return Path(hf_hub_download(model, name))
-        except errors.RemoteEntryNotFoundError:
-            continue
-        except (OSError, ValueError, errors.HfHubHTTPError) as error:
-            cause = str(error).strip().splitlines()[0]
-            raise UserError(f"model.text.pretrained: cannot fetch {name} of {model!r}: {cause}") from None
-    raise UserError(f"model.text.pretrained: {model} has no {' or '.join(names)}")
-
-
 def copy_pretrained(model: str, folder: Path) -> None:
-    config = pretrained_file(model, "config.json")
+    config = pretrained_file(KEY, model, "config.json")
     if (kind := read_settings(config).get("model_type", "bert")) != "bert":
-        raise UserError(f"model.text.pretrained: {model} is a {kind} model, not a BERT")
+        raise UserError(f"{KEY}: {model} is a {kind} model, not a BERT")
     shutil.copyfile(config, folder / BERT_CONFIG)
-    vocabulary = pretrained_file(model, TOKENIZER, "vocab.txt")
+    vocabulary = pretrained_file(KEY, model, TOKENIZER, "vocab.txt")
     if vocabulary.name == TOKENIZER:
         shutil.copyfile(vocabulary, folder / TOKENIZER)
     else:

@@ -9,7 +9,7 @@ from data_tools.generators.labelled_shapes import CLASSES
 from data_tools.reader import Dataset
 from data_tools.record import Record
 from ds_train.weights import starting_weights, whole_model
-from tests.engines.masked_image.helpers import batch_of, export_of
+from tests.engines.helpers import batch_of, export_of
 from tests.support import dataset_of, picture
 
 

@@ -12,7 +12,7 @@ from ds_train.engines.masked_image import quality
 from ds_train.engines.masked_image.distances import frechet_distance, share_within
 from ds_train.evaluate import DatasetPass
 from ds_train.runtime.ranks import Ranks
-from tests.engines.masked_image.helpers import lively_model
+from tests.engines.helpers import lively_model
 
 
 @pytest.fixture(scope="module")

@@ -15,7 +15,7 @@ from ds_train.engines.masked_image.sampling import Sampler, schedule
 from ds_train.engines.masked_image.scales import Scales
 from ds_train.runtime.ranks import Ranks
 from ds_train.team import RankTeam
-from tests.engines.masked_image.helpers import export_of, lively_model
+from tests.engines.helpers import export_of, lively_model
 
 WANTED = [(0, 0), (0, 1), (5, 0)]
 

@@ -10,7 +10,7 @@ from ds_train.cache import CacheOptions, write_cache
 from ds_train.engines.masked_image.token_cache import TokenCacher
 from ds_train.runtime import signals
 from ds_train.runtime.ranks import Ranks
-from tests.engines.masked_image.helpers import batch_of, export_of
+from tests.engines.helpers import batch_of, export_of
 from tests.support import command, dataset_of, picture
 
 

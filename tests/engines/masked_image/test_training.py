@@ -17,7 +17,7 @@ from ds_train.engines.masked_image.quantizer import Quantizer, Stage
 from ds_train.engines.masked_image.scales import Scales
 from ds_train.recipe import load_recipe
 from ds_train.weights import starting_weights, whole_model
-from tests.engines.masked_image.helpers import batch_of, lively_model
+from tests.engines.helpers import batch_of, lively_model
 
 
 @pytest.mark.parametrize("masked", [False, True])

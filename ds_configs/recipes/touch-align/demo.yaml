@@ -1,0 +1,3 @@
+# A few minutes of tiny, for launch/demo.sh.
+extends: touch-align/tiny
+train: {steps: 800}

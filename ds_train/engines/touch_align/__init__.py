@@ -1,0 +1,1 @@
+"""One encoder for many touch sensors, aligned with vision and text."""

@@ -1,0 +1,78 @@
+"""Captions to token ids, and those to embeddings, which are computed once."""
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property, lru_cache
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file
+from tokenizers import Tokenizer
+from torch import Tensor
+from transformers.initialization import no_init_weights
+from transformers.models.clip.modeling_clip import CLIPTextModelWithProjection
+
+from data_tools.errors import BadSample, UserError
+from ds_train.engines.touch_align.clip import KEY, ClipSizes
+from ds_train.engines.touch_align.model import unit
+from ds_train.engines.touch_align.text_assets import TOKENIZER, WEIGHTS
+
+Tokens = tuple[int, ...]
+REMEMBERED = 1 << 18
+
+
+class Captions:
+    def __init__(self, assets: Path, sizes: ClipSizes) -> None:
+        self._assets, self._sizes = assets, sizes
+        self._remembered = lru_cache(REMEMBERED)(self._embed)
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        if not (path := self._assets / TOKENIZER).is_file():
+            raise UserError(
+                f"this model's CLIP ({KEY}) came without a tokenizer, so it reads only token files"
+            )
+        try:
+            tokenizer = Tokenizer.from_str(path.read_text(encoding="utf-8"))
+        except Exception as error:  # The library raises nothing narrower.
+            raise UserError(f"{path}: not a readable tokenizer: {error}") from None
+        tokenizer.no_padding()
+        tokenizer.enable_truncation(self._sizes.text.max_position_embeddings)
+        tokenizer.encode_special_tokens = True  # An end token's name in a caption is only text.
+        return tokenizer
+
+    @cached_property
+    def tower(self) -> Any:
+        with no_init_weights():
+            tower = CLIPTextModelWithProjection(self._sizes.text)
+        tower.load_state_dict(load_file(self._assets / WEIGHTS), assign=True)
+        return tower.requires_grad_(False).eval()
+
+    def tokens_of(self, fields: Mapping[str, Any]) -> Tokens:
+        """Empty if the sample has no text."""
+        config, tokens, caption = self._sizes.text, fields.get("tokens"), fields.get("caption")
+        if not tokens:
+            if not isinstance(caption, str | None):
+                raise BadSample("its caption is not text")
+            return self.encode(caption) if caption else ()
+        is_list = isinstance(tokens, list) and len(tokens) <= config.max_position_embeddings
+        if not is_list or not all(type(token) is int and 0 <= token < config.vocab_size for token in tokens):
+            raise BadSample(f"its tokens do not fit a text tower of {config.vocab_size:,} ids")
+        return tuple(tokens)
+
+    def encode(self, text: str) -> Tokens:
+        # JSON allows lone surrogates; the tokenizer does not.
+        return tuple(self.tokenizer.encode(text.encode(errors="replace").decode()).ids)
+
+    def embeddings(self, captions: Sequence[Tokens], device: torch.device) -> Tensor:
+        rows = [self._remembered(tokens, device) for tokens in captions]
+        return (torch.stack(rows) if rows else torch.zeros(0, self._sizes.embedding)).to(
+            device, non_blocking=True
+        )
+
+    @torch.no_grad()
+    def _embed(self, tokens: Tokens, device: torch.device) -> Tensor:
+        """Alone, so that not even its last bit depends on what else a rank had yet to see."""
+        tower = self.tower if self.tower.device == device else self.tower.to(device)
+        hidden = tower.text_model(input_ids=torch.tensor([tokens], device=device)).last_hidden_state
+        return unit(tower.text_projection(hidden[0, -1])).cpu()

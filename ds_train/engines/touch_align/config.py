@@ -1,0 +1,166 @@
+"""The recipe keys of the touch-align task."""
+
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import BeforeValidator, Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
+
+from data_tools.reader import Dataset
+from ds_train.config import DatasetPath, Listed, LocalPath, OneOrMore, Recipe, Section
+from ds_train.engines.touch_align import partners
+
+Share = Annotated[float, Field(ge=0, le=1)]
+# YAML reads a bare `off` as false.
+Augmentation = Annotated[
+    Literal["full", "light", "off"], BeforeValidator(lambda value: "off" if value is False else value)
+]
+
+
+class Tower(Section):
+    width: PositiveInt
+    layers: PositiveInt
+    heads: PositiveInt
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.width % self.heads:
+            raise ValueError(f"a width ({self.width}) must be a multiple of its heads ({self.heads})")
+        return self
+
+
+class Vision(Tower):
+    width: PositiveInt = 1024
+    layers: PositiveInt = 24
+    heads: PositiveInt = 16
+    size: PositiveInt = 224
+    patch: PositiveInt = 14
+
+
+class Text(Tower):
+    width: PositiveInt = 768
+    layers: PositiveInt = 12
+    heads: PositiveInt = 12
+    vocabulary: int = Field(default=49408, ge=8)
+
+
+class Decoder(Tower):
+    width: int = Field(default=512, gt=0, multiple_of=4)
+    layers: PositiveInt = 8
+    heads: PositiveInt = 16
+
+
+class Model(Section):
+    clip: str | None = "laion/CLIP-ViT-L-14-DataComp.XL-s13B-b90K"
+    weights: LocalPath | None = None
+    # These three size a CLIP that starts from scratch. A pretrained one brings its own.
+    vision: Vision = Vision()
+    text: Text = Text()
+    embedding: PositiveInt = 768
+    decoder: Decoder = Decoder()
+    lora_rank: PositiveInt = 16
+    lora_alpha: PositiveFloat = 16
+
+
+class Inputs(Section):
+    augment: Augmentation = "full"
+
+
+class Objective(Section):
+    stage: int = Field(default=2, ge=1, le=2)
+    mae: bool = True
+    mask_ratio: float = Field(default=0.75, gt=0, lt=1)
+    touch_vision: NonNegativeFloat = 1.0
+    text_vision: NonNegativeFloat = 0.2
+    touch_text: NonNegativeFloat = 2.0
+    matching: NonNegativeFloat = 0.1
+    negatives: Literal["micro-batch", "global"] = "micro-batch"
+    universal: bool = True
+    universal_start: Share = 0.0
+    universal_end: Share = 0.75
+
+    def universal_chance(self, progress: float) -> float:
+        return self.universal * (
+            self.universal_start + (self.universal_end - self.universal_start) * progress
+        )
+
+
+class Retrieval(Section):
+    among: int = Field(default=100, ge=2)
+    samples: int = Field(default=10_000, ge=0)
+
+
+_OWN_PROBE = {
+    "positive": (),
+    "lr": 1e-3,
+    "weight_decay": 0.05,
+    "batch": 64,
+    "augment": "off",
+    "pooling": "class",
+}
+_TAG = {"lr": 2e-4, "augment": "full", "sensor": "gelsight"}
+_OBJECTFOLDER = {"weight_decay": 0.01, "sensor": "universal"}
+_PROBES: dict[str, dict[str, Any]] = {
+    "own": {},
+    "tag-material": _TAG,
+    "tag-hardness": {**_TAG, "positive": ("7", "8", "9", "11", "13")},
+    "tag-roughness": _TAG,
+    "feel": {"batch": 128, "augment": "full", "sensor": "gelsight"},
+    "objectfolder-1": {**_OBJECTFOLDER, "augment": "light", "pooling": "patches"},
+    "objectfolder-2": {**_OBJECTFOLDER, "batch": 128},
+}
+
+
+class Probe(Section):
+    train: DatasetPath | None = None
+    val: DatasetPath | None = None
+    task: Literal[tuple(_PROBES)] = "own"  # type: ignore[valid-type]
+    field: str = "label"
+    epochs: PositiveInt = 50
+    # Each of these is the task's, unless it is set.
+    positive: Annotated[tuple[str | int, ...] | None, OneOrMore, Listed] = None
+    lr: PositiveFloat | None = None
+    weight_decay: NonNegativeFloat | None = None
+    batch: PositiveInt | None = None
+    augment: Augmentation | None = None
+    pooling: Literal["class", "patches"] | None = None
+    sensor: str | None = None
+
+    def resolved(self) -> Any:
+        usual = _OWN_PROBE | _PROBES[self.task]
+        return self.model_copy(
+            update={key: value for key, value in usual.items() if getattr(self, key) in (None, ())}
+        )
+
+
+class TouchAlignRecipe(Recipe):
+    free_keys: ClassVar[tuple[str, ...]] = (*Recipe.free_keys, "probe", "retrieval")
+    published_key: ClassVar[str] = "model.weights"
+
+    model: Model = Model()
+    inputs: Inputs = Inputs()
+    objective: Objective = Objective()
+    retrieval: Retrieval = Retrieval()
+    probe: Probe = Probe()
+
+    @property
+    def aligns(self) -> bool:
+        return self.objective.stage == 2
+
+    def kinds_in(self, dataset: Dataset) -> Mapping[str, Sequence[int]]:
+        paired = {kind: rows for kind, rows in dataset.groups.items() if kind in partners.TRIPLETS.values()}
+        return paired | (partners.anchors(dataset) if self.aligns and self.objective.matching else {})
+
+    def micro_batch_of(self, kind: str, usual: int) -> int:
+        return max(1, usual // 2) if kind in partners.TRIPLETS else usual
+
+
+class PredictOptions(Section):
+    data: DatasetPath | None = None
+    sensor: str | None = None
+    out: LocalPath | None = None
+    overwrite: bool = False
+    captions: LocalPath | None = None
+    top: PositiveInt = 3
+
+
+RECIPE = TouchAlignRecipe

@@ -1,0 +1,90 @@
+"""A stage 2 model carries its tokenizer and its frozen text tower, which stays outside ZeRO."""
+
+import shutil
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import torch
+from safetensors import SafetensorError
+from safetensors.numpy import save_file
+from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors
+from transformers.models.clip.modeling_clip import CLIPTextModelWithProjection
+from transformers.models.clip.tokenization_clip import CLIPTokenizer
+
+from data_tools.errors import BadSample, UserError
+from data_tools.reader import Dataset
+from ds_train.engines.touch_align import model, published
+from ds_train.engines.touch_align.clip import KEY, ClipSizes
+from ds_train.engines.touch_align.config import TouchAlignRecipe
+from ds_train.hub import find_file, pretrained_weights
+from ds_train.seeds import derive_seed
+from ds_train.task import Origins
+from ds_train.tensors import check_fit
+
+TOKENIZER, WEIGHTS = "tokenizer.json", "text.safetensors"
+_VOCABULARY_ROWS = 4096
+
+
+def write(recipe: TouchAlignRecipe, origins: Origins, assets: Path) -> None:
+    if origins.inherited and (origins.inherited / WEIGHTS).is_file():
+        for name in (TOKENIZER, WEIGHTS):
+            with suppress(FileNotFoundError):
+                shutil.copyfile(origins.inherited / name, assets / name)
+        return
+    sizes, clip = ClipSizes(assets), recipe.model.clip
+    try:
+        save_file(_weights(recipe, sizes, origins), assets / WEIGHTS)
+    except SafetensorError as error:
+        raise UserError(f"{assets / WEIGHTS}: {error}") from None
+    if not clip:
+        _word_tokenizer(origins.datasets, sizes.text.vocab_size).save(str(assets / TOKENIZER))
+    elif found := find_file(KEY, clip, TOKENIZER, "vocab.json"):  # Token files need none.
+        if found.name != TOKENIZER and not find_file(KEY, clip, "merges.txt"):
+            raise UserError(f"{KEY}: {clip} has vocab.json, but no merges.txt")
+        CLIPTokenizer.from_pretrained(found.parent).backend_tokenizer.save(str(assets / TOKENIZER))
+
+
+def _weights(recipe: TouchAlignRecipe, sizes: ClipSizes, origins: Origins) -> dict[str, np.ndarray]:
+    """From the published checkpoint if it has them, or else from CLIP."""
+    with torch.device("meta"):
+        shapes = {
+            name: tuple(one.shape)
+            for name, one in CLIPTextModelWithProjection(sizes.text).state_dict().items()
+        }
+    config, path, tensors = recipe.model, recipe.model.weights, {}
+    if path and not recipe.init.weights:
+        tensors = published.text_of(origins.open_model(path)[0])
+    if not tensors and config.clip:
+        path = pretrained_weights(KEY, config.clip)
+        tensors = published.text_of(origins.open_model(path)[0])
+    if tensors or config.clip:
+        check_fit(path, tensors, shapes, f"{KEY} must name the CLIP that this model was made from.")
+        return {name: np.ascontiguousarray(tensor.whole(), np.float32) for name, tensor in tensors.items()}
+    fresh = {name: torch.empty(shape) for name, shape in shapes.items()}
+    for name, tensor in fresh.items():
+        model.initialize(
+            name, tensor, torch.Generator().manual_seed(derive_seed(recipe.run.seed, "text", name))
+        )
+    return {name: tensor.numpy() for name, tensor in fresh.items()}
+
+
+def _word_tokenizer(datasets: Sequence[Dataset], size: int) -> Tokenizer:
+    """The commonest words of the captions. As in CLIP, the last two ids are the start and the end."""
+    normalizer, splitter, counts = normalizers.Lowercase(), pre_tokenizers.Whitespace(), Counter[str]()
+    for dataset in datasets:
+        for sample in dataset.samples(dataset.spread(_VOCABULARY_ROWS), fields_only=True):
+            with suppress(BadSample):
+                caption = str(sample.fields.get("caption") or "").encode(errors="replace").decode()
+                counts.update(
+                    word for word, _ in splitter.pre_tokenize_str(normalizer.normalize_str(caption))
+                )
+    words = ["<unknown>", *sorted(counts, key=lambda word: (-counts[word], word))][: size - 2]
+    tokenizer = Tokenizer(models.WordLevel({word: at for at, word in enumerate(words)}, words[0]))
+    tokenizer.normalizer, tokenizer.pre_tokenizer = normalizer, splitter
+    tokenizer.post_processor = processors.TemplateProcessing(
+        "start $A end", special_tokens=[("start", size - 2), ("end", size - 1)]
+    )
+    return tokenizer
