@@ -102,8 +102,8 @@ def subset(
 def generate(
     task: Annotated[str, typer.Argument(help=f"One of: {', '.join(GENERATORS)}.")],
     out: Out,
-    train: Annotated[int, typer.Option(min=1, help="Samples in OUT/train.")] = 8192,
-    val: Annotated[int, typer.Option(min=1, help="Samples in OUT/val.")] = 512,
+    train: Annotated[int, typer.Option(min=1, help="Records in OUT/train.")] = 8192,
+    val: Annotated[int, typer.Option(min=1, help="Records in OUT/val.")] = 512,
     seed: Annotated[int, typer.Option(help="Another seed gives other samples.")] = 0,
     workers: Workers = None,
     overwrite: Overwrite = False,
