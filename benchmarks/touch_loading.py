@@ -32,7 +32,9 @@ def plain_clip(paths: list[Path], rng: np.random.Generator) -> Tensor:
     frames = [
         Image.open(path).convert("RGB").resize((_SIZE, _SIZE), Image.Resampling.BILINEAR) for path in paths
     ]
-    pixels = torch.from_numpy(np.stack(frames)).flip([axis for axis in (1, 2) if rng.random() < 0.5])
+    pixels = torch.from_numpy(np.stack(list(map(np.asarray, frames)))).flip(
+        [axis for axis in (1, 2) if rng.random() < 0.5]
+    )
     images = colours.jittered(colours.to_images(pixels[None]), colours.collate([colours.draw("full", rng)]))
     return colours.normalised(images, colours.TOUCH)
 

@@ -65,7 +65,9 @@ class LoadedModel:
     def predict(self, **options: Any) -> list[dict[str, Any]]:
         """Takes the keys of `ds-train predict`, and returns the rows that it prints."""
 
-        def open_data(path: Path | str) -> DatasetPass:
+        def open_data(path: Path | str | None) -> DatasetPass:
+            if not (path := path or next((entry.path for entry in self.recipe.data.val.values()), None)):
+                raise UserError("no data to look through: pass data=DATASET")
             return self._pass_over(Dataset(path, self.recipe.data.remote.options))
 
         chosen = validate(self._engine.predict_options, options, "predict")

@@ -137,6 +137,10 @@ class Evaluation(Protocol):
         """A pass over another dataset."""
 
 
+# Starts a pass over a dataset, by default the run's first validation set.
+OpenData = Callable[[Path | str | None], Evaluation]
+
+
 class Batcher(ABC):
     """Turns samples into micro-batches, in loader workers."""
 
@@ -260,6 +264,6 @@ class Engine(Batcher, Generic[TaskRecipe]):
 
     @abstractmethod
     def predict(
-        self, model: nn.Module, options: Any, open_data: Callable[[Path | str], Evaluation], team: Team
+        self, model: nn.Module, options: Any, open_data: OpenData, team: Team
     ) -> Iterable[dict[str, Any]]:
         """Results to print, one JSON line each."""

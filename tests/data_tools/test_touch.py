@@ -164,6 +164,13 @@ def test_tacquad_pairs_photos_by_time_and_keeps_clips_inside_a_contact():
     assert dataset.manifest.attributes["sensors"] == ["digit", "duragel", "gelsight-mini"]
     with pytest.raises(UserError, match=r"row 1: .*cup/digit has no frame 8"):
         pack("touch", write("contact_outdoor.csv", "cup,2,6,0,99999999999,7,7\n"), out="again")
+    with pytest.raises(UserError, match="row 1: has no contact frames"):
+        pack("touch", write("contact_outdoor.csv", "Outdoor,,,,,,\ncup,2,6,0,1,7,7\n"), out="again")
+    damaged = write("contact_outdoor.csv", "cup," + "1," * 20 + "1\npen,4,7,3,3,,\n")
+    assert {
+        text
+        for *_, text in samples_of(pack("touch", damaged, "--skip-bad", 1, out="again"), "stills").values()
+    } == {51}
 
 
 class Trap:
@@ -270,6 +277,19 @@ def test_a_bad_row_is_named_and_can_be_skipped(row, cause):
     with pytest.raises(UserError, match=rf"lab\.csv, row 3: .*{cause}"):
         pack("touch", table)
     assert len(pack("touch", table, "--skip-bad", 1)) == 1
+
+
+def test_columns_take_other_names():
+    files("a.jpg")
+    table, names = (
+        write("lab.csv", "img,sensor,thing,kind\na.jpg,digit,cup,metal\n"),
+        ["--field=touch=img", "--field=item=Thing"],
+    )
+    assert by_id(pack("touch", table, *names, "--field=class=kind"), "item", "class") == {
+        "a.jpg": ("cup", "metal")
+    }
+    with pytest.raises(UserError, match="has no column 'rgb', which --field names"):
+        pack("touch", table, *names, "--field=photo=rgb", out="again")
 
 
 def test_real_touch_and_go_lists(shared):

@@ -62,10 +62,14 @@ class Index:
         self.numbered = lru_cache(4096)(_numbered)
 
     def rows(self, names: Sequence[str], read: Callable[[str, dict[str, str]], Listed]) -> Listed:
-        """What `read` makes of each row of a file without a header."""
+        """What `read` makes of each row of a file without a header. Its `position` counts from 0."""
         if self.path.is_dir():
             raise UserError(f"{self.path}: is a folder; this layout takes the dataset's index file")
-        return each_row(self.path, read_rows(self.path, [], [*names, *_SPARE_COLUMNS]), read)
+        rows = (
+            (number, row | {"position": str(at)} if isinstance(row, dict) else row)
+            for at, (number, row) in enumerate(read_rows(self.path, [], [*names, *_SPARE_COLUMNS]))
+        )
+        return each_row(self.path, rows, read)
 
     def file(self, *parts: str) -> str:
         return os.path.join(self.root, *(part.replace("\\", "/") for part in parts))

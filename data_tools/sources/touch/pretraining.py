@@ -3,13 +3,12 @@
 import posixpath
 import re
 from functools import partial
-from itertools import count
 from pathlib import Path
 
 from data_tools import sensors
 from data_tools.errors import BadSample, UserError
 from data_tools.files import read_settings
-from data_tools.sources.touch.moments import Index, Listed, each_row, number_in, pictures_in, whole_number
+from data_tools.sources.touch.moments import Index, Listed, each_row, pictures_in, whole_number
 from data_tools.sources.values import id_text
 
 _YCB_STRIDE = 3
@@ -28,7 +27,7 @@ def _above(name: str, folders: int) -> str:
 
 def touch_and_go(index: Index) -> Listed:
     def read(place: str, row: dict[str, str]) -> Listed:
-        folder, file = row["folder"], f"{number_in(row['frame']):010d}.jpg"
+        folder, file = row["folder"], f"{whole_number(row['frame'].removesuffix('.jpg'), 'frame'):010d}.jpg"
         withheld = whole_number(row["test"] or 0, "test flag")
         text = None if withheld else _text("tag", row["text"])
         touch, photo = (f"{folder}/{kind}_frame/{file}" for kind in ("gelsight", "video"))
@@ -117,13 +116,13 @@ def octopi(index: Index) -> Listed:
 
 def tacquad(index: Index) -> Listed:
     """Clips stay inside a contact, so its first three frames anchor no triplet."""
-    where, numbers = "outdoor" if "outdoor" in index.path.name.lower() else "indoor", count()
+    where = "outdoor" if "outdoor" in index.path.name.lower() else "indoor"
 
     def read(place: str, row: dict[str, str]) -> Listed:
-        item, text = f"data_{where}/{row['item']}", f"tacquad_{where}_{next(numbers)}"
-        for folder, sensor in _TACQUAD.items():
-            if not (row[f"{folder} first"] or row[f"{folder} last"]):
-                continue
+        item, text = f"data_{where}/{row['item']}", f"tacquad_{where}_{row['position']}"
+        if not (used := [folder for folder in _TACQUAD if row[f"{folder} first"] or row[f"{folder} last"]]):
+            raise BadSample("has no contact frames. A title would shift every text, which go by row number")
+        for folder in used:
             first, last = (
                 whole_number(row[f"{folder} {end}"], f"{end} {folder} frame") for end in ("first", "last")
             )
@@ -134,7 +133,9 @@ def tacquad(index: Index) -> Listed:
                 seen = at * len(photos) // len(frames)
                 photo = f"{item}/img_{folder}/{photos.get(seen, f'{seen}.png')}"
                 touch = f"{item}/{folder}/{frames[at]}"
-                yield from index.moment(place, touch, sensor, item, photo=photo, text=text, first=first)
+                yield from index.moment(
+                    place, touch, _TACQUAD[folder], item, photo=photo, text=text, first=first
+                )
 
     return index.rows(
         ["item", *(f"{folder} {end}" for folder in _TACQUAD for end in ("first", "last"))], read

@@ -25,49 +25,61 @@ _COLUMNS = {
 
 
 def moments(index: Index) -> Listed:
-    renames = {name: (column_name(column),) for name, column in index.renames.items()}
-    columns, numbers = _COLUMNS | renames, count()
-    # The last frames of each recording that is spread over rows.
-    recent: dict[str, deque[Frame]] = defaultdict(lambda: deque(maxlen=CLIP_FRAMES))
+    table = _Table(index)
+    yield from each_row(
+        index.path, read_rows(index.path, table.columns["touch"], index.columns, "touch"), table.read
+    )
+    if unused := [column for (column,) in table.renames.values() if column not in table.seen]:
+        raise UserError(f"{index.path}: has no column {unused[0]!r}, which --field names")
 
-    def read(place: str, row: dict[str, Any]) -> Listed:
-        if absent := [
-            column for (column,) in renames.values() if column not in row and index.path.suffix != ".jsonl"
-        ]:
-            raise UserError(f"{index.path}: has no column {absent[0]!r}, which --field names")
-        fields = {name: value for name, value in row.items() if value not in ("", None, [])}
-        own = {
-            name: next((fields.pop(one) for one in names if one in fields), None)
-            for name, names in columns.items()
-        }
-        fields |= {name: own[name] for name in renames.keys() - _COLUMNS.keys() if own[name] is not None}
-        if missing := [name for name in ("touch", "sensor", "item") if own[name] is None]:
-            raise BadSample(f"has no {missing[0]}; its columns are {list(row)}")
-        frames, photos = _frames(index, own["touch"]), _frames(index, own["photo"] or [])
-        item, sensor, text = class_name(own["item"]), sensor_name(own["sensor"]), None
-        if isinstance(caption := own["caption"], dict | list):
-            raise BadSample("a caption must be text, or the path of a token file")
-        if str(caption).lower().endswith(".pt"):
-            text = index.file(str(caption))
-        elif caption is not None:
-            fields["caption"] = str(caption).strip()
 
-        name = id_text(own["id"] or (own["touch"][0] if isinstance(own["touch"], list) else own["touch"]))
-        is_spread = own["recording"] is not None
-        recording = (
-            repr((item, sensor, id_text(own["recording"]))) if is_spread else name if frames[1:] else ""
-        )
-        last = recent[recording] if is_spread else deque(maxlen=CLIP_FRAMES)
+class _Table:
+    def __init__(self, index: Index) -> None:
+        self.renames = {name: (column_name(column),) for name, column in index.renames.items()}
+        self.columns, self.seen = _COLUMNS | self.renames, set[str]()
+        self._index, self._numbers = index, count()
+        # The last frames of each recording that is spread over rows.
+        self._recent: dict[str, deque[Frame]] = defaultdict(lambda: deque(maxlen=CLIP_FRAMES))
+
+    def read(self, place: str, row: dict[str, Any]) -> Listed:
+        own, fields = self._parse(row)
+        frames, photos = _frames(self._index, own["touch"]), _frames(self._index, own.get("photo", []))
+        item, sensor = class_name(own["item"]), sensor_name(own["sensor"])
+        name = id_text(own.get("id", own["touch"][0] if isinstance(own["touch"], list) else own["touch"]))
+        if "recording" in own:
+            recording = repr((item, sensor, id_text(own["recording"])))
+            last = self._recent[recording]
+        else:  # Lone pictures of one item are stored together.
+            recording, last = name if frames[1:] else "", deque(maxlen=CLIP_FRAMES)
+        template = Moment(name, place, item, sensor, recording, (), [], text=own.get("tokens"), fields=fields)
         for at, frame in enumerate(frames):
             last.append(frame)
-            samples = [[frame], *([list(last)] if len(last) == CLIP_FRAMES else [])]
-            photo = photos[at * len(photos) // len(frames)] if photos else None
-            own_name = f"{name}#{at}" if frames[1:] else name
-            yield Moment(
-                own_name, place, item, sensor, recording, (next(numbers),), samples, photo, text, fields
+            yield template._replace(
+                id=f"{name}#{at}" if frames[1:] else name,
+                order=(next(self._numbers),),
+                samples=[[frame], list(last)] if len(last) == CLIP_FRAMES else [[frame]],
+                photo=photos[at * len(photos) // len(frames)] if photos else None,
             )
 
-    return each_row(index.path, read_rows(index.path, columns["touch"], index.columns, "touch"), read)
+    def _parse(self, row: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The cells that this layout gives a meaning, and the rest."""
+        self.seen.update(row)
+        fields, own = (
+            {name: value for name, value in row.items() if value not in ("", None, [])},
+            dict[str, Any](),
+        )
+        for name, columns in self.columns.items():
+            if column := next((one for one in columns if one in fields), None):
+                (own if name in _COLUMNS else fields)[name] = fields.pop(column)
+        if missing := [name for name in ("touch", "sensor", "item") if name not in own]:
+            raise BadSample(f"has no {missing[0]}; its columns are {list(row)}")
+        if isinstance(own.get("caption"), dict | list):
+            raise BadSample("a caption must be text, or the path of a token file")
+        if (caption := str(own.get("caption", "")).strip()).lower().endswith(".pt"):
+            own["tokens"] = self._index.file(caption)
+        elif caption:
+            fields["caption"] = caption
+        return own, fields
 
 
 def _frames(index: Index, value: Any) -> list[Frame]:

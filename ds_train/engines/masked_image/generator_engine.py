@@ -28,6 +28,7 @@ from ds_train.task import (
     Context,
     Engine,
     Evaluation,
+    OpenData,
     Origins,
     Outcome,
     ParameterGroup,
@@ -236,7 +237,7 @@ class GeneratorEngine(Engine[MaskedImageRecipe]):
         return {name: pixels.cpu().numpy() for name, pixels in pictures.items()}
 
     def predict(
-        self, model: Any, options: PredictOptions, open_data: Callable[[Path | str], Evaluation], team: Team
+        self, model: Any, options: PredictOptions, open_data: OpenData, team: Team
     ) -> Iterable[dict[str, Any]]:
         config = options.applied_to(self.recipe.sampling)
         paint = self.painter(model, config)

@@ -16,7 +16,16 @@ from ds_train.engines.masked_image.config import MaskedImageRecipe, PredictOptio
 from ds_train.engines.masked_image.scales import Scales
 from ds_train.engines.masked_image.tokenizer import Vqvae, to_images, to_pixels
 from ds_train.sheets import preview_sheet
-from ds_train.task import Batch, Context, Engine, Evaluation, Origins, Outcome, ParameterGroup, WeightFile
+from ds_train.task import (
+    Batch,
+    Context,
+    Engine,
+    Evaluation,
+    Origins,
+    Outcome,
+    ParameterGroup,
+    WeightFile,
+)
 
 
 class TokenizerEngine(Engine[MaskedImageRecipe]):

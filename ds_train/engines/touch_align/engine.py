@@ -1,9 +1,8 @@
 """The touch-align engine: training, and what a trained model is used for."""
 
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -21,12 +20,15 @@ from ds_train.engines.touch_align.retrieval import recalls
 from ds_train.engines.touch_align.towers import SEEN_FRAMES, SENSOR_TOKENS
 from ds_train.engines.touch_align.training import Training
 from ds_train.sheets import preview_sheet
-from ds_train.task import Batch, Context, Evaluation, Team
+from ds_train.task import Batch, Context, Evaluation, OpenData, Team
 
 log = logging.getLogger(__name__)
 
 # Kinds of batch that hold touch alone, and the kinds of sample that they are made from.
 _ALONE = {"still": "stills", "clip": "clips"}
+_TEXTS = {"caption", "tokens"}
+# The log shows the first few metrics.
+_HEADLINES = ("loss", "touch_to_vision/r@1", "touch_to_text/r@1", "matching_accuracy")
 
 
 class TouchAlignEngine(Training):
@@ -66,18 +68,10 @@ class TouchAlignEngine(Training):
             )
         if recipe.aligns or recipe.objective.mae:
             metrics |= evaluation.losses()
-        if (
-            recipe.aligns
-            and recipe.retrieval.samples
-            and {"photo", "caption", "tokens"} & evaluation.dataset.manifest.fields.keys()
-        ):
+        fields = evaluation.dataset.manifest.fields.keys()
+        if recipe.aligns and recipe.retrieval.samples and fields & {"photo", *_TEXTS}:
             metrics |= self._retrieval(model, evaluation)
-        return dict(
-            sorted(
-                metrics.items(),
-                key=lambda item: item[0].endswith(("@5", "@10", "among")) or item[0].startswith("loss/"),
-            )
-        )
+        return {name: metrics[name] for name in _HEADLINES if name in metrics} | metrics
 
     def _retrieval(self, model: TouchAlign, evaluation: Evaluation) -> dict[str, float]:
         """Photos are told apart by item, and captions by their words."""
@@ -85,7 +79,10 @@ class TouchAlignEngine(Training):
         def embed(batch: Batch) -> dict[str, list[Any]]:
             pairs, aligned = self.pairs(model, batch), batch["aligned"]
             fields = [batch["fields"][at] for at in aligned[batch["touches_with_photo"]].tolist()]
-            keys = {"vision": [one.get("item", one.get("id")) for one in fields], "text": batch["tokens"]}
+            keys = {
+                "vision": [str(one.get("item", one.get("id"))) for one in fields],
+                "text": batch["tokens"],
+            }
             return {
                 name: list(
                     zip(*(side.cpu().numpy() for side in pairs[f"touch_{name}"][:2]), own, strict=True)
@@ -126,20 +123,18 @@ class TouchAlignEngine(Training):
         return dict(zip(rows, pixels.swapaxes(0, 1), strict=True))
 
     def predict(
-        self, model: Any, options: PredictOptions, open_data: Callable[[Path | str], Evaluation], team: Team
+        self, model: Any, options: PredictOptions, open_data: OpenData, team: Team
     ) -> Iterable[dict[str, Any]]:
         """Embeddings for `out`; nearest captions if `captions` is given, or if `out` is not."""
-        path = options.data or next((entry.path for entry in self.recipe.data.val.values()), None)
-        if path is None:
-            raise UserError("no touches to embed: pass data=DATASET")
         predictions.check_output(options)
-        evaluation, describes = open_data(path), bool(options.captions or not options.out)
+        evaluation, describes = open_data(options.data), bool(options.captions or not options.out)
+        dataset = evaluation.dataset
         if describes and not self.recipe.aligns:
             raise UserError("a stage 1 model knows no captions; write its embeddings with out=FILE.npz")
-        if describes and not (
-            options.captions or {"caption", "tokens"} & evaluation.dataset.manifest.fields.keys()
-        ):
-            raise UserError(f"{path}: has no captions to choose from; pass captions=FILE, or out=FILE.npz")
+        if describes and not (options.captions or dataset.manifest.fields.keys() & _TEXTS):
+            raise UserError(
+                f"{dataset.path}: has no captions to choose from; pass captions=FILE, or out=FILE.npz"
+            )
         listed = options.captions and predictions.listed_captions(options.captions, self.captions)
         samples = self._embedded(model, evaluation, options.sensor)
         if out := options.out:

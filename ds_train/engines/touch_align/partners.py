@@ -33,7 +33,8 @@ def anchors(dataset: Dataset) -> dict[str, Any]:
 def _with_other_sensors(dataset: Dataset, rows: np.ndarray, candidates: np.ndarray) -> np.ndarray:
     items, sensors = dataset.rows["item"][candidates], dataset.rows["sensor"][candidates]
     _, first, which = np.unique(items, return_index=True, return_inverse=True)
-    return rows[np.isin(dataset.rows["item"][rows], items[sensors != sensors[first][which]])]
+    shared = items[sensors != sensors[first][which]] if len(first) > 1 else []  # A lone item has no negative.
+    return rows[np.isin(dataset.rows["item"][rows], shared)]
 
 
 class Partners:

@@ -24,6 +24,7 @@ from ds_train.task import (
     Context,
     Engine,
     Evaluation,
+    OpenData,
     Origins,
     Outcome,
     ParameterGroup,
@@ -193,13 +194,10 @@ class VideoTextEngine(Engine[VideoTextRecipe]):
         return retrieval_metrics(scores.T[own >= 0], own[own >= 0])
 
     def predict(
-        self, model: Any, options: PredictOptions, open_data: Callable[[Path | str], Evaluation], team: Team
+        self, model: Any, options: PredictOptions, open_data: OpenData, team: Team
     ) -> Iterable[dict[str, Any]]:
         """The videos that best match a sentence. A QA model answers it for each video instead."""
-        path = options.data or next((entry.path for entry in self.recipe.data.val.values()), None)
-        if path is None:
-            raise UserError("no videos to look through: pass data=DATASET")
-        evaluation = open_data(path)
+        evaluation = open_data(options.data)
         read = partial(torch.argmax, dim=-1) if self.kind == "qa" else self._scores
         videos, results = match_every_video(model, self.texts, [options.text], evaluation, read)
         order = (

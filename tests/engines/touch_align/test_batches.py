@@ -48,7 +48,8 @@ def ids(dataset, rows):
     return sorted(dataset[int(row)].fields["id"] for row in rows)
 
 
-def test_anchors_need_another_sensor_and_skip_the_first_three_frames(lab):
+def test_anchors_need_another_sensor_and_skip_the_first_three_frames(lab, tmp_path):
+    assert not anchors(recordings(tmp_path / "lone", [("cup", "a", 4), ("cup", "b", 4)]))
     found, cup = anchors(lab), ["cup-a#3", "cup-a#4", "cup-a#5", "cup-b#3"]
     assert ids(lab, found["clip-triplets"]) == cup
     assert ids(lab, found["still-triplets"]) == [*cup, "cup-c", "mat-a#3", "mat-b#0", "mat-b#1"]
