@@ -40,8 +40,9 @@ def run_probe(config: Any, features_of: Callable[[Batch], np.ndarray], test: Eva
     def labelled(evaluation: Evaluation, rows: Sequence[int], epoch: int | None = None) -> Labelled:
         context = Context(epoch is not None, KIND, epoch or 0)
         parts = evaluation.map(lambda batch: (features_of(batch), batch["fields"]), rows, context)
+        classes = evaluation.dataset.manifest.attributes.get("classes", []) if config.field == "label" else []
         pairs = [
-            (features, _label(config, fields))
+            (features, _label(config, fields[config.field], classes))
             for _, part in parts
             for features, fields in zip(*part, strict=True)
             if fields.get(config.field) not in _UNLABELLED
@@ -79,10 +80,10 @@ def _hold_out(evaluation: Evaluation) -> tuple[list[int], list[int]]:
     return rows[~is_held].tolist(), rows[is_held].tolist()
 
 
-def _label(config: Any, fields: dict[str, Any]) -> str:
+def _label(config: Any, label: Any, classes: Sequence[str]) -> str:
     """A class's name where it has one, since two datasets may number their classes differently."""
-    value = class_name(fields[config.field])
-    name = class_name(fields.get("class", value)) if config.field == "label" else value
+    value = class_name(label)
+    name = classes[label] if type(label) is int and 0 <= label < len(classes) else value
     return str(not {value, name}.isdisjoint(map(class_name, config.positive))) if config.positive else name
 
 
@@ -90,10 +91,8 @@ class Classifier:
     """Two classes share one logit. It trains on the CPU, so that every rank gets the same one."""
 
     def __init__(self, example: Labelled, config: Any) -> None:
-        self._config, self._classes = (
-            config,
-            {name: at for at, name in enumerate(sorted(set(example.labels)))},
-        )
+        self._config = config
+        self._classes = {name: at for at, name in enumerate(sorted(set(example.labels)))}
         if len(self._classes) < 2:
             raise UserError(f"{config.train}: all its samples are of one class, so there is nothing to probe")
         outputs = 1 if len(self._classes) == 2 else len(self._classes)

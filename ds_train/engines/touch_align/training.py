@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterable, Sequence
+from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from data_tools.errors import BadSample, UserError
 from data_tools.reader import Dataset, Sample
+from data_tools.sources.touch.moments import CLIP_FRAMES
 from ds_train.engines.touch_align import clip, colours, data, losses, model, published, text_assets
 from ds_train.engines.touch_align.captions import Captions
 from ds_train.engines.touch_align.config import TouchAlignRecipe
@@ -24,6 +26,7 @@ from ds_train.tensors import StoredTensor, in_memory
 log = logging.getLogger(__name__)
 
 _PARTNER_TRIES = 8
+_LAST_FRAMES = {"stills": 1, "clips": CLIP_FRAMES, "still-triplets": 1, "clip-triplets": SEEN_FRAMES}
 _CONTRASTS = ("touch_vision", "text_vision", "touch_text")
 _RECONSTRUCTIONS = {"stills": ("mae_stills",), "clips": ("mae_clips", "next_frame")}
 _UNMASKED = ("touch_vision", "touch_text", "matching")
@@ -47,18 +50,15 @@ class Training(Engine[TouchAlignRecipe]):
         self.sizes, self.sensors = clip.ClipSizes(folder), SensorTable.read(folder)
         self.captions = Captions(folder, self.sizes)
         self.patches = (self.sizes.size // self.sizes.patch) ** 2
-        self.kept = min(
-            self.patches - 1, max(1, int(self.patches * (1 - recipe.objective.mask_ratio) + 1e-9))
-        )
+        self.kept = max(1, int(self.patches * (1 - Fraction(str(recipe.objective.mask_ratio)))))
         # By dataset and kind of triplet.
         self._partners: dict[tuple[Dataset, str], Partners] = {}
 
     @classmethod
     def write_assets(cls, recipe: TouchAlignRecipe, origins: Origins, folder: Path) -> None:
         clip.write_sizes(recipe.model, origins.inherited, folder)
-        SensorTable.choose(origins, is_published=bool(recipe.model.weights or recipe.init.weights)).write(
-            folder
-        )
+        is_published = bool(recipe.model.weights or recipe.init.weights)
+        SensorTable.choose(origins, is_published).write(folder)
         if recipe.aligns:
             text_assets.write(recipe, origins, folder)
 
@@ -74,13 +74,10 @@ class Training(Engine[TouchAlignRecipe]):
         config = self.recipe.model
         if config.weights:
             return [WeightFile("model.weights", config.weights, ("",), published.from_published)]
-        if config.clip:
-            return [
-                WeightFile(
-                    clip.KEY, pretrained_weights(clip.KEY, config.clip), ("",), published.touch_from_clip
-                )
-            ]
-        return []
+        if not config.clip:
+            return []
+        path = pretrained_weights(clip.KEY, config.clip)
+        return [WeightFile(clip.KEY, path, ("",), published.touch_from_clip)]
 
     def adapt(self, tensors: dict[str, StoredTensor], read: Reader) -> dict[str, StoredTensor]:
         """A vision tower that the parent lacks comes from CLIP, and any other part starts afresh."""
@@ -93,9 +90,8 @@ class Training(Engine[TouchAlignRecipe]):
         with torch.device("meta"):
             wanted = self.build_model().state_dict()
         for key, blank in wanted.items():
-            if key not in tensors and (
-                key.partition(".")[0] not in present or ".lora_" in key or key == "touch.sensors"
-            ):
+            may_be_new = key.partition(".")[0] not in present or ".lora_" in key or key == "touch.sensors"
+            if may_be_new and key not in tensors:
                 tensors[key] = in_memory(self.fresh_value(key, tuple(blank.shape)).numpy())
         return tensors
 
@@ -134,12 +130,10 @@ class Training(Engine[TouchAlignRecipe]):
         objective, kind = self.recipe.objective, context.group
         augment = self.recipe.inputs.augment if context.training else "off"
         is_universal = rng.random() < objective.universal_chance(context.progress) and context.training
-        is_clip = TRIPLETS.get(kind, kind) == "clips"
-        frames = slice(-1 if not is_clip else -SEEN_FRAMES if kind in TRIPLETS else 0, None)
 
         def touch(one: Sample) -> data.Touch:
             sensor = UNIVERSAL_ROW if is_universal else self.sensors.row_of(one.fields.get("sensor"))
-            positions = data.window(one, rng, context.training)[frames]
+            positions = data.window(one, rng, context.training)[-_LAST_FRAMES[kind] :]
             return data.load_touch(one, positions, sensor, self.sizes.size, augment, rng)
 
         example = data.Example([touch(sample)], {} if context.training else sample.fields)
@@ -199,12 +193,9 @@ class Training(Engine[TouchAlignRecipe]):
             outcome.measures["matching_accuracy"] = (losses.matched(logits), logits.numel())
         else:
             outputs = model(patches, sensors, **self.aligned_inputs(batch), kept=batch.get("kept"))
-            sums = (
-                losses.reconstruction_sums(outputs["pixels"], patches, batch["kept"])
-                if "kept" in batch
-                else {}
-            )
-            outcome = Outcome(sums, pairs=self.pairs_in(outputs, batch))
+            outcome = Outcome({}, pairs=self.pairs_in(outputs, batch))
+            if "pixels" in outputs:
+                outcome.sums = losses.reconstruction_sums(outputs["pixels"], patches, batch["kept"])
             if "scale" in outputs and context.training:
                 outcome.measures["logit_scale"] = (outputs["scale"], 1)
         if context.training:
@@ -214,9 +205,8 @@ class Training(Engine[TouchAlignRecipe]):
         return outcome
 
     def pairs(self, model: Callable[..., Any], batch: Batch) -> dict[str, Pairs]:
-        return self.pairs_in(
-            model(self.touch_patches(batch), batch["sensors"], **self.aligned_inputs(batch)), batch
-        )
+        outputs = model(self.touch_patches(batch), batch["sensors"], **self.aligned_inputs(batch))
+        return self.pairs_in(outputs, batch)
 
     def touch_patches(self, batch: Batch) -> Tensor:
         images = colours.jittered(colours.to_images(batch["touch"]), batch)

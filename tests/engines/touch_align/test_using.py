@@ -42,7 +42,9 @@ class Features:
 
     @property
     def dataset(self):
-        manifest = SimpleNamespace(fields=["label"], fingerprint=self.name)
+        manifest = SimpleNamespace(
+            fields=["label"], fingerprint=self.name, attributes=self.sets.get(f"{self.name} has", {})
+        )
         rows = range(len(self.sets[self.name][1]))
         return type(
             "Rows",
@@ -91,6 +93,15 @@ def test_the_probes_epoch_does_not_depend_on_its_test_data():
     assert [name for name, *_ in passes] == ["train", "val", "test"]
     with pytest.raises(UserError, match=r"test data, so it cannot be probe\.train or probe\.val"):
         run_probe(sets, val="test")
+
+
+def test_a_probe_matches_classes_by_name():
+    sets = {"train": blobs(0, (0, 1, 2)), "test": blobs(1, (2, 0, 1))}
+    names = {
+        "train has": {"classes": ["fur", "tin", "wood"]},
+        "test has": {"classes": ["tin", "wood", "fur"]},
+    }
+    assert run_probe(sets | names)[0]["probe/accuracy"] > 0.9 > 0.1 > run_probe(sets)[0]["probe/accuracy"]
 
 
 def test_the_best_epochs_weights_are_scored(monkeypatch):
