@@ -87,7 +87,7 @@ def test_ranks_save_when_deepspeeds_launcher_is_signalled(endless, way):
 @pytest.mark.parametrize(
     ("mishap", "launcher", "status", "words"),
     [
-        ("hang 12", False, 70, "hung: the job made no progress for 3 s"),
+        pytest.param("hang 12", False, 70, "hung: the job made no progress for 3 s", marks=full),
         ("die 12", False, 70, "died"),
         pytest.param("freeze 12", False, 70, "stopped responding", marks=full),
         pytest.param("crash 12", False, 1, "failed", marks=full),

@@ -60,7 +60,7 @@ def every_phase(*layouts):
 @pytest.mark.parametrize(
     ("ranks", "layouts"),
     [
-        (2, ["tokenizer zero3 0 false", "next-scale zero2 2 true", "masked zero3 0 true"]),
+        (2, ["tokenizer zero3 0 false", "masked zero3 0 true"]),
         pytest.param(
             2,
             every_phase("zero0 2 false", "zero1 0 true", "zero2 0 false", "zero3 2 true"),

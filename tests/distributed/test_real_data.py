@@ -24,6 +24,7 @@ def train(recipe, run, *settings, ranks=2):
     launch(ranks, "ds_train", "train", f"video-text/{recipe}", f"run.dir={run}", *settings, timeout=3600)
 
 
+@pytest.mark.full
 def test_two_ranks_train_on_the_mixture(mixture, tmp_path):
     settings = ["train.epochs=5", "train.global_batch=8", "train.micro_batch=4", "eval.every=0"]
     train("tiny", tmp_path, *SMALL, *settings, f"data.train={mixture}", f"data.val={mixture}")

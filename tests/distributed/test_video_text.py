@@ -90,9 +90,9 @@ def assert_same_run(run, reference):
 @pytest.mark.parametrize(
     ("ranks", "layouts"),
     [
-        (2, ["zero1 2 false", "zero2 0 true", "zero3 2 true"]),
+        (2, ["zero2 0 true", "zero3 2 true"]),
         pytest.param(
-            2, ["zero0 2 false", "zero1 0 false", "zero2 2 false", "zero3 0 false"], marks=pytest.mark.full
+            2, ["zero0 2 false", "zero1 2 false", "zero2 2 false", "zero3 0 false"], marks=pytest.mark.full
         ),
         pytest.param(2, ["zero2-offload 0 false", "zero3-offload 2 false"], marks=pytest.mark.full),
         pytest.param(1, ["zero0 2 true", "zero3 0 false"], marks=pytest.mark.full),
@@ -183,6 +183,7 @@ def test_16_bit_runs_with_offload_learn(settings, tmp_path):
     assert has_learnt(tmp_path / "bf16", "mlm") and has_learnt(tmp_path / "fp16", "mlm")
 
 
+@pytest.mark.full
 def test_the_unified_variant_and_fine_tuning_run(settings, reference, tmp_path):
     short = ["train.global_batch=8", "train.steps=12", "eval.every=0"]
     parent = f"init.weights={reference}"
