@@ -18,6 +18,7 @@ from data_tools.reader import Dataset, Sample
 from data_tools.storage.read_ahead import read_ahead
 from data_tools.storage.shards import ShardFiles
 from data_tools.storage.spans import Span, Stretch
+from ds_train.data import forking
 from ds_train.data.mixture import Mixture, Pick
 from ds_train.runtime import signals
 from ds_train.runtime.ranks import Ranks
@@ -157,7 +158,7 @@ def _decoded(
                 prefetch_factor=1 + -(-ahead // workers) if workers else None,
                 pin_memory=ranks.device.type == "cuda",
                 worker_init_fn=partial(signals.follow_rank, os.getpid()),
-                multiprocessing_context="fork" if workers else None,
+                multiprocessing_context=forking.CONTEXT if workers else None,
             )
         )
     for result in results:

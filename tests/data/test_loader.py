@@ -1,3 +1,5 @@
+import os
+import time
 from collections import Counter
 
 import pytest
@@ -123,6 +125,23 @@ def test_a_micro_batch_is_the_same_whoever_loads_it(datasets, tmp_path, world, w
                 torch.testing.assert_close(part.batch, expected[part.job.seed].batch, rtol=0, atol=0)
                 counted += [part.job.seed] if part.weight else []
     assert sorted(counted) == sorted(list(expected)[33:])
+
+
+def test_a_worker_that_is_born_stuck_is_forked_again(datasets, tmp_path, monkeypatch):
+    fork, fates = os.fork, iter(["stuck", "sound", "stuck", "sound", "stuck", "stuck"])
+
+    def unlucky_fork():
+        is_stuck, child = next(fates) == "stuck", fork()
+        time.sleep(600 if is_stuck and not child else 0)
+        return child
+
+    monkeypatch.setattr(os, "fork", unlucky_fork)
+    monkeypatch.setattr("ds_train.data.forking.PATIENCE", (0.1, 2))
+    mixture = mixture_of(datasets, "data.workers=2")
+    engine = engine_of(mixture, tmp_path)
+    assert [len(step) for step in training_batches(engine, mixture, range(1, 4), Ranks())] == [3, 3, 3]
+    with pytest.raises(OSError, match="a loader worker did not start in 2 tries"):
+        next(training_batches(engine, mixture, range(1, 4), Ranks()))
 
 
 def test_augmentation_changes_each_epoch(datasets):
