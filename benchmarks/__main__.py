@@ -20,6 +20,7 @@ from benchmarks import (
     remote,
     touch_align,
     touch_loading,
+    video_seg,
 )
 from benchmarks.corpus import build_corpus, clips, photos
 from benchmarks.launcher import launch
@@ -38,6 +39,7 @@ PARTS = (
     "masked-image",
     "touch-loading",
     "touch-align",
+    "video-seg",
     "checkpoints",
     "agreement",
 )
@@ -72,6 +74,8 @@ def measure(parts: list[str], folder: Path, tsv: Path | None, jpegs: Path | None
         yield from masked_image.measure(folder, device)
     if "touch-align" in parts:
         yield from touch_align.measure(folder, device)
+    if "video-seg" in parts:
+        yield from video_seg.measure(folder, device)
     if "checkpoints" in parts:
         yield f"\n{SECONDS_HEADER}"
         for stage in (2, 3):

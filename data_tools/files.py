@@ -3,6 +3,7 @@
 import codecs
 import json
 import os
+import re
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -16,6 +17,7 @@ from data_tools.errors import UserError
 MAX_SETTINGS_BYTES = 16 << 20
 MAX_NESTING = 32
 MAX_SETTINGS_VALUES = 1_000_000
+_MAX_NAME_BYTES = 100
 
 
 def is_utf16(path: Path) -> bool:
@@ -122,6 +124,12 @@ def check_format(header: dict[str, Any], name: str, newest: int, path: object) -
         )
 
 
+def plain_name(text: str) -> str:
+    """One part of a path, whatever `text` holds."""
+    plain = re.sub(r"^[.-]|[\x00-\x1f\x7f/\\:]", "_", text)
+    return plain.encode(errors="replace")[:_MAX_NAME_BYTES].decode(errors="ignore")
+
+
 @contextmanager
 def naming(path: Path) -> Iterator[None]:
     """Errors from an open file, such as a full disk, do not say which file it was."""
@@ -164,17 +172,19 @@ def new_file(out: Path, overwrite: bool = False) -> Iterator[Path]:
         scratch.unlink(missing_ok=True)
 
 
-@contextmanager
-def new_folder(out: Path, marker: str | None = None, overwrite: bool = False) -> Iterator[Path]:
-    """Yield a scratch folder that becomes `out` if the block succeeds.
-
-    `overwrite` only replaces a folder that holds `marker`, so a mistyped path cannot delete other files.
-    """
+def check_new_folder(out: Path, marker: str | None, overwrite: bool, option: str = "--overwrite") -> None:
+    """`overwrite` only replaces a folder that holds `marker`, so a mistyped path deletes nothing."""
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         if not marker or not (out / marker).is_file():
             raise UserError(f"{out}: already exists and holds other files; name a new folder")
         if not overwrite:
-            raise UserError(f"{out}: already exists; name a new folder, or pass --overwrite")
+            raise UserError(f"{out}: already exists; name a new folder, or pass {option}")
+
+
+@contextmanager
+def new_folder(out: Path, marker: str | None = None, overwrite: bool = False) -> Iterator[Path]:
+    """Yield a scratch folder that becomes `out` if the block succeeds."""
+    check_new_folder(out, marker, overwrite)
     out = out.resolve()
     scratch = out.with_name(f".{out.name}.partial-{os.getpid()}")
     replaced = out.with_name(f".{out.name}.replaced-{os.getpid()}")

@@ -6,6 +6,7 @@ import posixpath
 import tarfile
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -47,7 +48,7 @@ class Dataset:
     def __reduce__(self) -> tuple[Any, ...]:
         return Dataset, (self.path, self.remote)
 
-    @property
+    @cached_property
     def groups(self) -> dict[str, range]:
         """The rows of each kind of sample."""
         ranges, start = {}, 0
@@ -125,7 +126,9 @@ class Sample:
 
     @property
     def group(self) -> str:
-        return self.roles.group
+        return next(
+            group for group, rows in self.dataset.groups.items() if self.row % len(self.dataset) in rows
+        )
 
     @property
     def shard(self) -> int:
@@ -147,6 +150,13 @@ class Sample:
     @property
     def frame_count(self) -> int:
         return len(self.video or self.roles.frames)
+
+    def sharing_members(self) -> list["Sample"]:
+        """This sample and those after it that have the same members, such as a video's other sentences."""
+        firsts, stop = self.dataset.rows["first"], self.row + 1
+        while stop < len(firsts) and firsts[stop] == self.record:
+            stop += 1
+        return [self, *(Sample(self.dataset, row, self._fetched) for row in range(self.row + 1, stop))]
 
     def pictures(self, positions: Sequence[int]) -> list[np.ndarray]:
         """These frames, stored or in a video, as upright uint8 [height, width, 3]."""

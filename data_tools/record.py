@@ -12,6 +12,11 @@ Encoded = tuple[str, bytes]
 FIELDS_MEMBER, PHOTO = "json", "photo"
 MAX_MEMBER_BYTES = 1 << 30
 BAD_ROW = "bad row"
+# Kinds of sample besides stills and clips: a whole video that is also cut into clips, and a clip in which
+# only one frame is labelled.
+VIDEOS, KEYFRAMES = "videos", "keyframes"
+# Values of a dataset's `benchmark` attribute, which says how it is scored.
+YOUTUBE, DAVIS = "ref-youtube-vos", "ref-davis"
 # What tar adds to a member on average: a header, and half a block of padding.
 _TAR_OVERHEAD = 768
 
@@ -21,11 +26,13 @@ def group_of(frames: int, has_video: bool) -> str:
 
 
 class Window(NamedTuple):
-    """A sample that has only some of its record's pictures, by their positions."""
+    """A sample with only some of its record's pictures, by their positions. Masks go with their frames."""
 
     annotation: int
     frames: Sequence[int]
-    photo: int | None
+    photo: int | None = None
+    # In place of the one that its frames imply.
+    group: str | None = None
 
 
 @dataclass
@@ -43,9 +50,10 @@ class Record:
     masks: list[Encoded] = field(default_factory=list)
     # Members that are kept as they are, by name.
     extras: dict[str, bytes] = field(default_factory=dict)
-    # For touch recordings: a camera's views, samples in place of `samples`, and the index's tags.
-    photos: list[Encoded] = field(default_factory=list)
+    # Samples in place of `samples`. Neighbours with the same pictures share them in the index.
     windows: Sequence[Window] = ()
+    # For touch recordings: a camera's views, and the index's tags.
+    photos: list[Encoded] = field(default_factory=list)
     tags: tuple[int, ...] = ()
 
     @property

@@ -1,6 +1,7 @@
 """Files of a pretrained transformers model, from a folder or from Hugging Face."""
 
 from pathlib import Path
+from typing import Any
 
 from huggingface_hub import errors, hf_hub_download
 
@@ -12,6 +13,18 @@ _WEIGHTS = (
     "model.safetensors.index.json",
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
+)
+_ENCODER_KEYS = (
+    "vocab_size",
+    "hidden_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+    "intermediate_size",
+    "hidden_act",
+    "max_position_embeddings",
+    "type_vocab_size",
+    "layer_norm_eps",
+    "pad_token_id",
 )
 
 
@@ -46,3 +59,13 @@ def pretrained_weights(key: str, model: str) -> Path:
     for name in sorted(set(map(str, places.values()))) if isinstance(places, dict) else ():
         pretrained_file(key, model, name)
     return found
+
+
+def encoder_sizes(path: Path, dropout: float) -> dict[str, Any]:
+    """The arguments of a BERT's or RoBERTa's configuration. Nothing else in its file is obeyed."""
+    stored = read_settings(path)
+    return {key: stored[key] for key in _ENCODER_KEYS if key in stored} | {
+        "hidden_dropout_prob": dropout,
+        "attention_probs_dropout_prob": dropout,
+        "attn_implementation": "sdpa",
+    }

@@ -11,18 +11,18 @@ _SMALLEST, _GAP, _CAPTION_LETTERS = 96, 4, 32
 
 
 def sheet(rows: Sequence[tuple[str, np.ndarray]]) -> np.ndarray:
-    """Each row is uint8 [count, size, size, 3]. Small pictures are enlarged by a whole factor."""
-    font, size = ImageFont.load_default(14), rows[0][1].shape[1]
+    """Each row is uint8 [count, height, width, 3]. Small pictures are enlarged by a whole factor."""
+    font, shape = ImageFont.load_default(14), rows[0][1].shape[1:3]
     captions = [" ".join(caption.split())[:_CAPTION_LETTERS] for caption, _ in rows]
-    side = size * -(-_SMALLEST // size)
-    left, pitch = round(max(map(font.getlength, captions))) + 4 * _GAP, side + _GAP
+    height, width = (length * -(-_SMALLEST // shape[0]) for length in shape)
+    left, pitch = round(max(map(font.getlength, captions))) + 4 * _GAP, width + _GAP
     columns = max(len(pictures) for _, pictures in rows)
-    page = Image.new("RGB", (left + columns * pitch, _GAP + len(rows) * pitch), "white")
+    page = Image.new("RGB", (left + columns * pitch, _GAP + len(rows) * (height + _GAP)), "white")
     for row, (caption, (_, pictures)) in enumerate(zip(captions, rows, strict=True)):
-        top = _GAP + row * pitch
-        ImageDraw.Draw(page).text((2 * _GAP, top + side // 2 - 8), caption, "black", font)
+        top = _GAP + row * (height + _GAP)
+        ImageDraw.Draw(page).text((2 * _GAP, top + height // 2 - 8), caption, "black", font)
         for column, pixels in enumerate(pictures):
-            enlarged = Image.fromarray(pixels).resize((side, side), Image.Resampling.NEAREST)
+            enlarged = Image.fromarray(pixels).resize((width, height), Image.Resampling.NEAREST)
             page.paste(enlarged, (left + column * pitch, top))
     return np.asarray(page)
 

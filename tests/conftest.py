@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
-from data_tools.generators import labelled_shapes, moving_shapes, presses
+from data_tools.generators import labelled_shapes, moving_shapes, presses, referred_shapes
 from data_tools.packing.writer import PackOptions, write_dataset
 from tests.servers import s3_server
 from tests.support import SHARED
@@ -75,3 +75,8 @@ def shapes(tmp_path_factory):
 @pytest.fixture(scope="session")
 def touches(tmp_path_factory):
     return generated(presses, tmp_path_factory.mktemp("touches"), (60, 9))
+
+
+@pytest.fixture(scope="session")
+def referred(tmp_path_factory):
+    return generated(referred_shapes, tmp_path_factory.mktemp("referred"), (12, 3))

@@ -58,6 +58,19 @@ SMALL_TOUCH = [
     "log.tensorboard=false",
 ]
 
+# Shrinks video-seg/tiny further, and turns its dropout on.
+SMALL_SEG = [
+    "inputs.short_side=42",
+    "model.width=32",
+    "model.heads=2",
+    "model.mlp=24",
+    "model.queries=3",
+    "model.dropout=0.1",
+    "model.video.drop_path=0.1",
+    "model.text={pretrained: null, width: 16, layers: 1, heads: 2, vocabulary: 40}",
+    "log.tensorboard=false",
+]
+
 
 def command(name, *arguments, check=True, timeout=900, **options):
     """Run an installed command in its own process group, which is ended if it overstays."""

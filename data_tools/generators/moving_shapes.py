@@ -18,7 +18,7 @@ ANSWERS = [*COLOURS, *OUTLINES, *DIRECTIONS]
 
 
 @dataclass(frozen=True)
-class _Shape:
+class Shape:
     colour: str
     outline: str
     direction: str
@@ -30,15 +30,17 @@ class _Shape:
     travel: float
 
     def corners(self, time: float) -> list[tuple[float, float]]:
+        """In the pixels of a drawing."""
         step_x, step_y = DIRECTIONS[self.direction]
         x = self.centre[0] + step_x * self.travel * (time - 0.5)
         y = self.centre[1] + step_y * self.travel * (time - 0.5)
         distances = OUTLINES[self.outline]
         angles = [self.angle + math.tau * corner / len(distances) for corner in range(len(distances))]
-        return [
+        corners = [
             (x + self.radius * distance * math.cos(angle), y + self.radius * distance * math.sin(angle))
             for distance, angle in zip(distances, angles, strict=True)
         ]
+        return [(x * SUPERSAMPLING, y * SUPERSAMPLING) for x, y in corners]
 
     def __str__(self) -> str:
         article = "an" if self.colour[0] in "aeiou" else "a"
@@ -56,7 +58,7 @@ def make_clip(name: str) -> Record:
     rng = random.Random(name)
     shapes = _choose_shapes(rng)
     ground = drawing.ground(WIDTH, HEIGHT, rng)
-    frames = [("jpg", _draw(ground, shapes, frame / (FRAMES - 1))) for frame in range(FRAMES)]
+    frames = [("jpg", draw(ground, shapes, frame / (FRAMES - 1))) for frame in range(FRAMES)]
     caption = " and ".join(map(str, rng.sample(shapes, 2)))
     asked = rng.choice(shapes)
     question, answer = rng.choice(
@@ -70,13 +72,13 @@ def make_clip(name: str) -> Record:
     return Record({"id": name}, frames, [annotation], samples=[0])
 
 
-def _choose_shapes(rng: random.Random) -> list[_Shape]:
+def _choose_shapes(rng: random.Random) -> list[Shape]:
     while True:
         centres = [(rng.uniform(20, WIDTH - 20), rng.uniform(16, HEIGHT - 16)) for _ in range(2)]
         if math.dist(*centres) > 20:
             break
     return [
-        _Shape(
+        Shape(
             colour,
             outline,
             rng.choice(list(DIRECTIONS)),
@@ -92,9 +94,8 @@ def _choose_shapes(rng: random.Random) -> list[_Shape]:
     ]
 
 
-def _draw(ground: Image.Image, shapes: list[_Shape], time: float) -> bytes:
+def draw(ground: Image.Image, shapes: list[Shape], time: float) -> bytes:
     frame = ground.copy()
     for shape in shapes:
-        corners = [(x * SUPERSAMPLING, y * SUPERSAMPLING) for x, y in shape.corners(time)]
-        ImageDraw.Draw(frame).polygon(corners, fill=shape.fill)
+        ImageDraw.Draw(frame).polygon(shape.corners(time), fill=shape.fill)
     return drawing.jpeg(frame)

@@ -16,6 +16,7 @@ from data_tools.media import labels, pictures, rle
 from data_tools.media.pictures import Size
 from data_tools.media.videos import evenly_spaced
 from data_tools.reader import Dataset, Sample
+from data_tools.record import KEYFRAMES
 
 _FRAMES, _STILL_SIDE, _FRAME_SIDE = 4, 480, 320
 _LONGEST_TEXT, _LONGEST_VALUE = 2000, 200
@@ -64,6 +65,8 @@ def _text(value: Any, longest: int = _LONGEST_VALUE) -> str:
 
 def _views(sample: Sample) -> Iterator[str]:
     positions = evenly_spaced(sample.frame_count, _FRAMES)
+    if sample.group == KEYFRAMES:  # Its instances are of this frame alone.
+        positions = [sample.fields["key_frame"]]
     for position, pixels in zip(positions, sample.pictures(positions), strict=True):
         image = Image.fromarray(pixels)
         size, side = image.size, _STILL_SIDE if len(positions) == 1 else _FRAME_SIDE
@@ -85,13 +88,11 @@ def _views(sample: Sample) -> Iterator[str]:
 
 
 def _mask(sample: Sample, position: int) -> np.ndarray:
-    """A number for each object, and 0 for the background."""
     (payload,) = sample.read([sample.masks[position]])
     if sample.frames:  # Adopted tars were not aligned by packing.
         header = pictures.header(*sample.read([sample.frames[position]]))
         _, payload = labels.aligned_mask(payload, header, labels.DrawnOn.UPRIGHT)
-    with pictures.opened(payload) as mask:
-        return np.asarray(mask.convert("L") if len(mask.getbands()) > 1 else mask).astype(np.int32)
+    return pictures.mask_numbers(payload).astype(np.int32)
 
 
 def _instance(instance: labels.Instance, number: int, shown: Size, size: Size) -> Iterator[str]:

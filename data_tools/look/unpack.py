@@ -8,12 +8,12 @@ from typing import Any
 
 from data_tools import progress
 from data_tools.errors import BadSample
-from data_tools.files import naming, new_folder
+from data_tools.files import naming, new_folder, plain_name
 from data_tools.mapping import parse_fields
 from data_tools.packing.output import SKIPPED
 from data_tools.packing.skips import Budget, SkipLog
 from data_tools.reader import Dataset, Sample
-from data_tools.record import BAD_ROW, FIELDS_MEMBER, Skip
+from data_tools.record import BAD_ROW, FIELDS_MEMBER, KEYFRAMES, VIDEOS, Skip
 from data_tools.sources.media_files import has_extension
 
 TABLE, CLASSES, MARK = "metadata.jsonl", "classes.txt", ".unpacked"
@@ -22,16 +22,19 @@ _MAX_PART_BYTES, _MAX_PARTS = 200, 12
 
 def unpack(dataset: Dataset, out: Path, skip_bad: int = 0, overwrite: bool = False) -> None:
     skipped = SkipLog(Budget(skip_bad))
+    # Where videos are also cut into clips, the clips would only repeat their frames.
+    wanted = dataset.groups.get(VIDEOS, range(len(dataset)))
     with (
         new_folder(out, MARK, overwrite) as folder,
         naming(out),
         (folder / TABLE).open("w", encoding="utf-8") as table,
-        progress.progress("Unpacking", len(dataset)),
+        progress.progress("Unpacking", len(wanted)),
     ):
         (folder / MARK).touch()
         if classes := dataset.manifest.attributes.get("classes"):
             (folder / CLASSES).write_text("".join(f"{name}\n" for name in classes), "utf-8", "replace")
-        for _, group in groupby(dataset.samples(dataset.stored_order()), lambda sample: sample.record):
+        rows = (row for row in dataset.stored_order() if row in wanted)
+        for _, group in groupby(dataset.samples(rows), lambda sample: sample.record):
             samples = list(group)
             try:
                 table.writelines(f"{json.dumps(row)}\n" for row in _write_record(samples, folder))
@@ -58,7 +61,7 @@ def _write_record(samples: list[Sample], folder: Path) -> list[dict[str, Any]]:
             if len(stem) < _MAX_PART_BYTES
             else f"row-{first.row}"
         )
-        paths = {name: f"{stem}/{at}.{_part(name)}" for at, name in enumerate(names)}
+        paths = {name: f"{stem}/{at}.{plain_name(name)}" for at, name in enumerate(names)}
     for name, path in paths.items():
         (folder / path).parent.mkdir(parents=True, exist_ok=True)
         with (folder / path).open("xb") as file:
@@ -83,24 +86,19 @@ def _write_record(samples: list[Sample], folder: Path) -> list[dict[str, Any]]:
 def _paths(stem: str, names: list[str], media: list[str]) -> dict[str, str]:
     """A still or a video takes its id for a name, which restores a packed folder. A clip gets a folder."""
     if len(media) > 1:
-        return {name: f"{stem}/{_part(name)}" for name in names}
-    paths = {name: f"{stem}.{_part(name)}" for name in names}
+        return {name: f"{stem}/{plain_name(name)}" for name in names}
+    paths = {name: f"{stem}.{plain_name(name)}" for name in names}
     for name in media:
         paths[name] = (
-            stem if has_extension(stem) and "." in stem else f"{stem}.{_part(name.rpartition('.')[2])}"
+            stem if has_extension(stem) and "." in stem else f"{stem}.{plain_name(name.rpartition('.')[2])}"
         )
     return paths
 
 
 def _safe(name: str) -> str:
     """A relative path that stays inside the folder, whatever `name` holds."""
-    parts = [_part(part) for part in re.split(r"[/\\]", name) if part.strip(". ")]
+    parts = [plain_name(part) for part in re.split(r"[/\\]", name) if part.strip(". ")]
     return "/".join(parts[-_MAX_PARTS:]) or "sample"
-
-
-def _part(text: str) -> str:
-    plain = re.sub(r"^[.-]|[\x00-\x1f\x7f/\\:]", "_", text)
-    return plain.encode(errors="replace")[: _MAX_PART_BYTES // 2].decode(errors="ignore")
 
 
 def _is_free(folder: Path, path: str) -> bool:
@@ -114,7 +112,8 @@ def _is_free(folder: Path, path: str) -> bool:
 
 def _unused_annotations(samples: list[Sample]) -> list[Any]:
     """Such as the captions after the first, which are stored but are not samples."""
-    if samples[0].annotation < 0 or samples[0].tags:  # Those of a recording belong to other windows.
+    # Those of a recording, and of other key frames, belong to other windows.
+    if samples[0].annotation < 0 or samples[0].tags or samples[0].group == KEYFRAMES:
         return []
     used = {sample.annotation for sample in samples}
     stored = parse_fields(*samples[0].read([FIELDS_MEMBER]))["annotations"]

@@ -89,6 +89,12 @@ def decode(payload: bytes) -> np.ndarray:
         return turn_of(image).pixels(np.array(_rgb(image)))
 
 
+def mask_numbers(payload: bytes) -> np.ndarray:
+    """[height, width]: a number for each object, and 0 for the background."""
+    with opened(payload) as mask:
+        return np.asarray(mask.convert("L") if len(mask.getbands()) > 1 else mask)
+
+
 def encode(image: Image.Image, extension: str, quality: int = 95) -> tuple[str, bytes]:
     """A JPEG for a format that is lossy anyway, and otherwise a PNG."""
     encoded, is_lossy = io.BytesIO(), extension in ("jpg", "webp")

@@ -5,7 +5,7 @@ from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import groupby, islice
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
@@ -40,7 +40,7 @@ def evenly_spaced(length: int, count: int) -> list[int]:
 
 
 @contextmanager
-def _decoding() -> Iterator[Any]:
+def decoding() -> Iterator[Any]:
     import av  # Only when there is a video: it takes longer to import than the rest of ds-shard.
 
     try:
@@ -49,20 +49,34 @@ def _decoding() -> Iterator[Any]:
         raise BadSample(f"the video does not decode: {error.strerror}") from None
 
 
+def open_stream(file: IO[bytes]) -> tuple[Any, Any]:
+    """The container, and its video stream."""
+    if (extension := extension_of(file.read(64))) is None:
+        raise BadSample("not an MP4, MOV, WebM, MKV or AVI video")
+    file.seek(0)
+    with decoding() as av:
+        container = av.open(file, "r", format=_DEMUXERS[extension], metadata_errors="ignore")
+        stream = container.streams.best("video")
+    if stream is None or stream.codec_context is None:
+        raise BadSample("the file has no video stream that can be decoded")
+    check_size((stream.codec_context.width, stream.codec_context.height))
+    return container, stream
+
+
+def upright(frame: Any, rgb: Any) -> np.ndarray:
+    return np.rot90(rgb.to_ndarray(), round(frame.rotation / 90)).copy()
+
+
 class Video:
     """Frames are numbered in the order in which they are shown, whatever their timing."""
 
     def __init__(self, payload: bytes) -> None:
-        if (extension := extension_of(payload)) is None:
-            raise BadSample("not an MP4, MOV, WebM, MKV or AVI video")
-        self.extension, demuxer = extension, _DEMUXERS[extension]
-        with _decoding() as av:
-            self._container = av.open(io.BytesIO(payload), "r", format=demuxer, metadata_errors="ignore")
-            stream = self._container.streams.best("video")
-            if stream is None or stream.codec_context is None:
-                raise BadSample("the file has no video stream that can be decoded")
+        self._container, stream = open_stream(io.BytesIO(payload))
+        self.extension = str(extension_of(payload))
+        demuxer = _DEMUXERS[self.extension]
+        with decoding() as av:
             self._codec, self._colours = stream.codec_context, av.video.reformatter.VideoReformatter()
-            self.size: Size = check_size((self._codec.width, self._codec.height))
+            self.size: Size = (self._codec.width, self._codec.height)
             self._codec.thread_count = 1
             self._packets = [packet for packet in self._container.demux(stream) if packet.size]
         is_cut = demuxer == "mp4" and len(self._packets) < len(stream.index_entries)
@@ -84,7 +98,7 @@ class Video:
     def frames(self, positions: Sequence[int]) -> list[np.ndarray]:
         """Upright uint8 [height, width, 3]."""
         wanted = sorted(set(positions))
-        with _decoding():
+        with decoding():
             decoded = self._seek(wanted) if self._can_seek else self._count(wanted)
             found = {position: self._pixels(frame) for position, frame in decoded}
         if missing := [position for position in wanted if position not in found]:
@@ -93,7 +107,7 @@ class Video:
 
     def check(self) -> None:
         """Decode every frame, and keep none."""
-        with _decoding():
+        with decoding():
             if (decoded := sum(1 for _ in self._decode(self._packets))) < len(self):
                 raise BadSample(f"only {decoded} of the video's {len(self)} frames decode")
 
@@ -127,5 +141,4 @@ class Video:
         yield from self._codec.decode(None)
 
     def _pixels(self, frame: Any) -> np.ndarray:
-        pixels = self._colours.reformat(frame, format="rgb24").to_ndarray()
-        return np.rot90(pixels, round(frame.rotation / 90)).copy()
+        return upright(frame, self._colours.reformat(frame, format="rgb24"))

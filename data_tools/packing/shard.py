@@ -2,6 +2,7 @@
 
 import json
 import tarfile
+from itertools import groupby
 from typing import IO
 
 from zlib_ng.zlib_ng import crc32
@@ -46,10 +47,12 @@ class ShardWriter:
         def sample(at: int) -> tuple[int, set[str]]:
             return at, record.fields.keys() | record.annotations[at].keys()
 
-        for at, frames, photo in record.windows:
+        for (frames, photo, group), same in groupby(record.windows, lambda window: window[1:]):
             own = [*frames, *([] if photo is None else [len(record.frames) + photo])]
+            own += [len(record.frames) + len(record.photos) + position for position in frames if record.masks]
             chosen = [members[0], *(members[1 + position] for position in own)]
-            self._contents.add(group_of(len(frames), False), chosen, [sample(at)], record.tags)
+            samples = [sample(window.annotation) for window in same]
+            self._contents.add(group or group_of(len(frames), False), chosen, samples, record.tags)
         if not record.windows:
             samples = list(map(sample, record.samples)) or [(NO_ANNOTATION, set(record.fields))]
             self._contents.add(record.group, members, samples)

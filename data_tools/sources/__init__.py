@@ -9,12 +9,18 @@ from typing import Any
 
 from data_tools.record import Source
 from data_tools.sources import coco, imagefolder, table, touch, tsv, webdataset
+from data_tools.sources.referring import a2d, expressions, jhmdb, refcoco
 
 LAYOUTS: dict[str, Callable[..., Source[Any]]] = {
     "imagefolder": imagefolder.source,
     "coco": coco.source,
     "table": table.source,
     "touch": touch.source,
+    "ref-youtube-vos": expressions.youtube,
+    "ref-davis": expressions.davis,
+    "refcoco": refcoco.source,
+    "a2d": a2d.source,
+    "jhmdb": jhmdb.source,
     "tsv": tsv.source,
     "webdataset": webdataset.source,
 }

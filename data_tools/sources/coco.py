@@ -43,11 +43,11 @@ def source(
     files = [file for path in annotations for file in _json_files(path, split)] + (
         [captions] if captions else []
     )
-    coco = _Coco(all_captions, drawn_on)
-    return Source(lambda _: coco.entries(files, images), _load, coco.attributes)
+    coco = Coco(all_captions, drawn_on)
+    return Source(lambda _: coco.entries(files, images), load, coco.attributes)
 
 
-class _Coco:
+class Coco:
     def __init__(self, all_captions: bool, drawn_on: labels.DrawnOn | None) -> None:
         self.attributes: dict[str, Any] = {}
         self._all_captions, self._drawn_on = all_captions, drawn_on
@@ -155,27 +155,34 @@ class _Coco:
         self._examples.setdefault(note, place)
 
 
-def _load(files: Files) -> Record:
+def load(files: Files) -> Record:
     record = media_files.load(files)
     if record.video:
         raise BadSample(f"{files.media[0]}: is a video, not a picture")
-    header, fields = pictures.header(record.frames[0][1]), record.fields
-    if instances := fields.get("instances"):
-        sizes = {
-            tuple(one["segmentation"]["size"][::-1])
-            for one in instances
-            if isinstance(one.get("segmentation"), dict)
-        }
-        if fields.get("width") and fields.get("height"):
-            sizes.add(tuple(_side(fields[name]) for name in ("width", "height")))
-        if len(sizes) > 1:
-            raise BadSample(f"its size and those of its RLE masks differ: {sorted(sizes)}")
-        if any(turn := labels.turn_needed(header, next(iter(sizes), None), files.drawn_on)):
-            fields["instances"] = [
-                labels.moved_instance(one, header.stored_size, turn, header.size) for one in instances
-            ]
-    fields["width"], fields["height"] = header.size
+    header = pictures.header(record.frames[0][1])
+    size = [record.fields.get(name) for name in ("width", "height")]
+    for fields in (record.fields, *record.annotations):
+        if fields.get("instances"):
+            fields["instances"] = _upright(fields["instances"], size, header, files.drawn_on)
+    record.fields["width"], record.fields["height"] = header.size
     return record
+
+
+def _upright(
+    instances: list[labels.Instance],
+    size: list[Any],
+    header: pictures.Header,
+    drawn_on: labels.DrawnOn | None,
+) -> list[labels.Instance]:
+    outlines = (one.get("segmentation") for one in instances)
+    sizes = {tuple(outline["size"][::-1]) for outline in outlines if isinstance(outline, dict)}
+    if all(size):
+        sizes.add(tuple(map(_side, size)))
+    if len(sizes) > 1:
+        raise BadSample(f"its size and those of its RLE masks differ: {sorted(sizes)}")
+    if not any(turn := labels.turn_needed(header, next(iter(sizes), None), drawn_on)):
+        return instances
+    return [labels.moved_instance(one, header.stored_size, turn, header.size) for one in instances]
 
 
 def _side(value: Any) -> int:

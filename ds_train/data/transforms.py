@@ -24,9 +24,13 @@ def random_crop(pixels: np.ndarray, size: int, position: float) -> Tensor:
 
 
 def stretch(pixels: np.ndarray, size: int) -> Tensor:
-    """The whole picture as [size, size, 3], through torch's uint8 kernel, which is vectorised."""
+    return resize(pixels, (size, size))
+
+
+def resize(pixels: np.ndarray, shape: tuple[int, int]) -> Tensor:
+    """The whole picture as [*shape, 3], through torch's uint8 kernel, which is vectorised."""
     image = torch.from_numpy(np.require(pixels[None], requirements=("C", "W"))).permute(0, 3, 1, 2)
-    resized = functional.interpolate(image, (size, size), mode="bilinear", antialias=True)
+    resized = functional.interpolate(image, shape, mode="bilinear", antialias=True)
     return resized[0].permute(1, 2, 0)
 
 

@@ -22,9 +22,11 @@ _APART = -100.0
 class VideoSwin(nn.Module):
     """[batch, 3, frames, height, width] to [batch, frames, height/32, width/32, channels]."""
 
-    def __init__(self, size: SwinSize, drop_path: float = 0.2) -> None:
+    def __init__(
+        self, size: SwinSize, drop_path: float = 0.2, patch_frames: int = 2, has_final_norm: bool = True
+    ) -> None:
         super().__init__()
-        self.patch_embed = PatchEmbedding(size.width)
+        self.patch_embed = PatchEmbedding(size.width, patch_frames)
         blocks = sum(size.blocks)
         rates = iter(drop_path * block / max(1, blocks - 1) for block in range(blocks))
         self.layers = nn.ModuleList(
@@ -34,29 +36,36 @@ class VideoSwin(nn.Module):
             for stage, (depth, heads) in enumerate(zip(size.blocks, size.heads, strict=True))
         )
         self.channels = size.width << (len(size.blocks) - 1)
-        self.norm = nn.LayerNorm(self.channels)
+        self.norm = nn.LayerNorm(self.channels) if has_final_norm else nn.Identity()
 
     def forward(self, video: Tensor) -> Tensor:
-        features = self.patch_embed(video)
+        *_, last = self.pyramid(video)
+        return self.norm(last)
+
+    def pyramid(self, video: Tensor) -> list[Tensor]:
+        """Each stage's output before its merge, at strides 4, 8, 16 and 32."""
+        features, outputs = self.patch_embed(video), []
         for stage in self.layers:
-            features = stage(features)
-        return self.norm(features)
+            output, features = stage(features)
+            outputs.append(output)
+        return outputs
 
     def blocks(self) -> Iterator[nn.Module]:
         return (module for module in self.modules() if isinstance(module, Block))
 
 
 class PatchEmbedding(nn.Module):
-    """Each patch spans a frame and the next one. A zero frame is appended, so the frame count is kept."""
+    """A patch starts at every frame. Zero frames are appended, so that their count is kept."""
 
-    def __init__(self, width: int) -> None:
+    def __init__(self, width: int, frames: int) -> None:
         super().__init__()
-        self.proj = nn.Conv3d(3, width, (2, PATCH, PATCH), stride=(1, PATCH, PATCH))
+        self.appended = frames - 1
+        self.proj = nn.Conv3d(3, width, (frames, PATCH, PATCH), stride=(1, PATCH, PATCH))
         self.norm = nn.LayerNorm(width)
 
     def forward(self, video: Tensor) -> Tensor:
         height, width = video.shape[-2:]
-        video = functional.pad(video, (0, -width % PATCH, 0, -height % PATCH, 0, 1))
+        video = functional.pad(video, (0, -width % PATCH, 0, -height % PATCH, 0, self.appended))
         return self.norm(self.proj(video).permute(0, 2, 3, 4, 1))
 
 
@@ -68,10 +77,10 @@ class Stage(nn.Module):
         )
         self.downsample = PatchMerging(width) if merges else nn.Identity()
 
-    def forward(self, features: Tensor) -> Tensor:
+    def forward(self, features: Tensor) -> tuple[Tensor, Tensor]:
         for block in self.blocks:
             features = block(features)
-        return self.downsample(features)
+        return features, self.downsample(features)
 
 
 class PatchMerging(nn.Module):

@@ -11,7 +11,7 @@ from ds_train.tensors import StoredTensor
 SAFETENSORS, INDEX, STATE_DICT = "model.safetensors", "model.safetensors.index.json", "model.pt"
 # What ds-ckpt and transformers call the weights in a folder.
 _USUAL_NAMES = (SAFETENSORS, INDEX, STATE_DICT, "pytorch_model.bin", "pytorch_model.bin.index.json")
-_WRAPPERS = ("trainer", "transformer_wo_ddp", "state_dict", "model", "module")
+_WRAPPERS = ("trainer", "transformer_wo_ddp", "state_dict", "model_state_dict", "model", "module")
 
 
 def weights_in(folder: Path) -> Path | None:

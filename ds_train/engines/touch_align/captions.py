@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from safetensors.torch import load_file
-from tokenizers import Tokenizer
 from torch import Tensor
 from transformers.initialization import no_init_weights
 from transformers.models.clip.modeling_clip import CLIPTextModelWithProjection
@@ -15,7 +14,8 @@ from transformers.models.clip.modeling_clip import CLIPTextModelWithProjection
 from data_tools.errors import BadSample, UserError
 from ds_train.engines.touch_align.clip import KEY, ClipSizes
 from ds_train.engines.touch_align.model import unit
-from ds_train.engines.touch_align.text_assets import TOKENIZER, WEIGHTS
+from ds_train.engines.touch_align.text_assets import WEIGHTS
+from ds_train.tokens import TOKENIZER, read_tokenizer, token_ids
 
 Tokens = tuple[int, ...]
 REMEMBERED = 1 << 18
@@ -32,14 +32,7 @@ class Captions:
             raise UserError(
                 f"this model's CLIP ({KEY}) came without a tokenizer, so it reads only token files"
             )
-        try:
-            tokenizer = Tokenizer.from_str(path.read_text(encoding="utf-8"))
-        except Exception as error:  # The library raises nothing narrower.
-            raise UserError(f"{path}: not a readable tokenizer: {error}") from None
-        tokenizer.no_padding()
-        tokenizer.enable_truncation(self._sizes.text.max_position_embeddings)
-        tokenizer.encode_special_tokens = True  # An end token's name in a caption is only text.
-        return tokenizer
+        return read_tokenizer(path, self._sizes.text.max_position_embeddings)
 
     @cached_property
     def tower(self) -> Any:
@@ -61,8 +54,7 @@ class Captions:
         return tuple(tokens)
 
     def encode(self, text: str) -> Tokens:
-        # JSON allows lone surrogates; the tokenizer does not.
-        return tuple(self.tokenizer.encode(text.encode(errors="replace").decode()).ids)
+        return tuple(token_ids(self.tokenizer, text))
 
     def embeddings(self, captions: Sequence[Tokens], device: torch.device) -> Tensor:
         rows = [self._remembered(tokens, device) for tokens in captions]

@@ -1,8 +1,6 @@
 """A stage 2 model carries its tokenizer and its frozen text tower, which stays outside ZeRO."""
 
 import shutil
-from collections import Counter
-from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -10,12 +8,10 @@ import numpy as np
 import torch
 from safetensors import SafetensorError
 from safetensors.numpy import save_file
-from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors
 from transformers.models.clip.modeling_clip import CLIPTextModelWithProjection
 from transformers.models.clip.tokenization_clip import CLIPTokenizer
 
-from data_tools.errors import BadSample, UserError
-from data_tools.reader import Dataset
+from data_tools.errors import UserError
 from ds_train.engines.touch_align import model, published
 from ds_train.engines.touch_align.clip import KEY, ClipSizes
 from ds_train.engines.touch_align.config import TouchAlignRecipe
@@ -23,9 +19,9 @@ from ds_train.hub import find_file, pretrained_weights
 from ds_train.seeds import derive_seed
 from ds_train.task import Origins
 from ds_train.tensors import check_fit
+from ds_train.tokens import TOKENIZER, word_tokenizer
 
-TOKENIZER, WEIGHTS = "tokenizer.json", "text.safetensors"
-_VOCABULARY_ROWS = 4096
+WEIGHTS = "text.safetensors"
 
 
 def write(recipe: TouchAlignRecipe, origins: Origins, assets: Path) -> None:
@@ -40,7 +36,7 @@ def write(recipe: TouchAlignRecipe, origins: Origins, assets: Path) -> None:
     except SafetensorError as error:
         raise UserError(f"{assets / WEIGHTS}: {error}") from None
     if not clip:
-        _word_tokenizer(origins.datasets, sizes.text.vocab_size).save(str(assets / TOKENIZER))
+        word_tokenizer(origins.datasets, sizes.text.vocab_size).save(str(assets / TOKENIZER))
     elif found := find_file(KEY, clip, TOKENIZER, "vocab.json"):  # Token files need none.
         if found.name != TOKENIZER and not find_file(KEY, clip, "merges.txt"):
             raise UserError(f"{KEY}: {clip} has vocab.json, but no merges.txt")
@@ -69,22 +65,3 @@ def _weights(recipe: TouchAlignRecipe, sizes: ClipSizes, origins: Origins) -> di
             name, tensor, torch.Generator().manual_seed(derive_seed(recipe.run.seed, "text", name))
         )
     return {name: tensor.numpy() for name, tensor in fresh.items()}
-
-
-def _word_tokenizer(datasets: Sequence[Dataset], size: int) -> Tokenizer:
-    """The commonest words of the captions. As in CLIP, the last two ids are the start and the end."""
-    normalizer, splitter, counts = normalizers.Lowercase(), pre_tokenizers.Whitespace(), Counter[str]()
-    for dataset in datasets:
-        for sample in dataset.samples(dataset.spread(_VOCABULARY_ROWS), fields_only=True):
-            with suppress(BadSample):
-                caption = str(sample.fields.get("caption") or "").encode(errors="replace").decode()
-                counts.update(
-                    word for word, _ in splitter.pre_tokenize_str(normalizer.normalize_str(caption))
-                )
-    words = ["<unknown>", *sorted(counts, key=lambda word: (-counts[word], word))][: size - 2]
-    tokenizer = Tokenizer(models.WordLevel({word: at for at, word in enumerate(words)}, words[0]))
-    tokenizer.normalizer, tokenizer.pre_tokenizer = normalizer, splitter
-    tokenizer.post_processor = processors.TemplateProcessing(
-        "start $A end", special_tokens=[("start", size - 2), ("end", size - 1)]
-    )
-    return tokenizer

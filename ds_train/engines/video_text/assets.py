@@ -13,21 +13,11 @@ from data_tools.files import read_settings
 from data_tools.reader import Dataset, Sample
 from ds_train.engines.video_text import text
 from ds_train.engines.video_text.config import VideoTextRecipe
+from ds_train.hub import encoder_sizes
+from ds_train.tokens import TOKENIZER
 
 ANSWERS = "answers.json"
 _VOCABULARY_ROWS = 4096
-_BERT_KEYS = (
-    "vocab_size",
-    "hidden_size",
-    "num_hidden_layers",
-    "num_attention_heads",
-    "intermediate_size",
-    "hidden_act",
-    "max_position_embeddings",
-    "type_vocab_size",
-    "layer_norm_eps",
-    "pad_token_id",
-)
 
 
 def write_assets(
@@ -39,7 +29,7 @@ def write_assets(
             "this recipe takes its answers or its vocabulary from the data: pass data.train=DATASET"
         )
     if inherited:
-        for name in (text.BERT_CONFIG, text.TOKENIZER):
+        for name in (text.BERT_CONFIG, TOKENIZER):
             shutil.copyfile(inherited / name, folder / name)
     elif recipe.model.text.pretrained:
         text.copy_pretrained(recipe.model.text.pretrained, folder)
@@ -76,8 +66,4 @@ def read_answers(assets: Path) -> list[str]:
 
 
 def read_bert_config(assets: Path, dropout: float) -> Any:
-    stored = read_settings(assets / text.BERT_CONFIG)
-    sizes = {key: stored[key] for key in _BERT_KEYS if key in stored}
-    return BertConfig(
-        **sizes, hidden_dropout_prob=dropout, attention_probs_dropout_prob=dropout, attn_implementation="sdpa"
-    )
+    return BertConfig(**encoder_sizes(assets / text.BERT_CONFIG, dropout))

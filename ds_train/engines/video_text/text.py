@@ -6,11 +6,10 @@ import string
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
-from tokenizers import BertWordPieceTokenizer, Tokenizer
+from tokenizers import BertWordPieceTokenizer
 from tokenizers.normalizers import BertNormalizer
 from tokenizers.pre_tokenizers import BertPreTokenizer
 
@@ -19,9 +18,10 @@ from data_tools.files import read_settings
 from ds_train.engines.video_text.config import TextModel
 from ds_train.hub import pretrained_file
 from ds_train.task import Batch
+from ds_train.tokens import TOKENIZER, read_tokenizer, token_ids
 
 KEY = "model.text.pretrained"
-BERT_CONFIG, TOKENIZER = "bert.json", "tokenizer.json"
+BERT_CONFIG = "bert.json"
 _SPECIAL = ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]")
 
 
@@ -68,12 +68,7 @@ def build_from_texts(config: TextModel, texts: Iterable[str], folder: Path) -> N
 
 class Texts:
     def __init__(self, assets: Path, length: int, unified: bool) -> None:
-        try:
-            self._tokenizer: Any = Tokenizer.from_str((assets / TOKENIZER).read_text(encoding="utf-8"))
-        except Exception as error:  # The library raises nothing narrower.
-            raise UserError(f"{assets / TOKENIZER}: not a readable tokenizer: {error}") from None
-        self._tokenizer.no_padding()
-        self._tokenizer.no_truncation()
+        self._tokenizer = read_tokenizer(assets / TOKENIZER, length)
         self.length, self.unified = length, unified
         self.pad, self.unknown, self.start, self.end, self.mask = map(self.id_of, _SPECIAL)
 
@@ -83,10 +78,7 @@ class Texts:
         return number
 
     def encode(self, text: str) -> np.ndarray:
-        # "[MASK]" in a caption is only text. Set here because pickling for a worker forgets it.
-        self._tokenizer.encode_special_tokens = True
-        text = text.encode(errors="replace").decode()  # JSON allows lone surrogates; the tokenizer does not.
-        words = self._tokenizer.encode(text, add_special_tokens=False).ids[: self.length - 2]
+        words = token_ids(self._tokenizer, text, add_special_tokens=False)[: self.length - 2]
         return np.array([self.start, *words, self.end], np.int64)
 
     def batch(self, encoded: Sequence[np.ndarray]) -> Batch:

@@ -1,0 +1,1 @@
+"""Datasets in which a sentence refers to one object of a picture or video."""

@@ -1,0 +1,154 @@
+"""A2D-Sentences: videos with sentences about their actors, and masks for a few frames of each."""
+
+import math
+from collections.abc import Iterator
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, Any, NamedTuple
+
+import numpy as np
+import typer
+from PIL import Image
+
+from data_tools.errors import BadSample, at_place, placed
+from data_tools.files import text_lines
+from data_tools.media import pictures, rle
+from data_tools.media.videos import Video
+from data_tools.record import BAD_ROW, Entry, Record, Skip, Source, stored_size
+from data_tools.sources import media_files
+from data_tools.sources.referring import windows
+from data_tools.sources.referring.sentence_lists import read_by_video
+
+_VIDEO_COLUMNS = ("video", "label", "start", "end", "height", "width", "frames", "annotated", "usage")
+_SPLITS = {"0": "train", "1": "test"}
+# A frame that is stored as a JPEG takes about this much.
+_FRAME_BYTES = 50_000
+
+
+class Split(StrEnum):
+    TRAIN = "train"
+    TEST = "test"
+
+
+class _Ticket(NamedTuple):
+    name: str
+    video: str
+    # Each labelled frame, from 0, and its masks' file.
+    masks: list[tuple[int, str]]
+    # Each instance and sentence.
+    sentences: list[tuple[int, str]]
+    window: int
+    stamps: list[tuple[int, int]]
+
+
+def source(
+    root: Annotated[Path, typer.Argument(help="The folder that holds Release/ and text_annotations/.")],
+    split: Annotated[
+        Split | None, typer.Option(help="Pack only this.", show_default="OUT/train and OUT/test")
+    ] = None,
+    window: windows.Length = 8,
+) -> Source[_Ticket]:
+    """A2D-Sentences. Only the frames around the labelled ones are stored."""
+    return Source(
+        lambda _: _entries(root, split, window), _load, splits=() if split else list(_SPLITS.values())
+    )
+
+
+def _entries(root: Path, only: Split | None, window: int) -> Iterator[Entry[_Ticket] | Skip]:
+    texts = root / "text_annotations"
+    videos = yield from read_by_video(root / "Release" / "videoset.csv", _VIDEO_COLUMNS)
+    described = yield from read_by_video(texts / "a2d_annotation.txt", ("video", "instance", "sentence"))
+    exclusions = texts / "a2d_missed_videos.txt"
+    missed = {name.strip() for _, name in text_lines(exclusions)} if exclusions.is_file() else ()
+    for name, rows in described.items():
+        place, sentences = rows[0][0], []
+        if name in missed:
+            yield Skip(f"listed in {exclusions.name}", place)
+            continue
+        if (split := _SPLITS.get(videos[name][0][1]["usage"]) if name in videos else None) is None:
+            yield Skip(BAD_ROW, f"{place}: videoset.csv does not give {name[:60]!r} a split of 0 or 1")
+            continue
+        if only and split != only:
+            continue
+        for at, row in rows:
+            if row["instance"].isdecimal() and len(row["instance"]) < 10:
+                sentences.append((int(row["instance"]), row["sentence"]))
+            else:
+                cause = "a copy" if row["instance"].endswith("(copy)") else BAD_ROW
+                yield Skip(cause, f"{at}: the instance {row['instance'][:40]!r} is not a number")
+        try:
+            ticket = _ticket(root, name, sentences, window)
+        except BadSample as error:
+            yield Skip(BAD_ROW, at_place(place, error))
+            continue
+        if sentences:
+            size = stored_size([_FRAME_BYTES] * window * len(ticket.masks))
+            yield Entry(name, place, ticket, size, {"id": name}, "" if only else split)
+
+
+def _ticket(root: Path, name: str, sentences: list[tuple[int, str]], window: int) -> _Ticket:
+    folder = root / "text_annotations" / "a2d_annotation_with_instances" / name
+    masks = sorted(
+        (int(file.stem) - 1, str(file)) for file in folder.glob("*.[hH]5") if file.stem.isdecimal()
+    )
+    if not masks:
+        raise BadSample(f"{folder}: holds no masks, such as 00030.h5")
+    paths = [f"{root}/Release/clips320H/{name}.mp4", *(path for _, path in masks)]
+    found = [media_files.find(path)[0] for path in paths]
+    return _Ticket(name, found[0][0], masks, sentences, window, [stamp for _, stamp in found])
+
+
+def _load(ticket: _Ticket) -> Record:
+    with placed(ticket.video):
+        video = Video(media_files.read(ticket.video))
+    annotations: list[dict[str, Any]] = []
+    for frame, path in ticket.masks:
+        with placed(path):
+            if not 0 <= frame < len(video):
+                raise BadSample(f"the video's frames are numbered from 1 to {len(video)}")
+            masks = _masks(path, video.size)
+        annotations += [
+            {
+                "caption": text,
+                "instance": one,
+                "frame": frame,
+                "instances": [{"segmentation": rle.encode(masks[one])}],
+            }
+            for one, text in ticket.sentences
+            if one in masks
+        ]
+    if not annotations:
+        raise BadSample("no mask shows an instance that a sentence names")
+    stored, samples = windows.around_key_frames(annotations, len(video), ticket.window)
+    with placed(ticket.video):
+        frames = [pictures.encode(Image.fromarray(pixels), "jpg") for pixels in video.frames(stored)]
+    return Record({"id": ticket.name}, frames, annotations, windows=samples)
+
+
+def _masks(path: str, size: pictures.Size) -> dict[int, np.ndarray]:
+    """bool [height, width], by instance."""
+    import h5py  # Only when it is needed, so that ds-shard starts at once.
+
+    def array(file: Any, name: str) -> np.ndarray:
+        # HDF5 can point into other files, in three ways.
+        found = file[name] if isinstance(file.get(name, getlink=True), h5py.HardLink) else None
+        if (
+            not isinstance(found, h5py.Dataset)
+            or found.external
+            or found.is_virtual
+            or found.dtype.kind not in "buif"
+        ):
+            raise BadSample(f"has no numbers of its own named {name!r}")
+        if math.prod(found.shape) > pictures.MAX_PIXELS:
+            raise BadSample(f"{name!r} is over the limit of {pictures.MAX_PIXELS:,} values")
+        return np.asarray(found)
+
+    try:
+        with h5py.File(path, "r", locking=False) as file:
+            instances, masks = array(file, "instance").astype(int).ravel().tolist(), array(file, "reMask")
+    except (OSError, KeyError, RuntimeError, TypeError, ValueError) as error:
+        raise BadSample(f"not a readable HDF5 file: {error}") from None
+    masks = masks[None] if masks.ndim == 2 else masks
+    if masks.shape != (wanted := (len(instances), *size)):
+        raise BadSample(f"'reMask' is {masks.shape}, but the instances, width and height are {wanted}")
+    return {instance: mask.T != 0 for instance, mask in zip(instances, masks, strict=True)}

@@ -1,0 +1,187 @@
+"""Ref-YouTube-VOS and Ref-DAVIS17: folders of frames and masks, and `meta_expressions.json`."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+import typer
+
+from data_tools import progress
+from data_tools.errors import BadSample, UserError, at_place, placed
+from data_tools.media import pictures
+from data_tools.record import BAD_ROW, DAVIS, YOUTUBE, Entry, Record, Skip, Source
+from data_tools.sources import media_files
+from data_tools.sources.json_stream import sections
+from data_tools.sources.media_files import Files
+from data_tools.sources.referring import windows
+from data_tools.sources.values import class_labels, class_name, id_text
+
+_ANNOTATORS, _LAST_OBJECT = 4, 254
+
+Root = Annotated[
+    Path, typer.Argument(help="The folder that holds meta_expressions/ and each split's frames.")
+]
+Split = Annotated[str, typer.Option(help="Such as train, valid or test.")]
+Masks = Annotated[Path | None, typer.Option(help="The masks' folder.", show_default="SPLIT/Annotations")]
+Unlabelled = Annotated[bool, typer.Option("--unlabelled", help="Leave the masks out, for a submission.")]
+
+
+def youtube(
+    root: Root,
+    split: Split = "train",
+    window: windows.Length = 8,
+    masks: Masks = None,
+    unlabelled: Unlabelled = False,
+) -> Source[Any]:
+    """Ref-YouTube-VOS, or your own videos in its layout."""
+    return _Split(YOUTUBE, root, split, masks, unlabelled).source(window)
+
+
+def davis(
+    root: Root,
+    split: Split = "train",
+    window: windows.Length = 8,
+    masks: Masks = None,
+    unlabelled: Unlabelled = False,
+) -> Source[Any]:
+    """Ref-DAVIS17, in Ref-YouTube-VOS's layout, with four annotators' sentences for each object."""
+    return _Split(DAVIS, root, split, masks, unlabelled).source(window)
+
+
+@dataclass
+class _Split:
+    benchmark: str
+    root: Path
+    name: str
+    masks: Path | None
+    is_unlabelled: bool
+
+    def source(self, window: int) -> Source[Any]:
+        if not self._sentences_file(self.name).is_file():
+            found = sorted(
+                path.parent.name for path in self.root.glob("meta_expressions/*/meta_expressions.json")
+            )
+            hint = (
+                f"pass --split with one of: {', '.join(found)}" if found else "name the dataset's top folder"
+            )
+            raise UserError(f"{self._sentences_file(self.name)}: no such file; {hint}")
+        if self.masks and not self.masks.is_dir():
+            raise UserError(f"{self.masks}: not a folder")
+        self.masks = self.masks or self.root / self.name / "Annotations"
+        self.is_unlabelled |= not self.masks.is_dir()
+        # Every split is numbered by the training split's categories.
+        labels = class_labels(
+            (name for one in self._categories("train").values() for name in one.values()), None
+        )
+        attributes = {"benchmark": self.benchmark} | ({"classes": list(labels)} if labels else {})
+        return Source(lambda _: self._entries(labels, window), _load, attributes)
+
+    def _sentences_file(self, split: str) -> Path:
+        return self.root / "meta_expressions" / split / "meta_expressions.json"
+
+    def _categories(self, split: str) -> dict[str, dict[str, str]]:
+        """By video and object."""
+        file, found = self.root / split / "meta.json", {}
+        for name, video in _videos(file) if file.is_file() else ():
+            with placed(f"{file}, video {name!r}"):
+                objects = _objects_under(video, "objects").items()
+            found[name] = {
+                id_text(key): class_name(one["category"]) for key, one in objects if one.get("category")
+            }
+        return found
+
+    def _entries(self, labels: dict[str, int], window: int) -> Iterator[Entry[Any] | Skip]:
+        file, tests = self._sentences_file(self.name), self._sentences_file("test")
+        has_tests = self.benchmark == YOUTUBE and self.name == "valid" and tests.is_file()
+        tested, categories = (
+            {name for name, _ in _videos(tests)} if has_tests else (),
+            self._categories(self.name),
+        )
+        for name, video in _videos(file):
+            place = f"{file}, video {name!r}"
+            if name in tested:
+                yield Skip("listed under test", place)
+                continue
+            try:
+                entry = self._entry(name, place, video, categories.get(name, {}), labels)
+            except BadSample as error:
+                entry = Skip(BAD_ROW, at_place(place, error))
+            yield entry._replace(ticket=(entry.ticket, window)) if isinstance(entry, Entry) else entry
+
+    def _entry(
+        self, name: str, place: str, video: Any, categories: dict[str, str], labels: dict[str, int]
+    ) -> Entry[Any] | Skip:
+        sentences = [self._sentence(*pair) for pair in _objects_under(video, "expressions").items()]
+        if not sentences:
+            return Skip("no sentence", place)
+        for sentence in sentences:
+            if category := categories.get(str(sentence.get("object"))):
+                sentence["category"] = category
+            if category in labels:
+                sentence["label"] = labels[category]
+        if not isinstance(video.get("frames"), list) or not video["frames"]:
+            raise BadSample("'frames' must list the names of its frames")
+        frames, folder = list(map(id_text, video["frames"])), self.root / self.name / "JPEGImages"
+        return media_files.entry(
+            name,
+            place,
+            {"id": name, "frame_names": frames},
+            [f"{folder}/{name}/{frame}.jpg" for frame in frames],
+            masks=[f"{self.masks}/{name}/{frame}.png" for frame in frames if not self.is_unlabelled],
+            annotations=sentences,
+        )
+
+    def _sentence(self, key: str, expression: dict[str, Any]) -> dict[str, Any]:
+        text, number = expression.get("exp"), expression.get("obj_id")
+        if not isinstance(text, str) or not text.strip():
+            raise BadSample(f"expression {key!r} has no sentence in 'exp'")
+        sentence: dict[str, Any] = {"caption": text.strip(), "expression": key.strip()}
+        if self.benchmark == DAVIS:
+            index, sentence["annotator"] = divmod(_number(key, "an expression's id", 0, 9999), _ANNOTATORS)
+            number = index + 1 if number is None else number
+        if number is not None:
+            sentence["object"] = _number(number, f"the 'obj_id' of expression {key!r}", 1, _LAST_OBJECT)
+        elif not self.is_unlabelled:
+            raise BadSample(f"expression {key!r} has no 'obj_id'; for a submission, pass --unlabelled")
+        return sentence
+
+
+def _videos(file: Path) -> Iterator[tuple[str, Any]]:
+    with sections(file) as found:
+        section = next((one for one in found if one.name == "videos" and not one.is_list), None)
+        if section is None:
+            raise UserError(f"{file}: has no 'videos', by name")
+        for name, video in section.entries:
+            progress.show()
+            yield name.strip(), video
+        for _ in found:  # A file that is cut short must not pass.
+            pass
+
+
+def _objects_under(video: Any, key: str) -> dict[str, dict[str, Any]]:
+    found = video.get(key) if isinstance(video, dict) else None
+    if not isinstance(found, dict) or not all(isinstance(one, dict) for one in found.values()):
+        raise BadSample(f"{key!r} must hold an object for each id")
+    return found
+
+
+def _number(value: Any, what: str, least: int, most: int) -> int:
+    if not (text := id_text(value)).isdecimal() or len(text) > 9 or not least <= int(text) <= most:
+        raise BadSample(f"{what} must be a whole number from {least} to {most}, not {text[:40]!r}")
+    return int(text)
+
+
+def _load(ticket: tuple[Files, int]) -> Record:
+    files, window = ticket
+    record, objects = media_files.load(files), []
+    if len({pictures.header(payload).size for _, payload in record.frames}) != 1:
+        raise BadSample("its frames must be pictures of one size")
+    for path, (_, payload) in zip(files.masks, record.masks, strict=True):
+        with placed(path):
+            objects.append(set(np.flatnonzero(np.bincount(pictures.mask_numbers(payload).ravel())).tolist()))
+    if objects and not any(one["object"] in frame for one in record.annotations for frame in objects):
+        values = sorted(set().union(*objects))[:10]
+        raise BadSample(f"no mask shows an object that a sentence names; their palette indices are {values}")
+    return windows.with_clips(record, objects, window)

@@ -1,0 +1,122 @@
+"""The recipe keys of the video-seg task."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import BeforeValidator, Field, NonNegativeFloat, PositiveInt, model_validator
+
+from data_tools.reader import Dataset
+from data_tools.record import KEYFRAMES, VIDEOS
+from ds_train.config import DatasetPath, LocalPath, Probability, Recipe, Section, split_list
+from ds_train.models.swin_sizes import SwinName
+
+MAX_SENTENCES = 64
+
+
+class Backbone(Section):
+    size: SwinName = "tiny"
+    weights: LocalPath | None = None
+    drop_path: Probability = 0.2
+    lr_scale: NonNegativeFloat = 0.1
+
+
+class Text(Section):
+    pretrained: str | None = "FacebookAI/roberta-base"
+    frozen: bool = False
+    lr_scale: NonNegativeFloat = 0.05
+    # These size a RoBERTa that starts from scratch. A pretrained one brings its own.
+    width: PositiveInt = 768
+    layers: PositiveInt = 12
+    heads: PositiveInt = 12
+    vocabulary: int = Field(default=2000, ge=5)
+
+
+class Model(Section):
+    video: Backbone = Backbone()
+    text: Text = Text()
+    weights: LocalPath | None = None
+    width: int = Field(default=256, ge=16, multiple_of=16)
+    heads: PositiveInt = 8
+    mlp: PositiveInt = 2048
+    layers: PositiveInt = 3
+    queries: PositiveInt = 20
+    classes: PositiveInt = 1
+    dropout: Probability = 0.1
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        for key, part in (("model", self), ("model.text", self.text)):
+            if part.width % part.heads:
+                raise ValueError(
+                    f"{key}.width ({part.width}) must be a multiple of {key}.heads ({part.heads})"
+                )
+        return self
+
+
+class Inputs(Section):
+    frames: PositiveInt = 8
+    short_side: int = Field(default=360, ge=32)
+    long_side: int = Field(default=640, ge=32)
+    warp_stills: bool = True
+    flip: bool = True
+    text_tokens: int = Field(default=64, ge=3, le=512)
+
+
+class Objective(Section):
+    mask: NonNegativeFloat = 2.0
+    dice: NonNegativeFloat = 5.0
+    label: NonNegativeFloat = 2.0
+    box: NonNegativeFloat = 2.0
+    giou: NonNegativeFloat = 2.0
+    contrastive: NonNegativeFloat = 1.0
+
+
+class Inference(Section):
+    layer: Literal["last", "first"] = "last"
+    chunk: PositiveInt | None = None
+
+
+class VideoSegRecipe(Recipe):
+    free_keys: ClassVar[tuple[str, ...]] = (*Recipe.free_keys, "inference")
+    published_key: ClassVar[str] = "model.weights"
+
+    model: Model = Model()
+    inputs: Inputs = Inputs()
+    objective: Objective = Objective()
+    inference: Inference = Inference()
+
+    def kinds_in(self, dataset: Dataset) -> Mapping[str, Sequence[int]]:
+        return {kind: rows for kind, rows in dataset.groups.items() if kind in ("stills", "clips", KEYFRAMES)}
+
+    def micro_batch_of(self, kind: str, usual: int) -> int:
+        """Whole videos differ in length, and time is never padded."""
+        return 1 if kind == VIDEOS else usual
+
+
+def _sentences(value: Any) -> Any:
+    """Only brackets make a list, as a sentence may have commas."""
+    return (
+        (split_list(value) if value.lstrip().startswith("[") else [value])
+        if isinstance(value, str)
+        else value
+    )
+
+
+class PredictOptions(Section):
+    video: LocalPath | None = None
+    text: Annotated[tuple[str, ...], BeforeValidator(_sentences), Field(max_length=MAX_SENTENCES)] = ()
+    data: DatasetPath | None = None
+    out: LocalPath = Path("segmentation")
+    overwrite: bool = False
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if bool(self.video) != bool(self.text) or (self.video and self.data):
+            raise ValueError('pass video=FILE_OR_FOLDER with text="a sentence", or else data=DATASET')
+        if not all(map(str.strip, self.text)):
+            raise ValueError("a sentence in text is empty")
+        return self
+
+
+RECIPE = VideoSegRecipe

@@ -1,0 +1,202 @@
+"""The video-seg engine: segment the object that a sentence describes."""
+
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from itertools import chain
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+
+from data_tools.errors import UserError
+from data_tools.files import check_new_folder, naming, new_folder
+from data_tools.reader import Dataset, Sample
+from data_tools.record import KEYFRAMES, VIDEOS
+from ds_train.engines.video_seg import (
+    data,
+    losses,
+    picture_scores,
+    published,
+    submissions,
+    text,
+    truth,
+    video_scores,
+)
+from ds_train.engines.video_seg.clips import segment_clip
+from ds_train.engines.video_seg.config import PredictOptions, VideoSegRecipe
+from ds_train.engines.video_seg.masks import enlarged
+from ds_train.engines.video_seg.model import VideoSeg, initialize
+from ds_train.engines.video_seg.previews import preview_rows
+from ds_train.engines.video_seg.segmenter import Segmenter
+from ds_train.engines.video_seg.whole import Whole, first_rows, load_whole
+from ds_train.hub import pretrained_weights
+from ds_train.sheets import sheet
+from ds_train.task import (
+    Batch,
+    Context,
+    Engine,
+    Evaluation,
+    OpenData,
+    Origins,
+    Outcome,
+    ParameterGroup,
+    Team,
+    WeightFile,
+)
+from ds_train.tensors import StoredTensor, in_memory
+
+Item = TypeVar("Item")
+_MARKER = ".segmentation"
+
+
+class VideoSegEngine(Engine[VideoSegRecipe]):
+    predict_options = PredictOptions
+
+    def __init__(self, recipe: VideoSegRecipe, folder: Path) -> None:
+        super().__init__(recipe, folder)
+        self.sentences = text.Sentences(recipe, folder)
+
+    @classmethod
+    def write_assets(cls, recipe: VideoSegRecipe, origins: Origins, folder: Path) -> None:
+        text.write_assets(recipe.model.text, origins, folder)
+
+    def build_model(self) -> VideoSeg:
+        return VideoSeg(self.recipe.model, self.sentences.roberta)
+
+    def initialize(self, name: str, tensor: torch.Tensor, generator: torch.Generator) -> None:
+        initialize(name, tensor, generator, self.recipe.model.heads)
+
+    def pretrained(self) -> list[WeightFile]:
+        model, files = self.recipe.model, []
+        if model.weights:
+            return [WeightFile("model.weights", model.weights, ("",), published.from_soc)]
+        if model.video.weights:
+            files.append(
+                WeightFile("model.video.weights", model.video.weights, ("backbone.",), published.from_swin)
+            )
+        if model.text.pretrained:
+            path = pretrained_weights(text.KEY, model.text.pretrained)
+            files.append(WeightFile(text.KEY, path, ("text.",), self._with_pooler))
+        return files
+
+    def _with_pooler(self, tensors: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:
+        """RoBERTa's pretraining has no use for one, so its files may have none."""
+        width = self.sentences.roberta.hidden_size
+        shapes = {"text.pooler.dense.weight": (width, width), "text.pooler.dense.bias": (width,)}
+        fresh = {name: in_memory(self.fresh_value(name, shape).numpy()) for name, shape in shapes.items()}
+        return fresh | published.from_roberta(tensors)
+
+    def parameter_group(self, name: str) -> ParameterGroup:
+        if name.startswith("backbone."):
+            return ParameterGroup("backbone", self.recipe.model.video.lr_scale)
+        if name.startswith("text."):
+            return ParameterGroup("text", self.recipe.model.text.lr_scale)
+        return ParameterGroup("rest", terms=("contrastive",) if name.startswith("word_fusion.") else ())
+
+    def blocks(self, model: Any) -> Iterable[torch.nn.Module]:
+        return model.blocks()
+
+    def check_dataset(self, dataset: Dataset) -> None:
+        _require_sentences(dataset)
+        if not truth.is_labelled(dataset):
+            raise UserError(
+                f"{dataset.path}: has no masks, so it can only be submitted, with `ds-train predict`. "
+                "To validate, hold out training videos with `ds-shard pack ... --val 0.05`"
+            )
+        if (classes := self.recipe.model.classes) > 1 and "label" not in dataset.manifest.fields:
+            raise UserError(f"{dataset.path}: no sample has a label, which model.classes={classes} needs")
+
+    def prepare(self, sample: Sample, rng: np.random.Generator, context: Context) -> data.Example | Whole:
+        if context.group == VIDEOS:
+            return load_whole(sample, self.recipe.inputs)
+        example = data.load_example(sample, self.recipe.inputs, rng, context.training)
+        if (classes := self.recipe.model.classes) > 1:
+            example.label = truth.whole_number(sample.fields, "label", classes)
+        return example
+
+    def collate(self, examples: list[Any], rng: np.random.Generator, context: Context) -> Batch:
+        if context.group == VIDEOS:
+            return {"whole": examples[0]}
+        sentences = [example.sentence for example in examples]
+        return {
+            **data.stack_frames([example.frames for example in examples]),
+            **data.stack_targets(examples),
+            **self.sentences.batch(sentences),
+            "sentences": sentences,
+            "key_frame": self.recipe.inputs.frames // 2 if context.group == KEYFRAMES else None,
+        }
+
+    def weights(self, context: Context) -> dict[str, float]:
+        return dict(self.recipe.objective)
+
+    def counts(self, batch: Batch) -> dict[str, float]:
+        clips, frames = batch["visible"].shape if "visible" in batch else (0, 0)
+        return {term: clips if term == "contrastive" else clips * frames for term, _ in self.recipe.objective}
+
+    def losses(self, model: Callable[..., Any], batch: Batch) -> Outcome:
+        tracks, sentences = model(batch)
+        overlaps = losses.mask_overlaps(tracks, batch["masks"])
+        matched = losses.match_costs(tracks, overlaps, batch, dict(self.recipe.objective)).argmin(dim=-1)
+        logits = enlarged(losses.masks_of(tracks, matched), batch["masks"].shape[-2:])
+        sums = losses.layer_sums(tracks, sentences, matched, logits, batch)
+        chosen = losses.of_query(overlaps[-1:, ..., None], losses.best_queries(tracks.logits[-1:]))
+        return Outcome(
+            {term: one.sum() for term, one in sums.items()}, {"chosen_dice": (chosen.sum(), chosen.numel())}
+        )
+
+    def evaluate(self, model: Any, evaluation: Evaluation) -> dict[str, float]:
+        segmenter, (videos, pictures) = self.segmenter(model), first_rows(evaluation.dataset)
+        score = partial(video_scores.score_video, segmenter, benchmark=_benchmark(evaluation.dataset))
+        metrics = evaluation.losses() | video_scores.summary(_each(evaluation, videos, score))
+        answers = _each(evaluation, pictures, partial(picture_scores.answers, segmenter))
+        return metrics | (picture_scores.summary(answers) if answers else {})
+
+    def preview(self, model: Any, evaluation: Evaluation, count: int) -> np.ndarray | None:
+        rows = max(self.recipe.kinds_in(evaluation.dataset).values(), key=len, default=())
+        parts = evaluation.map(partial(preview_rows, model), rows[:: max(1, len(rows) // count)][:count])
+        return sheet([row for _, part in parts for row in part]) if parts else None
+
+    def segmenter(self, model: VideoSeg) -> Segmenter:
+        return Segmenter(model, self.sentences, self.recipe.inference)
+
+    def predict(
+        self, model: Any, options: PredictOptions, open_data: OpenData, team: Team
+    ) -> Iterable[dict[str, Any]]:
+        out, segmenter = options.out, self.segmenter(model)
+        team.once(lambda: check_new_folder(out, _MARKER, options.overwrite, "overwrite=true"))
+
+        def into_folder(write: Callable[[Path], Item]) -> Item:
+            with new_folder(out, _MARKER, overwrite=True) as scratch, naming(out):
+                (scratch / _MARKER).touch()
+                return write(scratch)
+
+        if options.video:
+            write = partial(segment_clip, segmenter, self.recipe.inputs, options.video, options.text)
+            return [row | {"masks": str(out / row["masks"])} for row in team.once(lambda: into_folder(write))]
+
+        evaluation = open_data(options.data)
+        _require_sentences(evaluation.dataset)
+        benchmark, (videos, pictures) = _benchmark(evaluation.dataset), first_rows(evaluation.dataset)
+        files = _each(evaluation, videos, partial(submissions.video_files, segmenter, benchmark=benchmark))
+        answers = _each(evaluation, pictures, partial(picture_scores.answers, segmenter))
+        team.once(lambda: into_folder(partial(submissions.write, files, answers, benchmark)))
+        return [{"out": str(out), "masks": len(files) + len(answers)}]
+
+
+def _each(evaluation: Evaluation, rows: list[int], function: Callable[[Whole], Iterable[Item]]) -> list[Item]:
+    """All that `function` gives for the videos or pictures that start at these rows."""
+    parts = evaluation.map(lambda batch: list(function(batch["whole"])), rows, Context(False, VIDEOS))
+    return list(chain.from_iterable(part for _, part in parts))
+
+
+def _benchmark(dataset: Dataset) -> str | None:
+    return dataset.manifest.attributes.get("benchmark")
+
+
+def _require_sentences(dataset: Dataset) -> None:
+    if "caption" not in dataset.manifest.fields:
+        raise UserError(f"{dataset.path}: no sample has a caption, which says what to segment")
+
+
+ENGINE = VideoSegEngine

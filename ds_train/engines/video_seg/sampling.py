@@ -1,0 +1,56 @@
+"""Weighted sums of bilinear samples from several feature maps: the core of deformable attention."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+Shape = tuple[int, int]
+
+
+def weighted_samples(values: Tensor, shapes: Sequence[Shape], places: Tensor, weights: Tensor) -> Tensor:
+    """[pictures, queries, heads, channels]. Outside a map, samples are zero.
+
+    `values` is [pictures, cells, heads, channels], with the maps end to end. `weights` is [pictures, queries,
+    heads, levels, points], and `places` adds x and y, from 0 to 1.
+
+    One bag of weighted rows per query and head never stores the samples, as `grid_sample` must. Its gradient
+    is also deterministic on a GPU.
+    """
+    pictures, cells, heads, channels = values.shape
+    widths, heights, starts = _layout(tuple(shapes), weights.shape[-1], values.device)
+    weights, (x, y) = weights.flatten(-2), places.flatten(-3, -2).unbind(-1)
+    columns, rows = _neighbours(x, widths), _neighbours(y, heights)
+    first = starts + cells * torch.arange(pictures * heads, device=values.device).view(pictures, 1, heads, 1)
+    lines = [(first.int() + row * widths, share * weights) for row, share in rows]
+    indices = torch.cat([line + column for line, _ in lines for column, _ in columns], dim=-1)
+    shares = torch.cat([down * across for _, down in lines for _, across in columns], dim=-1)
+    summed = functional.embedding_bag(
+        indices.flatten(0, 2),
+        values.transpose(1, 2).reshape(-1, channels).float(),
+        per_sample_weights=shares.flatten(0, 2),
+        mode="sum",
+    )
+    return summed.view(pictures, -1, heads, channels).to(values.dtype)
+
+
+def _neighbours(places: Tensor, lengths: Tensor) -> list[tuple[Tensor, Tensor]]:
+    """The cells on either side along one axis, and each one's share."""
+    exact = places * lengths - 0.5
+    below = exact.detach().floor()
+    beyond, pairs = exact - below, []
+    for cell, share in ((below.int(), 1 - beyond), (below.int() + 1, beyond)):
+        inside = cell.clamp(min=0).minimum(lengths - 1)
+        pairs.append((inside, share * (inside == cell)))
+    return pairs
+
+
+@lru_cache(maxsize=64)
+def _layout(shapes: tuple[Shape, ...], points: int, device: torch.device) -> Tensor:
+    """The width, height and first cell of each point's map."""
+    starts = accumulate((height * width for height, width in shapes), initial=0)
+    table = [(width, height, start) for (height, width), start in zip(shapes, starts, strict=False)]
+    return torch.tensor(table, dtype=torch.int32).T.repeat_interleave(points, dim=1).to(device)

@@ -1,0 +1,143 @@
+"""The video-seg task on real ranks: clips, warped stills of mixed shapes and key frames, with dropout on."""
+
+import json
+
+import pytest
+
+import ds_train
+from ds_train.checkpoint.saved import SavedModel
+from ds_train.recipe import load_recipe
+from tests import referring
+from tests.data_tools.helpers import files_in, pack
+from tests.distributed.jobs import check_killed_run_resumes
+from tests.distributed.many_runs import TWENTY_STEPS, assert_same_run, train
+from tests.ranks import on_ranks
+from tests.support import DEVICE, SMALL_SEG, at_most, curve, rows_of
+
+
+class Runs:
+    def __init__(self, referred, folder):
+        self.reference = folder / "reference"
+        referring.expressions(folder, "train", {"a": 9, "b": 1, "c": 4})
+        referring.jhmdb(folder)
+        self.val = pack("ref-youtube-vos", folder, out=folder / "val").path
+        stills = pack("refcoco", referring.refcoco(folder, images=9), out=folder / "stills").path
+        self.keys = pack("jhmdb", folder, out=folder / "keys").path
+        self.data = [f"data.train=[{referred / 'train'}, {stills}, {self.keys}]", "data.train.keys.repeat=3"]
+
+    def arguments(self, run, *changes):
+        settings = [*SMALL_SEG, *TWENTY_STEPS, "train.global_batch=6", "train.micro_batch=2", "optim.lr=1e-4"]
+        return [
+            "video-seg/tiny",
+            *settings,
+            *self.data,
+            f"data.val=[{self.val}, {self.keys}]",
+            f"run.dir={run}",
+            *changes,
+        ]
+
+    def recipe(self, run, *changes):
+        name, *settings = self.arguments(run, *changes)
+        return load_recipe(name, settings)
+
+
+@pytest.fixture(scope="module")
+def runs(referred, tmp_path_factory):
+    """The reference is one rank at ZeRO-0."""
+    made = Runs(referred, tmp_path_factory.mktemp("seg-runs"))
+    train(1, [made.recipe(made.reference, "deepspeed=zero0")])
+    return made
+
+
+def test_the_run_has_every_stream_and_keeps_its_best(runs):
+    assert {row["stream"].rpartition("/")[2] for row in rows_of(runs.reference)} == {
+        "clips",
+        "stills",
+        "keyframes",
+    }
+    best = SavedModel.find(runs.reference).header["best"]["val/j_and_f"]
+    assert [best["value"]] == curve(runs.reference, "eval/val/j_and_f")
+    assert len(list(runs.reference.glob("previews/**/*.png"))) == 2
+
+
+@pytest.mark.parametrize(
+    ("ranks", "layouts"),
+    [
+        (2, ["zero3 0 false"]),
+        pytest.param(
+            2,
+            [
+                "zero0 2 false",
+                "zero1 0 true",
+                "zero2 2 false",
+                "zero3 2 true",
+                "zero2-offload 0 false",
+                "zero3-offload 2 false",
+            ],
+            marks=pytest.mark.full,
+        ),
+        pytest.param(1, ["zero3 0 false"], marks=pytest.mark.full),
+        pytest.param(3, ["zero2 0 false", "zero3 0 false"], marks=pytest.mark.full),
+    ],
+)
+def test_every_layout_gives_the_same_curve_and_scores(runs, tmp_path, ranks, layouts):
+    keys = ("deepspeed", "data.workers", "train.checkpoint_activations")
+    train(
+        ranks,
+        [runs.recipe(tmp_path / one, *map("=".join, zip(keys, one.split(), strict=True))) for one in layouts],
+    )
+    for layout in layouts:
+        assert_same_run(tmp_path / layout, runs.reference)
+        for key in ("eval/val/j_and_f", "eval/keys/overall_iou"):
+            assert curve(tmp_path / layout, key) == pytest.approx(curve(runs.reference, key), abs=0.1)
+
+
+@pytest.mark.full
+def test_a_killed_run_resumes_bit_for_bit(runs, tmp_path):
+    check_killed_run_resumes(runs.arguments(tmp_path, "deepspeed=zero0"), tmp_path, runs.reference)
+
+
+@pytest.mark.full
+def test_a_run_resumes_on_another_layout(runs, tmp_path):
+    train(2, [runs.recipe(tmp_path, "deepspeed=zero3", "run.stop_after=7")])
+    train(3, [runs.recipe(tmp_path, "deepspeed=zero1")])
+    assert_same_run(tmp_path, runs.reference)
+
+
+@pytest.mark.full
+def test_frozen_text_and_evaluating_without_gathering_agree_between_layouts(runs, tmp_path):
+    train(1, [runs.recipe(tmp_path / "one", "model.text.frozen=true", "deepspeed=zero0")])
+    train(
+        2, [runs.recipe(tmp_path / "two", "model.text.frozen=true", "deepspeed=zero3", "eval.gather=false")]
+    )
+    assert_same_run(tmp_path / "two", tmp_path / "one")
+
+
+@pytest.mark.full
+def test_16_bit_runs_with_offload_follow_the_fp32_run(runs, tmp_path):
+    layouts = {"bf16": "zero3-offload", "fp16": "zero2-offload"}
+    train(
+        2,
+        [
+            runs.recipe(tmp_path / name, f"precision={name}", f"deepspeed={one}")
+            for name, one in layouts.items()
+        ],
+    )
+    assert all("skipped" not in row for row in rows_of(tmp_path / "bf16"))
+    for name in layouts:
+        assert curve(tmp_path / name, "eval/val/loss") == pytest.approx(
+            curve(runs.reference, "eval/val/loss"), rel=0.15
+        )
+
+
+def test_two_ranks_evaluate_and_submit_like_one(runs, tmp_path):
+    on_ranks(at_most(2), "ds_train", "eval", runs.reference, "--out", tmp_path / "metrics.json")
+    found = json.loads((tmp_path / "metrics.json").read_text())
+    flat = {f"eval/{name}/{key}": value for name, metrics in found.items() for key, value in metrics.items()}
+    assert {"step": 20, **flat} == pytest.approx(rows_of(runs.reference, "eval/val/loss")[-1], rel=1e-5)
+
+    on_ranks(
+        at_most(2), "ds_train", "predict", runs.reference, f"data={runs.keys}", f"out={tmp_path / 'two'}"
+    )
+    ds_train.load(runs.reference, device=DEVICE.type).predict(data=runs.keys, out=tmp_path / "one")
+    assert files_in(tmp_path / "one")["truth.json"] == files_in(tmp_path / "two")["truth.json"]
