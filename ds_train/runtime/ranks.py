@@ -139,6 +139,7 @@ def _claim_device() -> torch.device:
         neighbours = int(os.environ.get("LOCAL_SIZE") or os.environ.get("LOCAL_WORLD_SIZE") or 1)
         torch.set_num_threads(max(1, available_cores() // neighbours))
     if not torch.cuda.is_available():
+        torch.set_flush_denormal(True)  # Saturated sigmoids make them, and they slow a CPU down.
         return torch.device("cpu")
     device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
     torch.cuda.set_device(device)

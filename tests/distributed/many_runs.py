@@ -19,6 +19,14 @@ from tests.ranks import on_ranks
 from tests.support import at_most, curve, rows_of
 
 TWENTY_STEPS = ["train.steps=20", "train.global_batch=12", "train.micro_batch=4", "run.deterministic=true"]
+# Numbers of ranks, each with layouts: a DeepSpeed preset, loader workers, and whether activations are recomputed.
+_ALL_STAGES = ["zero0 2 false", "zero1 0 true", "zero2 2 false", "zero3 2 true"]
+LAYOUTS = [
+    (2, ["zero3 0 false"]),
+    pytest.param(2, [*_ALL_STAGES, "zero2-offload 0 false", "zero3-offload 2 false"], marks=pytest.mark.full),
+    pytest.param(1, ["zero3 0 false"], marks=pytest.mark.full),
+    pytest.param(3, ["zero2 0 false", "zero3 0 false"], marks=pytest.mark.full),
+]
 
 
 def train_all(ranks, plan):
@@ -32,6 +40,15 @@ def train_all(ranks, plan):
 
 def train(ranks, recipes):
     assert [report["error"] for report in train_all(at_most(ranks), recipes)] == [None] * len(recipes)
+
+
+def train_layouts(recipe, folder, ranks, layouts):
+    """Returns each run's folder."""
+    keys = ("deepspeed", "data.workers", "train.checkpoint_activations")
+    train(
+        ranks, [recipe(folder / one, *map("=".join, zip(keys, one.split(), strict=True))) for one in layouts]
+    )
+    return [folder / one for one in layouts]
 
 
 def assert_same_run(run, reference, tolerance=1e-4):

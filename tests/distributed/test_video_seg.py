@@ -10,7 +10,7 @@ from ds_train.recipe import load_recipe
 from tests import referring
 from tests.data_tools.helpers import files_in, pack
 from tests.distributed.jobs import check_killed_run_resumes
-from tests.distributed.many_runs import TWENTY_STEPS, assert_same_run, train
+from tests.distributed.many_runs import LAYOUTS, TWENTY_STEPS, assert_same_run, train, train_layouts
 from tests.ranks import on_ranks
 from tests.support import DEVICE, SMALL_SEG, at_most, curve, rows_of
 
@@ -60,36 +60,12 @@ def test_the_run_has_every_stream_and_keeps_its_best(runs):
     assert len(list(runs.reference.glob("previews/**/*.png"))) == 2
 
 
-@pytest.mark.parametrize(
-    ("ranks", "layouts"),
-    [
-        (2, ["zero3 0 false"]),
-        pytest.param(
-            2,
-            [
-                "zero0 2 false",
-                "zero1 0 true",
-                "zero2 2 false",
-                "zero3 2 true",
-                "zero2-offload 0 false",
-                "zero3-offload 2 false",
-            ],
-            marks=pytest.mark.full,
-        ),
-        pytest.param(1, ["zero3 0 false"], marks=pytest.mark.full),
-        pytest.param(3, ["zero2 0 false", "zero3 0 false"], marks=pytest.mark.full),
-    ],
-)
+@pytest.mark.parametrize(("ranks", "layouts"), LAYOUTS)
 def test_every_layout_gives_the_same_curve_and_scores(runs, tmp_path, ranks, layouts):
-    keys = ("deepspeed", "data.workers", "train.checkpoint_activations")
-    train(
-        ranks,
-        [runs.recipe(tmp_path / one, *map("=".join, zip(keys, one.split(), strict=True))) for one in layouts],
-    )
-    for layout in layouts:
-        assert_same_run(tmp_path / layout, runs.reference)
+    for run in train_layouts(runs.recipe, tmp_path, ranks, layouts):
+        assert_same_run(run, runs.reference)
         for key in ("eval/val/j_and_f", "eval/keys/overall_iou"):
-            assert curve(tmp_path / layout, key) == pytest.approx(curve(runs.reference, key), abs=0.1)
+            assert curve(run, key) == pytest.approx(curve(runs.reference, key), abs=0.1)
 
 
 @pytest.mark.full

@@ -1,3 +1,4 @@
 # A few minutes of tiny, for launch/demo.sh.
 extends: video-seg/tiny
-train: {steps: 1000}
+inputs: {short_side: 56}
+train: {steps: 500}

@@ -10,7 +10,6 @@ import numpy as np
 import torch
 
 from data_tools.errors import UserError
-from data_tools.files import check_new_folder, naming, new_folder
 from data_tools.reader import Dataset, Sample
 from data_tools.record import KEYFRAMES, VIDEOS
 from ds_train.engines.video_seg import (
@@ -31,6 +30,7 @@ from ds_train.engines.video_seg.previews import preview_rows
 from ds_train.engines.video_seg.segmenter import Segmenter
 from ds_train.engines.video_seg.whole import Whole, first_rows, load_whole
 from ds_train.hub import pretrained_weights
+from ds_train.outputs import output_folder
 from ds_train.sheets import sheet
 from ds_train.task import (
     Batch,
@@ -47,7 +47,6 @@ from ds_train.task import (
 from ds_train.tensors import StoredTensor, in_memory
 
 Item = TypeVar("Item")
-_MARKER = ".segmentation"
 
 
 class VideoSegEngine(Engine[VideoSegRecipe]):
@@ -164,24 +163,22 @@ class VideoSegEngine(Engine[VideoSegRecipe]):
         self, model: Any, options: PredictOptions, open_data: OpenData, team: Team
     ) -> Iterable[dict[str, Any]]:
         out, segmenter = options.out, self.segmenter(model)
-        team.once(lambda: check_new_folder(out, _MARKER, options.overwrite, "overwrite=true"))
+        with output_folder(out, ".segmentation", options.overwrite, team) as scratch:
+            if video := options.video:
+                rows = team.once(
+                    partial(segment_clip, segmenter, self.recipe.inputs, video, options.text, scratch)
+                )
+                return [row | {"masks": str(out / row["masks"])} for row in rows]
 
-        def into_folder(write: Callable[[Path], Item]) -> Item:
-            with new_folder(out, _MARKER, overwrite=True) as scratch, naming(out):
-                (scratch / _MARKER).touch()
-                return write(scratch)
-
-        if options.video:
-            write = partial(segment_clip, segmenter, self.recipe.inputs, options.video, options.text)
-            return [row | {"masks": str(out / row["masks"])} for row in team.once(lambda: into_folder(write))]
-
-        evaluation = open_data(options.data)
-        _require_sentences(evaluation.dataset)
-        benchmark, (videos, pictures) = _benchmark(evaluation.dataset), first_rows(evaluation.dataset)
-        files = _each(evaluation, videos, partial(submissions.video_files, segmenter, benchmark=benchmark))
-        answers = _each(evaluation, pictures, partial(picture_scores.answers, segmenter))
-        team.once(lambda: into_folder(partial(submissions.write, files, answers, benchmark)))
-        return [{"out": str(out), "masks": len(files) + len(answers)}]
+            evaluation = open_data(options.data)
+            _require_sentences(evaluation.dataset)
+            benchmark, (videos, pictures) = _benchmark(evaluation.dataset), first_rows(evaluation.dataset)
+            files = _each(
+                evaluation, videos, partial(submissions.video_files, segmenter, benchmark=benchmark)
+            )
+            answers = _each(evaluation, pictures, partial(picture_scores.answers, segmenter))
+            team.once(partial(submissions.write, files, answers, benchmark, scratch))
+            return [{"out": str(out), "masks": len(files) + len(answers)}]
 
 
 def _each(evaluation: Evaluation, rows: list[int], function: Callable[[Whole], Iterable[Item]]) -> list[Item]:

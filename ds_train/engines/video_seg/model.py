@@ -196,7 +196,9 @@ def initialize(name: str, tensor: Tensor, generator: torch.Generator, heads: int
         tensor.fill_(1.0)
     elif name.endswith("_positions"):
         tensor.normal_(generator=generator)
-    elif name.endswith(("embeddings.weight", "bias_table")):
+    elif name.endswith(("position_embeddings.weight", "token_type_embeddings.weight")):
+        tensor.zero_()  # What all sentences share would drown their words.
+    elif name.startswith(("text.", "backbone.layers.")):
         tensor.normal_(0.0, 0.02, generator=generator)
     else:
         nn.init.xavier_uniform_(tensor, generator=generator)

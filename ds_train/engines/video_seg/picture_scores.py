@@ -1,20 +1,16 @@
 """Mask AP, IoU and precision of stills and key frames, as A2D-Sentences scores them."""
 
-import io
 from collections.abc import Sequence
-from contextlib import redirect_stdout
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from pycocotools import mask as coco_mask
-from pycocotools.coco import COCO
-from pycocotools.cocoeval import COCOeval
 
+from ds_train.coco_scores import Json, mask_precision
 from ds_train.engines.video_seg.segmenter import Segmenter
 from ds_train.engines.video_seg.whole import Whole
 
 _THRESHOLDS = (0.5, 0.6, 0.7, 0.8, 0.9)
-Json = dict[str, Any]
 
 
 class Answer(NamedTuple):
@@ -73,23 +69,15 @@ def coco_truth(found: Sequence[Answer]) -> Json:
 
 
 def coco_results(found: Sequence[Answer]) -> list[Json]:
-    return [dict(result) for answer in found for result in answer.results]
+    return [result for answer in found for result in answer.results]
 
 
 def summary(found: Sequence[Answer]) -> dict[str, float]:
     """In percent."""
-    with redirect_stdout(io.StringIO()):
-        truth = COCO()
-        truth.dataset = coco_truth(found)
-        truth.createIndex()
-        evaluator = COCOeval(truth, truth.loadRes(coco_results(found)), "segm")
-        evaluator.evaluate()
-        evaluator.accumulate()
-        evaluator.summarize()
     intersections, unions = np.array([(answer.intersection, answer.union) for answer in found]).T
     ious = np.where(unions, intersections / unions.clip(min=1), 1)
     shares = {
-        **dict(zip(("ap", "ap50", "ap75"), evaluator.stats, strict=False)),
+        **mask_precision(coco_truth(found), coco_results(found)),
         "overall_iou": intersections.sum() / max(1, unions.sum()),
         "mean_iou": ious.mean(),
         **{f"p@{threshold}": (ious > threshold).mean() for threshold in _THRESHOLDS},

@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-from pycocotools import mask as coco_mask
 
 from data_tools.errors import BadSample
 from data_tools.media import labels, pictures, rle
 from data_tools.reader import Dataset, Sample
+from ds_train.coco_scores import filled
 from ds_train.engines.video_seg.sampling import Shape
 
 
@@ -57,17 +57,7 @@ def still_mask(sample: Sample, shape: Shape) -> np.ndarray:
     outlines = [found for one in labels.instances_of(sample.fields) if (found := one.get("segmentation"))]
     if not outlines:
         raise BadSample("the sample has no mask")
-    masks = [rle.decode(one) if isinstance(one, dict) else _filled(one, shape) for one in outlines]
+    masks = [rle.decode(one) if isinstance(one, dict) else filled(one, shape) for one in outlines]
     if any(mask.shape != shape for mask in masks):
         raise BadSample("its mask and its picture differ in size")
     return np.logical_or.reduce(masks)
-
-
-def _filled(rings: list[list[float]], shape: Shape) -> np.ndarray:
-    # pycocotools walks along every edge, so a stray corner could take all memory.
-    reach = 4 * max(shape)
-    polygons = [np.clip(ring, -reach, reach).tolist() for ring in rings if len(ring) >= 6]
-    if not polygons:
-        return np.zeros(shape, bool)
-    merged = coco_mask.merge(coco_mask.frPyObjects(polygons, *shape))
-    return rle.decode({"size": list(shape), "counts": merged["counts"].decode()})
