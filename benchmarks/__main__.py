@@ -16,6 +16,7 @@ from benchmarks import (
     masked_image,
     mixing,
     packing,
+    polygon,
     position,
     remote,
     touch_align,
@@ -40,6 +41,7 @@ PARTS = (
     "touch-loading",
     "touch-align",
     "video-seg",
+    "polygon",
     "checkpoints",
     "agreement",
 )
@@ -76,6 +78,8 @@ def measure(parts: list[str], folder: Path, tsv: Path | None, jpegs: Path | None
         yield from touch_align.measure(folder, device)
     if "video-seg" in parts:
         yield from video_seg.measure(folder, device)
+    if "polygon" in parts:
+        yield from polygon.measure(folder, device)
     if "checkpoints" in parts:
         yield f"\n{SECONDS_HEADER}"
         for stage in (2, 3):

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
-from data_tools.generators import labelled_shapes, moving_shapes, presses, referred_shapes
+from data_tools.generators import buildings, labelled_shapes, moving_shapes, presses, referred_shapes
 from data_tools.packing.writer import PackOptions, write_dataset
 from tests.servers import s3_server
 from tests.support import SHARED
@@ -80,3 +80,8 @@ def touches(tmp_path_factory):
 @pytest.fixture(scope="session")
 def referred(tmp_path_factory):
     return generated(referred_shapes, tmp_path_factory.mktemp("referred"), (12, 3))
+
+
+@pytest.fixture(scope="session")
+def tiles(tmp_path_factory):
+    return generated(buildings, tmp_path_factory.mktemp("tiles"), (60, 10))

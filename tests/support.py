@@ -71,6 +71,19 @@ SMALL_SEG = [
     "log.tensorboard=false",
 ]
 
+# Shrinks polygon/tiny further, with dropout, all augmentation and the published loss.
+SMALL_POLYGON = [
+    "model.encoder={pretrained: null, width: 18, layers: 1, heads: 2, patch: 8}",
+    "model.width=12",
+    "model.layers=2",
+    "model.mlp=10",
+    "model.slots=14",
+    "model.dropout=0.1",
+    "inputs={size: 32, rotate: 0.8, recolour: true, order: given}",
+    "objective.spread=0",
+    "log.tensorboard=false",
+]
+
 
 def command(name, *arguments, check=True, timeout=900, **options):
     """Run an installed command in its own process group, which is ended if it overstays."""

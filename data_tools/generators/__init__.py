@@ -4,12 +4,13 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from data_tools.generators import labelled_shapes, moving_shapes, presses, referred_shapes
+from data_tools.generators import buildings, labelled_shapes, moving_shapes, presses, referred_shapes
 from data_tools.record import Entry, Resources, Source
 
 # Each takes a split's name, a number of records and a seed.
 GENERATORS: dict[str, Callable[[str, int, int], Source[Any]]] = {
     "masked-image": labelled_shapes.source,
+    "polygon": buildings.source,
     "touch-align": presses.source,
     "video-seg": referred_shapes.source,
     "video-text": moving_shapes.source,

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from data_tools.record import Source
-from data_tools.sources import coco, imagefolder, table, touch, tsv, webdataset
+from data_tools.sources import coco, imagefolder, rasters, table, touch, tsv, webdataset
 from data_tools.sources.referring import a2d, expressions, jhmdb, refcoco
 
 LAYOUTS: dict[str, Callable[..., Source[Any]]] = {
@@ -21,6 +21,7 @@ LAYOUTS: dict[str, Callable[..., Source[Any]]] = {
     "refcoco": refcoco.source,
     "a2d": a2d.source,
     "jhmdb": jhmdb.source,
+    "rasters": rasters.source,
     "tsv": tsv.source,
     "webdataset": webdataset.source,
 }

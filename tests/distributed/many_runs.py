@@ -2,6 +2,7 @@
 
 import gc
 import io
+import json
 import pickle
 import sys
 import tempfile
@@ -14,12 +15,13 @@ from data_tools.errors import UserError
 from ds_train import registry
 from ds_train.messages import show_messages
 from ds_train.run import Run
+from ds_train.runtime.ds_config import PRESETS
 from tests.distributed import mishaps
 from tests.ranks import on_ranks
 from tests.support import at_most, curve, rows_of
 
 TWENTY_STEPS = ["train.steps=20", "train.global_batch=12", "train.micro_batch=4", "run.deterministic=true"]
-# Numbers of ranks, each with layouts: a DeepSpeed preset, loader workers, and whether activations are recomputed.
+# Numbers of ranks, with layouts: a DeepSpeed preset, loader workers, and whether to recompute activations.
 _ALL_STAGES = ["zero0 2 false", "zero1 0 true", "zero2 2 false", "zero3 2 true"]
 LAYOUTS = [
     (2, ["zero3 0 false"]),
@@ -49,6 +51,18 @@ def train_layouts(recipe, folder, ranks, layouts):
         ranks, [recipe(folder / one, *map("=".join, zip(keys, one.split(), strict=True))) for one in layouts]
     )
     return [folder / one for one in layouts]
+
+
+def train_in_16_bits(recipe, folder):
+    """With offload. fp16's loss scale starts low, or finding it would take most of the twenty steps."""
+    config = json.loads(PRESETS["zero2-offload"].read_text()) | {"fp16": {"initial_scale_power": 1}}
+    (folder / "fp16.json").write_text(json.dumps(config))
+    layouts = {"bf16": "zero3-offload", "fp16": folder / "fp16.json"}
+    train(
+        2, [recipe(folder / name, f"precision={name}", f"deepspeed={one}") for name, one in layouts.items()]
+    )
+    assert all("skipped" not in row for name in layouts for row in rows_of(folder / name))
+    return [folder / name for name in layouts]
 
 
 def assert_same_run(run, reference, tolerance=1e-4):

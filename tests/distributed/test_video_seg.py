@@ -10,7 +10,14 @@ from ds_train.recipe import load_recipe
 from tests import referring
 from tests.data_tools.helpers import files_in, pack
 from tests.distributed.jobs import check_killed_run_resumes
-from tests.distributed.many_runs import LAYOUTS, TWENTY_STEPS, assert_same_run, train, train_layouts
+from tests.distributed.many_runs import (
+    LAYOUTS,
+    TWENTY_STEPS,
+    assert_same_run,
+    train,
+    train_in_16_bits,
+    train_layouts,
+)
 from tests.ranks import on_ranks
 from tests.support import DEVICE, SMALL_SEG, at_most, curve, rows_of
 
@@ -50,12 +57,8 @@ def runs(referred, tmp_path_factory):
 
 
 def test_the_run_has_every_stream_and_keeps_its_best(runs):
-    assert {row["stream"].rpartition("/")[2] for row in rows_of(runs.reference)} == {
-        "clips",
-        "stills",
-        "keyframes",
-    }
-    best = SavedModel.find(runs.reference).header["best"]["val/j_and_f"]
+    assert {row["stream"] for row in rows_of(runs.reference)} == {"train", "stills", "keys"}
+    best = SavedModel.find(runs.reference).header["state"]["best"]["val/j_and_f"]
     assert [best["value"]] == curve(runs.reference, "eval/val/j_and_f")
     assert len(list(runs.reference.glob("previews/**/*.png"))) == 2
 
@@ -91,26 +94,17 @@ def test_frozen_text_and_evaluating_without_gathering_agree_between_layouts(runs
 
 @pytest.mark.full
 def test_16_bit_runs_with_offload_follow_the_fp32_run(runs, tmp_path):
-    layouts = {"bf16": "zero3-offload", "fp16": "zero2-offload"}
-    train(
-        2,
-        [
-            runs.recipe(tmp_path / name, f"precision={name}", f"deepspeed={one}")
-            for name, one in layouts.items()
-        ],
-    )
-    assert all("skipped" not in row for row in rows_of(tmp_path / "bf16"))
-    for name in layouts:
-        assert curve(tmp_path / name, "eval/val/loss") == pytest.approx(
-            curve(runs.reference, "eval/val/loss"), rel=0.15
-        )
+    for run in train_in_16_bits(runs.recipe, tmp_path):
+        assert curve(run, "eval/val/loss") == pytest.approx(curve(runs.reference, "eval/val/loss"), rel=0.15)
 
 
+@pytest.mark.full
 def test_two_ranks_evaluate_and_submit_like_one(runs, tmp_path):
     on_ranks(at_most(2), "ds_train", "eval", runs.reference, "--out", tmp_path / "metrics.json")
     found = json.loads((tmp_path / "metrics.json").read_text())
     flat = {f"eval/{name}/{key}": value for name, metrics in found.items() for key, value in metrics.items()}
-    assert {"step": 20, **flat} == pytest.approx(rows_of(runs.reference, "eval/val/loss")[-1], rel=1e-5)
+    assert flat == pytest.approx({key: curve(runs.reference, key)[-1] for key in flat}, rel=1e-5)
+    assert {"eval/val/j_and_f", "eval/keys/ap"} < flat.keys()
 
     on_ranks(
         at_most(2), "ds_train", "predict", runs.reference, f"data={runs.keys}", f"out={tmp_path / 'two'}"

@@ -1,25 +1,18 @@
-"""The video-seg learning targets, on two ranks, as a user runs them."""
+"""The video-seg learning targets, as a user runs them."""
 
-import json
 import math
 
 import pytest
 
 from data_tools.generators import referred_shapes
-from tests.support import at_most, command, dataset_of, rows_of
+from tests.distributed.learning import metrics_of, train
+from tests.support import command, dataset_of, rows_of
 
 pytestmark = pytest.mark.full
 
 
-def train(recipe, folder, *settings, ranks=2):
-    arguments = [f"video-seg/{recipe}", f"run.dir={folder}", *settings, "--ranks", at_most(ranks)]
-    command("ds-train", "train", *arguments, timeout=5400)
-
-
 def j_and_f(run, data):
-    found = json.loads(command("ds-train", "eval", run, f"data.val.data.path={data}").stdout)["data"]
-    print(data.name, found)
-    return found["j_and_f"]
+    return metrics_of(run, data)["j_and_f"]
 
 
 def swapped(folder, count):
@@ -41,20 +34,20 @@ def real(shared, tmp_path_factory):
 
 def test_generated_clips_are_segmented_by_their_sentences(tmp_path):
     command("ds-shard", "generate", "video-seg", tmp_path, "--val", 256)
-    train("tiny", tmp_path / "run", f"data.train={tmp_path / 'train'}")
+    train("video-seg/tiny", tmp_path / "run", f"data.train={tmp_path / 'train'}")
     score = j_and_f(tmp_path / "run", tmp_path / "val")
     assert score > 60 and j_and_f(tmp_path / "run", swapped(tmp_path / "swapped", 256)) <= score / 2
 
 
 def test_real_clips_are_fitted(real, tmp_path):
-    train("tiny", tmp_path, f"data.train={real}", "train.steps=1000")
+    train("video-seg/tiny", tmp_path, f"data.train={real}", "train.steps=400")
     assert j_and_f(tmp_path, real) > 70
 
 
 def test_swin_tiny_and_roberta_base_take_steps_at_full_resolution(real, tmp_path):
     settings = ["train.steps=2", "train.global_batch=1", "train.checkpoint_activations=true", "log.every=1"]
     train(
-        "joint",
+        "video-seg/joint",
         tmp_path,
         f"data.train={real}",
         "model.video.weights=null",

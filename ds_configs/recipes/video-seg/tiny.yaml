@@ -13,7 +13,7 @@ model:
 inputs: {frames: 2, short_side: 84, long_side: 168}
 objective: {box: 0.5, giou: 0.5}
 data: {workers: 0}
-train: {steps: 1500, global_batch: 8, micro_batch: 4}
+train: {steps: 1000, global_batch: 8, micro_batch: 4}
 optim: {lr: 1.0e-3, weight_decay: 1.0e-4, clip: 0.1, schedule: cosine, warmup: 0.02}
 checkpoint: {every: 500, keep_highest: j_and_f}
 eval: {every: 500}

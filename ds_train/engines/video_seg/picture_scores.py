@@ -29,7 +29,8 @@ class Answer(NamedTuple):
 def answers(segmenter: Segmenter, picture: Whole) -> list[Answer]:
     found = []
     for at, (masks, scores) in enumerate(segmenter.candidates(picture)):
-        fields, place = picture.fields[at], {"image_id": picture.rows[at], "category_id": 1}
+        fields = picture.fields[at]
+        place: Json = {"image_id": picture.rows[at], "category_id": 1}
         image: Json = {"id": picture.rows[at], "height": picture.shape[0], "width": picture.shape[1]}
         image |= {
             "source": fields.get("id"),

@@ -1,0 +1,1 @@
+"""Building polygons from aerial images (after Pix2Poly, arXiv 2412.07899)."""

@@ -1,0 +1,91 @@
+"""The recipe keys of the polygon task."""
+
+from pathlib import Path
+from typing import Annotated, ClassVar, Literal, Self
+
+from pydantic import Field, NonNegativeFloat, PositiveInt, model_validator
+
+from ds_train.config import DatasetPath, Listed, LocalPath, Probability, Recipe, Section
+
+
+class Encoder(Section):
+    pretrained: str | None = "facebook/dino-vits8"
+    lr_scale: NonNegativeFloat = 1.0
+    # These size a ViT that is not pretrained.
+    width: PositiveInt = 384
+    layers: PositiveInt = 12
+    heads: PositiveInt = 6
+    patch: PositiveInt = 8
+
+
+class Model(Section):
+    encoder: Encoder = Encoder()
+    weights: LocalPath | None = None
+    slots: int | None = Field(default=None, ge=3, le=1024)
+    width: int = Field(default=256, ge=4, multiple_of=4)
+    layers: PositiveInt = 6
+    heads: PositiveInt = 8
+    mlp: PositiveInt = 2048
+    dropout: Probability = 0.1
+    smooth_start: bool = False
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        for key, part in (("model", self), ("model.encoder", self.encoder)):
+            if part.width % part.heads:
+                raise ValueError(
+                    f"{key}.width ({part.width}) must be a multiple of {key}.heads ({part.heads})"
+                )
+        return self
+
+
+class Inputs(Section):
+    size: int = Field(default=224, ge=16, le=4096)
+    rotate: Annotated[float, Field(ge=0, le=1)] = 0.8
+    quarter_turns: bool = True
+    recolour: bool = True
+    order: Literal["given", "sorted"] = "given"
+
+
+class Objective(Section):
+    tokens: NonNegativeFloat = 1.0
+    matching: NonNegativeFloat = 10.0
+    matching_from_epoch: NonNegativeFloat = 0
+    sinkhorn_rounds: PositiveInt = 100
+    spread: NonNegativeFloat = 0
+
+
+class Inference(Section):
+    min_area: NonNegativeFloat = 50
+    definitions: Literal["corrected", "original"] = "corrected"
+
+
+class PolygonRecipe(Recipe):
+    free_keys: ClassVar[tuple[str, ...]] = (*Recipe.free_keys, "inference")
+    published_key: ClassVar[str] = "model.weights"
+
+    model: Model = Model()
+    inputs: Inputs = Inputs()
+    objective: Objective = Objective()
+    inference: Inference = Inference()
+
+
+class PredictOptions(Section):
+    raster: LocalPath | None = None
+    data: DatasetPath | None = None
+    out: LocalPath = Path("buildings")
+    overwrite: bool = False
+    window: int | None = Field(default=None, ge=16, le=4096)
+    overlap: float = Field(default=0.2, ge=0.05, le=0.8)
+    bands: Annotated[tuple[PositiveInt, ...], Listed] = ()
+    crs: Literal["wgs84", "raster"] = "wgs84"
+    batch: int = Field(default=32, ge=1, le=4096)
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.raster and self.data:
+            raise ValueError("pass raster=FILE_OR_FOLDER or data=DATASET, not both")
+        return self
+
+
+RECIPE = PolygonRecipe

@@ -1,0 +1,103 @@
+"""The polygon task on real ranks, with dropout, augmentation and a matching loss that starts late."""
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import ds_train
+from data_tools.reader import Dataset
+from ds_train.checkpoint.saved import SavedModel
+from ds_train.recipe import load_recipe
+from tests import maps
+from tests.data_tools.helpers import files_in
+from tests.distributed.jobs import check_killed_run_resumes
+from tests.distributed.many_runs import (
+    LAYOUTS,
+    TWENTY_STEPS,
+    assert_same_run,
+    train,
+    train_in_16_bits,
+    train_layouts,
+)
+from tests.ranks import on_ranks
+from tests.support import DEVICE, SMALL_POLYGON, at_most, curve, tensors
+
+
+class Runs:
+    def __init__(self, tiles, folder):
+        self.reference, self.data = (
+            folder / "reference",
+            [f"data.{name}={tiles / name}" for name in ("train", "val")],
+        )
+
+    def arguments(self, run, *changes):
+        settings = [*SMALL_POLYGON, *TWENTY_STEPS, "optim.lr=2e-4", "objective.matching_from_epoch=1"]
+        return ["polygon/tiny", *settings, *self.data, f"run.dir={run}", *changes]
+
+    def recipe(self, run, *changes):
+        name, *settings = self.arguments(run, *changes)
+        return load_recipe(name, settings)
+
+    def check(self, run):
+        assert_same_run(run, self.reference)
+        ours, theirs = tensors(run), tensors(self.reference)
+        for name in [name for name in theirs if "running" in name]:
+            np.testing.assert_allclose(ours[name], theirs[name], rtol=1e-4, atol=1e-4, err_msg=name)
+
+
+@pytest.fixture(scope="module")
+def runs(tiles, tmp_path_factory):
+    """The reference is one rank at ZeRO-0."""
+    made = Runs(tiles, tmp_path_factory.mktemp("polygon-runs"))
+    early = made.recipe(made.reference.with_name("early"), "deepspeed=zero2", "run.stop_after=3")
+    train(1, [made.recipe(made.reference, "deepspeed=zero0"), early])
+    return made
+
+
+def test_scorers_wait_for_their_loss_and_both_bests_are_kept(runs):
+    early, late = tensors(runs.reference.with_name("early")), tensors(runs.reference)
+    assert early["dustbin"] == 1 != late["dustbin"] and not late["scorers.0.conv2.bias"].any()
+    assert late["scorers.1.bn3.running_mean"].all()
+    assert set(SavedModel.find(runs.reference).header["state"]["best"]) == {"val/loss", "val/iou"}
+    assert len(list(runs.reference.glob("previews/**/*.png"))) == 1
+
+
+@pytest.mark.parametrize(("ranks", "layouts"), LAYOUTS)
+def test_every_layout_gives_the_same_curve_and_statistics(runs, tmp_path, ranks, layouts):
+    for run in train_layouts(runs.recipe, tmp_path, ranks, layouts):
+        runs.check(run)
+        assert curve(run, "eval/val/iou") == pytest.approx(curve(runs.reference, "eval/val/iou"), abs=0.01)
+
+
+@pytest.mark.full
+def test_a_killed_run_resumes_bit_for_bit(runs, tmp_path):
+    check_killed_run_resumes(runs.arguments(tmp_path, "deepspeed=zero0"), tmp_path, runs.reference)
+
+
+@pytest.mark.full
+def test_a_run_resumes_on_another_layout(runs, tmp_path):
+    train(2, [runs.recipe(tmp_path, "deepspeed=zero3", "run.stop_after=7")])
+    train(3, [runs.recipe(tmp_path, "deepspeed=zero1")])
+    runs.check(tmp_path)
+
+
+@pytest.mark.full
+def test_16_bit_runs_with_offload_follow_the_fp32_run(runs, tmp_path):
+    for run in train_in_16_bits(runs.recipe, tmp_path):
+        assert curve(run) == pytest.approx(curve(runs.reference), rel=0.02)
+
+
+@pytest.mark.full
+def test_two_ranks_map_a_raster_like_one(runs, tiles, tmp_path):
+    pixels = Image.fromarray(Dataset(tiles / "val")[0].pictures([0])[0])
+    options = {"raster": maps.raster(tmp_path / "town.tif", np.asarray(pixels)), "batch": 3}
+    on_ranks(
+        at_most(2),
+        "ds_train",
+        "predict",
+        runs.reference,
+        *(f"{key}={one}" for key, one in options.items()),
+        f"out={tmp_path / 'two'}",
+    )
+    ds_train.load(runs.reference, device=DEVICE.type).predict(**options, out=tmp_path / "one")
+    assert files_in(tmp_path / "one") == files_in(tmp_path / "two")
