@@ -120,6 +120,11 @@ OneOrMore = BeforeValidator(_listed)
 Listed = BeforeValidator(split_list)
 
 
+def check_heads(key: str, section: Any) -> None:
+    if section.width % section.heads:
+        raise ValueError(f"{key}.width ({section.width}) must be a multiple of {key}.heads ({section.heads})")
+
+
 class DatasetEntry(Section):
     path: DatasetPath
     weight: PositiveFloat | None = None

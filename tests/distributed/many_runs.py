@@ -14,6 +14,7 @@ import pytest
 from data_tools.errors import UserError
 from ds_train import registry
 from ds_train.messages import show_messages
+from ds_train.recipe import load_recipe
 from ds_train.run import Run
 from ds_train.runtime.ds_config import PRESETS
 from tests.distributed import mishaps
@@ -29,6 +30,19 @@ LAYOUTS = [
     pytest.param(1, ["zero3 0 false"], marks=pytest.mark.full),
     pytest.param(3, ["zero2 0 false", "zero3 0 false"], marks=pytest.mark.full),
 ]
+
+
+class TaskRuns:
+    """A recipe and its settings, and the folder of the run that others are compared with."""
+
+    def __init__(self, name, settings, folder):
+        self.name, self.settings, self.reference = name, settings, folder / "reference"
+
+    def arguments(self, run, *changes):
+        return [self.name, *self.settings, f"run.dir={run}", *changes]
+
+    def recipe(self, run, *changes):
+        return load_recipe(self.name, self.arguments(run, *changes)[1:])
 
 
 def train_all(ranks, plan):

@@ -7,13 +7,13 @@ from PIL import Image
 import ds_train
 from data_tools.reader import Dataset
 from ds_train.checkpoint.saved import SavedModel
-from ds_train.recipe import load_recipe
 from tests import maps
 from tests.data_tools.helpers import files_in
 from tests.distributed.jobs import check_killed_run_resumes
 from tests.distributed.many_runs import (
     LAYOUTS,
     TWENTY_STEPS,
+    TaskRuns,
     assert_same_run,
     train,
     train_in_16_bits,
@@ -23,20 +23,11 @@ from tests.ranks import on_ranks
 from tests.support import DEVICE, SMALL_POLYGON, at_most, curve, tensors
 
 
-class Runs:
+class Runs(TaskRuns):
     def __init__(self, tiles, folder):
-        self.reference, self.data = (
-            folder / "reference",
-            [f"data.{name}={tiles / name}" for name in ("train", "val")],
-        )
-
-    def arguments(self, run, *changes):
+        data = [f"data.{name}={tiles / name}" for name in ("train", "val")]
         settings = [*SMALL_POLYGON, *TWENTY_STEPS, "optim.lr=2e-4", "objective.matching_from_epoch=1"]
-        return ["polygon/tiny", *settings, *self.data, f"run.dir={run}", *changes]
-
-    def recipe(self, run, *changes):
-        name, *settings = self.arguments(run, *changes)
-        return load_recipe(name, settings)
+        super().__init__("polygon/tiny", [*settings, *data], folder)
 
     def check(self, run):
         assert_same_run(run, self.reference)

@@ -36,7 +36,7 @@ def test_generated_buildings_are_outlined(tmp_path):
 def test_real_buildings_are_fitted_and_land_on_the_map(real, photos, tmp_path):
     settings = ["inputs.size=112", "model.encoder.patch=16", "model.slots=100", "inputs.quarter_turns=false"]
     settings += ["objective.spread=0", "train.steps=800", "train.global_batch=6", "train.micro_batch=3"]
-    train("polygon/tiny", tmp_path / "run", f"data.train={real}", *settings)
+    train("polygon/tiny", tmp_path / "run", f"data.train={real}", f"data.val={real}", *settings)
     assert metrics_of(tmp_path / "run", real)["iou"] > 0.7
 
     options = [
@@ -77,6 +77,7 @@ def test_the_full_recipe_takes_steps_on_real_coco_tiles(shared, tmp_path):
         "polygon/vit-s8",
         tmp_path / "run",
         f"data.train={tmp_path / 'data'}",
+        f"data.val={tmp_path / 'data'}",
         "model.encoder.pretrained=null",
         *settings,
     )

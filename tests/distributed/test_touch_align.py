@@ -10,11 +10,10 @@ import ds_train
 from data_tools.generators import presses
 from ds_train.data.loader import step_jobs
 from ds_train.data.mixture import Mixture
-from ds_train.recipe import load_recipe
 from ds_train.run import Run
 from ds_train.runtime.ranks import Ranks
 from tests.distributed.jobs import check_killed_run_resumes
-from tests.distributed.many_runs import TWENTY_STEPS, assert_same_run, train
+from tests.distributed.many_runs import TWENTY_STEPS, TaskRuns, assert_same_run, train
 from tests.ranks import on_ranks
 from tests.servers import web_server
 from tests.support import DEVICE, SMALL_TOUCH, at_most, curve, dataset_of, rows_of, tensors
@@ -43,30 +42,23 @@ def thinned(folder, count, share):
     return dataset_of(folder, records, {"sensors": list(presses.SENSORS)}).path
 
 
-class Runs:
+class Runs(TaskRuns):
     def __init__(self, touches, folder):
-        self.reference, self.val = folder / "reference", touches / "val"
+        self.val = touches / "val"
         self.data = {
             "full": touches / "val",
             "sparse": thinned(folder / "sparse", 18, 0.2),
             "bare": thinned(folder / "bare", 6, 0),
         }
-
-    def arguments(self, run, *changes):
         data = [f"data.train.{name}.path={path}" for name, path in self.data.items()]
         settings = [
             *SMALL_TOUCH,
             *TWENTY_STEPS,
-            *data,
             "data.mix=weighted",
             "optim.warmup=0",
             f"data.val={self.val}",
         ]
-        return ["touch-align/tiny", *settings, f"run.dir={run}", *changes]
-
-    def recipe(self, run, *changes):
-        name, *settings = self.arguments(run, *changes)
-        return load_recipe(name, settings)
+        super().__init__("touch-align/tiny", [*data, *settings], folder)
 
 
 @pytest.fixture(scope="module")

@@ -6,13 +6,13 @@ import pytest
 
 import ds_train
 from ds_train.checkpoint.saved import SavedModel
-from ds_train.recipe import load_recipe
 from tests import referring
 from tests.data_tools.helpers import files_in, pack
 from tests.distributed.jobs import check_killed_run_resumes
 from tests.distributed.many_runs import (
     LAYOUTS,
     TWENTY_STEPS,
+    TaskRuns,
     assert_same_run,
     train,
     train_in_16_bits,
@@ -22,30 +22,16 @@ from tests.ranks import on_ranks
 from tests.support import DEVICE, SMALL_SEG, at_most, curve, rows_of
 
 
-class Runs:
+class Runs(TaskRuns):
     def __init__(self, referred, folder):
-        self.reference = folder / "reference"
         referring.expressions(folder, "train", {"a": 9, "b": 1, "c": 4})
         referring.jhmdb(folder)
         self.val = pack("ref-youtube-vos", folder, out=folder / "val").path
         stills = pack("refcoco", referring.refcoco(folder, images=9), out=folder / "stills").path
         self.keys = pack("jhmdb", folder, out=folder / "keys").path
-        self.data = [f"data.train=[{referred / 'train'}, {stills}, {self.keys}]", "data.train.keys.repeat=3"]
-
-    def arguments(self, run, *changes):
+        data = [f"data.train=[{referred / 'train'}, {stills}, {self.keys}]", "data.train.keys.repeat=3"]
         settings = [*SMALL_SEG, *TWENTY_STEPS, "train.global_batch=6", "train.micro_batch=2", "optim.lr=1e-4"]
-        return [
-            "video-seg/tiny",
-            *settings,
-            *self.data,
-            f"data.val=[{self.val}, {self.keys}]",
-            f"run.dir={run}",
-            *changes,
-        ]
-
-    def recipe(self, run, *changes):
-        name, *settings = self.arguments(run, *changes)
-        return load_recipe(name, settings)
+        super().__init__("video-seg/tiny", [*settings, *data, f"data.val=[{self.val}, {self.keys}]"], folder)
 
 
 @pytest.fixture(scope="module")

@@ -34,13 +34,15 @@ def real(shared, tmp_path_factory):
 
 def test_generated_clips_are_segmented_by_their_sentences(tmp_path):
     command("ds-shard", "generate", "video-seg", tmp_path, "--val", 256)
-    train("video-seg/tiny", tmp_path / "run", f"data.train={tmp_path / 'train'}")
+    train(
+        "video-seg/tiny", tmp_path / "run", *(f"data.{name}={tmp_path / name}" for name in ("train", "val"))
+    )
     score = j_and_f(tmp_path / "run", tmp_path / "val")
     assert score > 60 and j_and_f(tmp_path / "run", swapped(tmp_path / "swapped", 256)) <= score / 2
 
 
 def test_real_clips_are_fitted(real, tmp_path):
-    train("video-seg/tiny", tmp_path, f"data.train={real}", "train.steps=400")
+    train("video-seg/tiny", tmp_path, f"data.train={real}", f"data.val={real}", "train.steps=400")
     assert j_and_f(tmp_path, real) > 70
 
 
@@ -52,6 +54,7 @@ def test_swin_tiny_and_roberta_base_take_steps_at_full_resolution(real, tmp_path
         f"data.train={real}",
         "model.video.weights=null",
         "data.workers=0",
+        "checkpoint.keep_highest=[]",
         *settings,
         ranks=1,
     )

@@ -5,7 +5,7 @@ from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveInt, model_validator
 
-from ds_train.config import DatasetPath, Listed, LocalPath, Probability, Recipe, Section
+from ds_train.config import DatasetPath, Listed, LocalPath, Probability, Recipe, Section, check_heads
 
 
 class Encoder(Section):
@@ -31,11 +31,8 @@ class Model(Section):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        for key, part in (("model", self), ("model.encoder", self.encoder)):
-            if part.width % part.heads:
-                raise ValueError(
-                    f"{key}.width ({part.width}) must be a multiple of {key}.heads ({part.heads})"
-                )
+        check_heads("model", self)
+        check_heads("model.encoder", self.encoder)
         return self
 
 

@@ -8,7 +8,7 @@ from pydantic import BeforeValidator, Field, NonNegativeFloat, PositiveInt, mode
 
 from data_tools.reader import Dataset
 from data_tools.record import KEYFRAMES, VIDEOS
-from ds_train.config import DatasetPath, LocalPath, Probability, Recipe, Section, split_list
+from ds_train.config import DatasetPath, LocalPath, Probability, Recipe, Section, check_heads, split_list
 from ds_train.models.swin_sizes import SwinName
 
 MAX_SENTENCES = 64
@@ -46,11 +46,8 @@ class Model(Section):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        for key, part in (("model", self), ("model.text", self.text)):
-            if part.width % part.heads:
-                raise ValueError(
-                    f"{key}.width ({part.width}) must be a multiple of {key}.heads ({part.heads})"
-                )
+        check_heads("model", self)
+        check_heads("model.text", self.text)
         return self
 
 

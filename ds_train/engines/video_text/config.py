@@ -5,7 +5,7 @@ from typing import ClassVar, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
-from ds_train.config import DatasetPath, LocalPath, Probability, Recipe, Section
+from ds_train.config import DatasetPath, LocalPath, Probability, Recipe, Section, check_heads
 from ds_train.models.swin_sizes import SwinName
 
 # Rows of the learned embeddings, as in the published model.
@@ -30,10 +30,7 @@ class TextModel(Section):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if self.width % self.heads:
-            raise ValueError(
-                f"model.text.width ({self.width}) must be a multiple of model.text.heads ({self.heads})"
-            )
+        check_heads("model.text", self)
         return self
 
 
