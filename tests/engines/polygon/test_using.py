@@ -113,7 +113,7 @@ def test_a_folder_with_a_plain_picture_and_an_empty_raster(export, caplog):
 def test_a_larger_raster_takes_no_more_memory(export, monkeypatch):
     monkeypatch.setattr("ds_train.engines.polygon.footprints._OVERLAY_SIDE", 100)
     loaded, peaks = ds_train.load(export), []
-    for copies in (1, 2, 12):
+    for copies in (1, 1, 5, 5):
         maps.raster(
             "town.tif", np.tile(np.kron(maps.mask_of(TOWN), np.full((10, 10), 255, np.uint8)), (copies, 1))
         )
@@ -121,7 +121,8 @@ def test_a_larger_raster_takes_no_more_memory(export, monkeypatch):
         loaded.predict(raster="town.tif", overwrite=True, window=500, batch=2)
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
-    assert peaks[2] < 1.5 * peaks[1]
+    # Twice each, because Python's own tables grow by megabytes now and then.
+    assert min(peaks[2:]) < 1.2 * min(peaks[:2])
 
 
 def test_tangled_rings_still_give_valid_polygons(export, monkeypatch):

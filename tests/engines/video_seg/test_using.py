@@ -201,13 +201,14 @@ def test_a_video_and_its_frames_give_the_same_masks_with_one_backbone_pass_per_c
 
 def test_a_long_video_takes_no_more_memory(export):
     loaded, peaks = ds_train.load(export), []
-    for length in (36, 72, 288):
+    for length in (72, 72, 216, 216):
         path = write(f"{length}.mp4", video(length))
         tracemalloc.start()
         loaded.predict(video=path, text="the star", overwrite=True)
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
-    assert peaks[2] < 1.3 * peaks[1]
+    # Twice each, because Python's own tables grow by megabytes now and then.
+    assert min(peaks[2:]) < 1.2 * min(peaks[:2])
 
 
 @pytest.mark.parametrize(

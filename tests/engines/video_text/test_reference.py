@@ -81,7 +81,7 @@ def test_unified_score_is_a_difference_of_logits():
     )
 
 
-@pytest.mark.parametrize("name", [name for name in built_in_recipes() if "base" in name])
+@pytest.mark.parametrize("name", [name for name in built_in_recipes() if name.startswith("video-text/base")])
 def test_full_size_recipes_build(name, make_engine, bert_folder):
     engine = make_engine(f"model.text.pretrained={bert_folder(vocab_size=30522)}", recipe=name)
     with torch.device("meta"):
