@@ -4,6 +4,7 @@ import io
 
 import numpy as np
 from PIL import Image
+from scipy import ndimage
 
 # PASCAL VOC's, which DAVIS uses: an index's bits are dealt out to the colours, highest first.
 _PALETTE = [
@@ -27,7 +28,8 @@ def mask_png(mask: np.ndarray) -> bytes:
 
 
 def tinted(pixels: np.ndarray, objects: np.ndarray) -> np.ndarray:
-    """Each object, numbered from 1, in a colour of its own."""
+    """Each object, numbered from 1, in a colour of its own and with a white outline."""
     drawn, marked = pixels.copy(), objects > 0
     drawn[marked] = drawn[marked] // 2 + _TINTS[(objects[marked].astype(int) - 1) % len(_TINTS)] // 2
+    drawn[ndimage.binary_dilation(marked) & ~marked] = 255
     return drawn
