@@ -83,7 +83,7 @@ def measure(folder: Path, device: torch.device) -> Iterator[str]:
     write_assets(VideoSegEngine, recipe, [Dataset(folder / "referred")], folder / "seg")
     engine, example = VideoSegEngine(recipe, folder / "seg"), _example()
     model: Any = whole_model(engine, {}).to(device).eval()
-    peaks, rounds = ["\n| | Peak MB | Plain |\n|---|---|---|"], 3 if device.type == "cpu" else 20
+    peaks, rounds = ["\n| | Peak MB | Plain |\n|---|---|---|"], 2 if device.type == "cpu" else 20
 
     def compare(name: str, rivals: dict[str, Callable[[], Tensor]], target: str) -> str:
         # Measuring memory also warms both up.

@@ -2,13 +2,8 @@
 
 import numpy as np
 import pytest
-from PIL import Image
 
-import ds_train
-from data_tools.reader import Dataset
 from ds_train.checkpoint.saved import SavedModel
-from tests import maps
-from tests.data_tools.helpers import files_in
 from tests.distributed.jobs import check_killed_run_resumes
 from tests.distributed.many_runs import (
     LAYOUTS,
@@ -19,8 +14,7 @@ from tests.distributed.many_runs import (
     train_in_16_bits,
     train_layouts,
 )
-from tests.ranks import on_ranks
-from tests.support import DEVICE, SMALL_POLYGON, at_most, curve, tensors
+from tests.support import SMALL_POLYGON, curve, tensors
 
 
 class Runs(TaskRuns):
@@ -76,19 +70,3 @@ def test_a_run_resumes_on_another_layout(runs, tmp_path):
 def test_16_bit_runs_with_offload_follow_the_fp32_run(runs, tmp_path):
     for run in train_in_16_bits(runs.recipe, tmp_path):
         assert curve(run) == pytest.approx(curve(runs.reference), rel=0.02)
-
-
-@pytest.mark.full
-def test_two_ranks_map_a_raster_like_one(runs, tiles, tmp_path):
-    pixels = Image.fromarray(Dataset(tiles / "val")[0].pictures([0])[0])
-    options = {"raster": maps.raster(tmp_path / "town.tif", np.asarray(pixels)), "batch": 3}
-    on_ranks(
-        at_most(2),
-        "ds_train",
-        "predict",
-        runs.reference,
-        *(f"{key}={one}" for key, one in options.items()),
-        f"out={tmp_path / 'two'}",
-    )
-    ds_train.load(runs.reference, device=DEVICE.type).predict(**options, out=tmp_path / "one")
-    assert files_in(tmp_path / "one") == files_in(tmp_path / "two")

@@ -7,8 +7,10 @@ import rasterio
 import shapely
 
 from tests import maps
+from tests.data_tools.helpers import files_in
 from tests.distributed.learning import metrics_of, train
-from tests.support import command, rows_of
+from tests.ranks import on_ranks
+from tests.support import at_most, command, rows_of
 
 pytestmark = pytest.mark.full
 
@@ -35,18 +37,27 @@ def test_generated_buildings_are_outlined(tmp_path):
 
 def test_real_buildings_are_fitted_and_land_on_the_map(real, photos, tmp_path):
     settings = ["inputs.size=112", "model.encoder.patch=16", "model.slots=100", "inputs.quarter_turns=false"]
-    settings += ["objective.spread=0", "train.steps=800", "train.global_batch=6", "train.micro_batch=3"]
+    settings += ["model.smooth_start=false", "model.encoder.normalize=true", "model.encoder.lr_scale=0.1"]
+    settings += [
+        "objective.spread=0",
+        "inference.min_area=12",
+        "train.steps=800",
+        "train.global_batch=6",
+        "train.micro_batch=3",
+    ]
     train("polygon/tiny", tmp_path / "run", f"data.train={real}", f"data.val={real}", *settings)
     assert metrics_of(tmp_path / "run", real)["iou"] > 0.7
 
     options = [
         f"raster={photos / 'images'}",
-        f"out={tmp_path / 'out'}",
         "window=224",
         "overlap=0.15",
         "crs=raster",
+        "batch=4",
     ]
-    command("ds-train", "predict", tmp_path / "run", *options)
+    command("ds-train", "predict", tmp_path / "run", *options, f"out={tmp_path / 'out'}")
+    on_ranks(at_most(2), "ds_train", "predict", tmp_path / "run", *options, f"out={tmp_path / 'two'}")
+    assert files_in(tmp_path / "out") == files_in(tmp_path / "two")
     found = [shape for file in (tmp_path / "out").rglob("*.geojson") for shape in maps.shapes_in(file)]
     covered = shapely.union_all(
         [shapely.box(*rasterio.open(file).bounds) for file in (photos / "images").rglob("*.tif")]

@@ -11,6 +11,7 @@ from ds_train.config import DatasetPath, Listed, LocalPath, Probability, Recipe,
 class Encoder(Section):
     pretrained: str | None = "facebook/dino-vits8"
     lr_scale: NonNegativeFloat = 1.0
+    normalize: bool = False
     # These size a ViT that is not pretrained.
     width: PositiveInt = 384
     layers: PositiveInt = 12

@@ -14,6 +14,7 @@ from transformers.models.vit.configuration_vit import ViTConfig
 from transformers.models.vit.modeling_vit import ViTModel
 
 from data_tools.geo.outlines import Ring
+from ds_train.data.transforms import normalize
 from ds_train.engines.polygon.config import Model
 from ds_train.engines.polygon.decoder import CornerDecoder
 from ds_train.engines.polygon.scorer import PairScorer
@@ -33,7 +34,7 @@ class Output(NamedTuple):
 class PolygonNet(nn.Module):
     def __init__(self, config: Model, encoder: dict[str, Any], coding: Coding) -> None:
         super().__init__()
-        self.coding, self.width = coding, config.width
+        self.coding, self.width, self.normalizes = coding, config.width, config.encoder.normalize
         arguments: Any = encoder | {"image_size": coding.size, "attn_implementation": "sdpa"}
         with no_init_weights():
             self.encoder = ViTModel(ViTConfig(**arguments), add_pooling_layer=False)
@@ -48,8 +49,9 @@ class PolygonNet(nn.Module):
         return Output(logits, scores, self.dustbin.float().clone(), moments)
 
     def look(self, pixels: Tensor) -> Tensor:
-        """[tiles, patches, width], from [tiles, size, size, 3] in uint8, or from 0 to 1."""
-        pixels = pixels / 255 if pixels.dtype == torch.uint8 else pixels
+        """[tiles, patches, width], from [tiles, size, size, 3] in uint8, or already scaled."""
+        if pixels.dtype == torch.uint8:
+            pixels = normalize(pixels) if self.normalizes else pixels / 255
         patches = self.encoder(pixels.permute(0, 3, 1, 2).to(self.dustbin.dtype)).last_hidden_state[:, 1:]
         return patches @ _averaging(patches.shape[-1], self.width, patches.device, patches.dtype)
 

@@ -129,6 +129,17 @@ def test_all_but_the_biases_before_a_norm_learn(engine, tiles):
     assert still == {f"scorers.{scorer}.conv{layer}.bias" for scorer in (0, 1) for layer in (1, 2, 3)}
 
 
+def test_pixels_are_normalised_only_on_request(tmp_path):
+    for setting, wanted in [("false", [1, 1, 1]), ("true", [2.2489, 2.4286, 2.64])]:
+        engine = engine_of(
+            "polygon/tiny", [*SMALL_POLYGON, f"model.encoder.normalize={setting}"], None, tmp_path
+        )
+        model, white = lively_model(engine), torch.full((1, 32, 32, 3), 255, dtype=torch.uint8)
+        torch.testing.assert_close(
+            model.look(white), model.look(torch.ones(white.shape) * torch.tensor(wanted)), atol=1e-3, rtol=0
+        )
+
+
 def test_matching_waits_for_its_epoch_in_training_only(tmp_path):
     engine = engine_of("polygon/tiny", [*SMALL_POLYGON, "objective.matching_from_epoch=2"], None, tmp_path)
     contexts = [Context(True, "stills", 1.99), Context(True, "stills", 2), Context(False, "stills")]
