@@ -71,7 +71,7 @@ def plain_outcome(engine: TouchAlignEngine, model: Any, batch: Batch) -> Outcome
 
 
 def measure(folder: Path, device: torch.device) -> Iterator[str]:
-    count, rounds = (4, 3) if device.type == "cpu" else (32, 20)
+    count, rounds = (4, 2) if device.type == "cpu" else (32, 20)
     write_dataset(presses.source("train", 96, 0), folder / "presses", PackOptions())
     dataset, recipe = Dataset(folder / "presses"), load_recipe("touch-align/vit-l14", ["model.clip=null"])
     write_assets(TouchAlignEngine, recipe, [dataset], folder / "touch")
