@@ -137,11 +137,13 @@ class Tiling:
         if not valid.any():
             yield Skip("tiles without data", place)
             return
-        instances, tolerance = [], outlines.TRACED_TOLERANCE if strip.mask else _DRAWN_TOLERANCE
+        instances, corners = [], 0
+        tolerance = outlines.TRACED_TOLERANCE if strip.mask else _DRAWN_TOLERANCE
         for part in outlines.clipped(shapes, valid):
             building = outlines.with_holes_over(part, _LEAST_HOLE).simplify(tolerance)
-            shape = outlines.coco_shape(building, outlines.rings_of(building))
+            shape = outlines.coco_shape(building, rings := outlines.rings_of(building))
             if min(shape["bbox"][2:]) > _LEAST_SIDE:
+                corners += sum(map(len, rings))
                 instances.append(shape | {"category": "building", "label": 0})
             else:
                 yield Skip(f"outlines of {_LEAST_SIDE} pixels or less across", place)
@@ -151,7 +153,7 @@ class Tiling:
         name = f"{strip.origin.name}/{strip.top}_{left}"
         fields: dict[str, Any] = {"id": name, "raster": strip.origin.name, "left": left, "top": strip.top}
         fields |= {"width": self.side, "height": self.side, "instances": instances}
-        fields["corners"] = sum(len(ring) // 2 for one in instances for ring in one["segmentation"])
+        fields["corners"] = corners
         yield Entry(name, place, Tile(strip.origin, fields), stored_size([2 * self.side**2], fields), fields)
 
 

@@ -32,10 +32,8 @@ def answers(segmenter: Segmenter, picture: Whole) -> list[Answer]:
         fields = picture.fields[at]
         place: Json = {"image_id": picture.rows[at], "category_id": 1}
         image: Json = {"id": picture.rows[at], "height": picture.shape[0], "width": picture.shape[1]}
-        image |= {
-            "source": fields.get("id"),
-            **{key: fields[key] for key in ("caption", "frame") if key in fields},
-        }
+        image["source"] = fields.get("id")
+        image.update((key, fields[key]) for key in ("caption", "frame") if key in fields)
         results = [
             place | {"segmentation": _rle(mask), "score": score}
             for mask, score in zip(masks, scores, strict=True)
