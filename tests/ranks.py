@@ -15,8 +15,8 @@ from ds_train.registry import task_names
 from ds_train.runtime.launch import free_port
 from tests.support import DEVICE, launch, need_ranks
 
-_FORKS = multiprocessing.get_context("forkserver")
-_FORKS.set_forkserver_preload(
+FORKS = multiprocessing.get_context("forkserver")
+FORKS.set_forkserver_preload(
     [
         "ds_train.trainer",
         "tests.ranks",
@@ -31,7 +31,7 @@ def on_ranks(world, module, *arguments, site=None):
     if torch.cuda.device_count() and not site:
         launch(world, module, *arguments, timeout=3000)
         return
-    context = multiprocessing.get_context("spawn") if site else _FORKS
+    context = multiprocessing.get_context("spawn") if site else FORKS
     shared = {
         **os.environ,
         "MASTER_ADDR": "127.0.0.1",

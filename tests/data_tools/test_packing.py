@@ -3,7 +3,6 @@ import os
 import signal
 import subprocess
 import tarfile
-import tracemalloc
 from collections import Counter
 from pathlib import Path
 
@@ -21,6 +20,7 @@ from data_tools.packing.output import open_output
 from data_tools.packing.shard import tar_header
 from data_tools.reader import Dataset
 from tests.data_tools.helpers import by_id, encoded, files_in, pack, shard, write
+from tests.memory import peak_bytes
 from tests.support import BIN, is_alive, picture, wait_until
 
 
@@ -191,10 +191,8 @@ def test_memory_does_not_grow_with_the_rows():
     peaks = []
     for count in (600, 2400):
         rows(count)
-        tracemalloc.start()
-        shard("pack", "table", "t.csv", "out", "--shard-records=100", "--val=0.1", "--overwrite")
-        peaks.append(tracemalloc.get_traced_memory()[1])
-        tracemalloc.stop()
+        options = ["--shard-records=100", "--val=0.1", "--overwrite"]
+        peaks.append(peak_bytes(shard, "pack", "table", "t.csv", "out", *options))
     assert peaks[1] < 1.2 * peaks[0]
 
 

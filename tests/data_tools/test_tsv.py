@@ -2,7 +2,6 @@ import base64
 import json
 import os
 import pickle
-import tracemalloc
 from itertools import accumulate
 
 import pytest
@@ -13,6 +12,8 @@ from data_tools.cli import app
 from data_tools.errors import UserError
 from data_tools.reader import Dataset
 from data_tools.sources.tsv import rows as tsv_rows
+from tests.data_tools.helpers import shard
+from tests.memory import peak_bytes
 from tests.support import picture
 
 FRAMES = {name: [picture((at, frame)) for frame in range(3)] for at, name in enumerate(["007", "a.b", "é"])}
@@ -319,15 +320,16 @@ def test_packing_shuffles_alike_for_any_number_of_workers(pack, tmp_path):
     assert ids != sorted(ids) == [sample.fields["id"] for sample in pack("x.tsv", "--no-shuffle")]
 
 
-def test_memory_does_not_grow_with_the_rows(pack, tmp_path, monkeypatch):
-    monkeypatch.setattr(tsv_rows, "_PROBE_ROWS", 100)
+def pack_rows():
+    tsv_rows._PROBE_ROWS = 100
+    shard("pack", "tsv", "x.tsv", "out", "--captions=txt.json", "--shard-mb=0.1", "--overwrite")
+
+
+def test_memory_does_not_grow_with_the_rows(tmp_path):
     peaks = []
     for count in (1000, 4000):
         (tmp_path / "txt.json").write_text(json.dumps(many_rows(tmp_path / "x.tsv", count)))
-        tracemalloc.start()
-        pack("x.tsv", "--captions=txt.json", "--shard-mb=0.1", "--overwrite")
-        peaks.append(tracemalloc.get_traced_memory()[1])
-        tracemalloc.stop()
+        peaks.append(peak_bytes(pack_rows))
     assert peaks[1] < 1.5 * peaks[0]
 
 

@@ -1,7 +1,6 @@
 """Scores and predictions. A tracer of bright pixels gives answers whose places are known."""
 
 import json
-import tracemalloc
 from pathlib import Path
 
 import numpy as np
@@ -11,16 +10,16 @@ from PIL import Image
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
-import ds_train
 from data_tools.errors import UserError
 from data_tools.geo import outlines
 from ds_train.checkpoint.saved import SavedModel
-from ds_train.engines.polygon import mosaic
+from ds_train.engines.polygon import footprints, mosaic
 from ds_train.engines.polygon.model import PolygonNet
 from ds_train.inference import evaluate_saved, predict_saved
 from ds_train.runtime.ranks import Ranks
 from tests import maps
 from tests.data_tools.helpers import files_in, write
+from tests.memory import peak_bytes
 
 TOWN = [maps.COURT, shapely.box(50, 8, 62, 22), shapely.box(6, 52, 96, 70)]
 
@@ -31,15 +30,16 @@ def here(tmp_path, monkeypatch):
     maps.raster("town.tif", 255 * maps.mask_of(TOWN))
 
 
+def trace(_, pixels):
+    masks = pixels.amax(dim=-1).numpy() > 127
+    return [
+        [ring for one in outlines.traced(mask) for ring in outlines.rings_of(one.simplify(1))]
+        for mask in masks
+    ]
+
+
 @pytest.fixture
 def tracer(monkeypatch):
-    def trace(_, pixels):
-        masks = pixels.amax(dim=-1).numpy() > 127
-        return [
-            [ring for one in outlines.traced(mask) for ring in outlines.rings_of(one.simplify(1))]
-            for mask in masks
-        ]
-
     monkeypatch.setattr(PolygonNet, "trace", trace)
 
 
@@ -109,20 +109,17 @@ def test_a_folder_with_a_plain_picture_and_an_empty_raster(export, caplog):
     assert maps.shapes_in(Path("buildings/none.geojson")) == [] and "has no coordinate system" in caplog.text
 
 
-@pytest.mark.usefixtures("tracer")
-def test_a_larger_raster_takes_no_more_memory(export, monkeypatch):
-    monkeypatch.setattr("ds_train.engines.polygon.footprints._OVERLAY_SIDE", 100)
-    loaded, peaks = ds_train.load(export), []
-    for copies in (1, 1, 5, 5):
-        maps.raster(
-            "town.tif", np.tile(np.kron(maps.mask_of(TOWN), np.full((10, 10), 255, np.uint8)), (copies, 1))
-        )
-        tracemalloc.start()
-        loaded.predict(raster="town.tif", overwrite=True, window=500, batch=2)
-        peaks.append(tracemalloc.get_traced_memory()[1])
-        tracemalloc.stop()
-    # Twice each, because Python's own tables grow by megabytes now and then.
-    assert min(peaks[2:]) < 1.2 * min(peaks[:2])
+def map_town(export):
+    PolygonNet.trace, footprints._OVERLAY_SIDE = trace, 100
+    assert predict(export, "raster=town.tif", "overwrite=true", "window=500", "batch=2")[0]["buildings"] >= 3
+
+
+def test_a_larger_raster_takes_no_more_memory(export):
+    town, peaks = np.kron(maps.mask_of(TOWN), np.full((10, 10), 255, np.uint8)), []
+    for copies in (1, 5):
+        maps.raster("town.tif", np.tile(town, (copies, 1)))
+        peaks.append(peak_bytes(map_town, export))
+    assert peaks[1] < 1.2 * peaks[0]
 
 
 def test_tangled_rings_still_give_valid_polygons(export, monkeypatch):

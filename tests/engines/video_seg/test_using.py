@@ -1,7 +1,6 @@
 """Scores, submissions and predictions."""
 
 import json
-import tracemalloc
 import zipfile
 from types import SimpleNamespace
 
@@ -25,6 +24,7 @@ from ds_train.runtime.ranks import Ranks
 from tests import referring
 from tests.data_tools.helpers import files_in, pack, video, write
 from tests.engines.helpers import lively_model
+from tests.memory import peak_bytes
 from tests.referring import objects_at, read_mask
 from tests.support import picture
 
@@ -200,15 +200,11 @@ def test_a_video_and_its_frames_give_the_same_masks_with_one_backbone_pass_per_c
 
 
 def test_a_long_video_takes_no_more_memory(export):
-    loaded, peaks = ds_train.load(export), []
-    for length in (72, 72, 216, 216):
-        path = write(f"{length}.mp4", video(length))
-        tracemalloc.start()
-        loaded.predict(video=path, text="the star", overwrite=True)
-        peaks.append(tracemalloc.get_traced_memory()[1])
-        tracemalloc.stop()
-    # Twice each, because Python's own tables grow by megabytes now and then.
-    assert min(peaks[2:]) < 1.2 * min(peaks[:2])
+    short, long = (
+        peak_bytes(predict, export, f"video={write('clip.mp4', video(length))}", "text=a", "overwrite=true")
+        for length in (72, 216)
+    )
+    assert long < 1.2 * short
 
 
 @pytest.mark.parametrize(
