@@ -58,7 +58,7 @@ def plain_outcome(engine: TouchAlignEngine, model: Any, batch: Batch) -> Outcome
     )
     ids = torch.stack([functional.pad(torch.tensor(one), (0, 77 - len(one))) for one in batch["tokens"]])
     with torch.no_grad():
-        text = unit(engine.captions.tower(input_ids=ids.to(touch.device)).text_embeds)
+        text = unit(engine.captions.tower.on(touch.device)(input_ids=ids.to(touch.device)).text_embeds)
     pixels = model.decoder(
         model.touch(seen, sensors, batch["kept"], True), batch["kept"], patches.shape[2] > 1
     )

@@ -12,10 +12,16 @@ from ds_train.task import Engine, Origins
 from ds_train.tensors import StoredTensor
 
 
-def write_assets(kind: type[Engine[Any]], recipe: Recipe, datasets: Iterable[Dataset], folder: Path) -> None:
+def write_assets(
+    kind: type[Engine[Any]],
+    recipe: Recipe,
+    datasets: Iterable[Dataset],
+    folder: Path,
+    shapes_only: bool = False,
+) -> None:
     folder.mkdir(exist_ok=True)
     inherited = _assets_of(SavedModel.find(recipe.init.weights)) if recipe.init.weights else None
-    kind.write_assets(recipe, Origins(list(datasets), inherited, _open_model), folder)
+    kind.write_assets(recipe, Origins(list(datasets), inherited, _open_model, shapes_only), folder)
 
 
 def _open_model(path: Path) -> tuple[dict[str, StoredTensor], Path | None]:

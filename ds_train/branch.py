@@ -22,7 +22,10 @@ def training_arguments(parent: Path, out: Path, recipe: str | None, overrides: S
     """The recipe and keys for `ds-train train`. A branch that has saved needs its parent no longer."""
     base = out / RECIPE if saved_checkpoints(out / CHECKPOINTS) else find_parent(parent).recipe
     # Lanes fix the order of samples, and would otherwise follow the micro-batch.
-    inherited = [f"data.lanes={load_recipe(base).lanes}", "run.stop_after=null"]
+    named = [one for one in overrides if one.startswith("task=")]
+    if recipe:
+        load_recipe(recipe, overrides)  # Imports its task, which the parent's recipe may then name too.
+    inherited = [f"data.lanes={load_recipe(base, named).lanes}", "run.stop_after=null"]
     return [recipe or str(base), *inherited, *overrides, f"init.branch={parent}", f"run.dir={out}"]
 
 

@@ -113,6 +113,7 @@ def _listed(value: Any) -> Any:
 
 LocalPath = Annotated[Path, BeforeValidator(_absolute)]
 DatasetPath = Annotated[Path | str, BeforeValidator(_path_or_url)]
+StepRange = Annotated[str, PlainValidator(_step_range)]
 Interval = Annotated[int | str, PlainValidator(_interval)]
 Probability = Annotated[float, Field(ge=0, lt=1)]
 # Lets a single value stand for a list of one.
@@ -172,7 +173,8 @@ class Train(Section):
     global_batch: PositiveInt
     micro_batch: PositiveInt
     checkpoint_activations: bool = False
-    skip: Annotated[tuple[Annotated[str, PlainValidator(_step_range)], ...], OneOrMore] = ()
+    compile: bool = False
+    skip: Annotated[tuple[StepRange, ...], OneOrMore] = ()
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -191,6 +193,9 @@ class Train(Section):
 
     def accumulation(self, world: int) -> int:
         return math.ceil(self.micro_batches / world)
+
+    def filler_share(self, world: int) -> float:
+        return 1 - self.micro_batches / (self.accumulation(world) * world)
 
     def skips(self, step: int) -> bool:
         return any(step in step_range(text) for text in self.skip)
@@ -239,6 +244,7 @@ class Run(Section):
     hang_seconds: PositiveFloat = 600
     max_nonfinite_steps: PositiveInt = 10
     deterministic: bool = False
+    tf32: bool = True
 
 
 class Checkpoint(Section):
@@ -270,6 +276,8 @@ class Log(Section):
     tensorboard: bool = True
     wandb: Literal["disabled", "offline", "online"] = "disabled"
     wandb_project: str = "ds-train"
+    profile: StepRange | None = None
+    peak_tflops: PositiveFloat | None = None
 
 
 class Recipe(Section):
@@ -290,7 +298,9 @@ class Recipe(Section):
         "run.max_minutes",
         "run.max_nonfinite_steps",
         "run.stop_after",
+        "run.tf32",
         "train.checkpoint_activations",
+        "train.compile",
     )
 
     # The key that names a published checkpoint of the whole model, for `ds-ckpt import`.

@@ -5,7 +5,8 @@ others' embeddings as constants. Its gradients are its exact share of one large 
 similarities is larger than a micro-batch times the step.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -21,6 +22,8 @@ class Side(NamedTuple):
     embeddings: Tensor
     # The log of each one's softmax denominator, over all of the other side.
     log_totals: Tensor
+    # −∞ for the rows that are no pair, and 0 for the others.
+    padding: Tensor
 
 
 Step = Mapping[str, tuple[Side, Side]]
@@ -40,17 +43,30 @@ def contrastive_sum(pairs: Pairs) -> Tensor:
     return -(logits.log_softmax(0) + logits.log_softmax(1)).diagonal().sum() / 2
 
 
-def gather_step(own: Sequence[Mapping[str, Pairs]], concatenate: Callable[[Tensor], Tensor]) -> Step:
-    """`own` has this rank's micro-batches, and `concatenate` joins the rows of all ranks."""
+def gather_step(
+    own: Sequence[Mapping[str, Pairs]], most: int, concatenate: Callable[[Tensor], Tensor]
+) -> Step:
+    """`own` has this rank's micro-batches, of `most` pairs at most. `concatenate` joins all ranks' rows.
+
+    Each is padded to that length, because asking the others for theirs would wait for the device.
+    """
+
+    def joined(parts: Iterable[Tensor], fill: float = 0.0) -> Tensor:
+        padded = (
+            torch.cat([part, part.new_full((most - len(part), *part.shape[1:]), fill)]) for part in parts
+        )
+        return concatenate(torch.cat(list(padded)))
+
     step = {}
     for term, (*_, scale) in own[0].items():
         firsts, seconds = [pairs[term].first for pairs in own], [pairs[term].second for pairs in own]
-        first, second = concatenate(torch.cat(firsts)), concatenate(torch.cat(seconds))
+        first, second = joined(firsts), joined(seconds)
+        padding = joined((part.new_zeros(len(part)) for part in firsts), -math.inf)
         totals = [
-            concatenate(torch.cat([(scale * part @ opposite.T).logsumexp(1) for part in parts]))
+            joined(((scale * part @ opposite.T + padding).logsumexp(1) for part in parts), math.inf)
             for parts, opposite in ((firsts, second), (seconds, first))
         ]
-        step[term] = (Side(first, totals[0]), Side(second, totals[1]))
+        step[term] = (Side(first, totals[0], padding), Side(second, totals[1], padding))
     return step
 
 
@@ -58,7 +74,7 @@ def _within_step(pairs: Pairs, first: Side, second: Side) -> Tensor:
     total = -pairs.scale * (pairs.first * pairs.second).sum()
     for own, opposite in ((pairs.first, second), (pairs.second, first)):
         similarities = own @ opposite.embeddings.T
-        as_queries = (pairs.scale * similarities).logsumexp(1).sum()
+        as_queries = (pairs.scale * similarities + opposite.padding).logsumexp(1).sum()
         # These rows are also in the other side's denominators. That gives them gradients but is counted, with
         # the scale's gradient, where those queries run.
         as_negatives = (pairs.scale.detach() * similarities - opposite.log_totals).exp().sum()

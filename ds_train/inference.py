@@ -8,6 +8,7 @@ import torch
 
 from data_tools.errors import UserError
 from data_tools.reader import Dataset
+from ds_train.advice import advising
 from ds_train.checkpoint.saved import SavedModel
 from ds_train.checkpoint.verify import require_sound
 from ds_train.evaluate import DatasetPass
@@ -15,12 +16,14 @@ from ds_train.faults import Faults
 from ds_train.recipe import load_recipe, split_overrides, validate
 from ds_train.registry import engine_type
 from ds_train.run import open_datasets
-from ds_train.runtime.ranks import DTYPES, Ranks
+from ds_train.runtime.ranks import Ranks
 from ds_train.state import RunState
 from ds_train.task import Engine
 from ds_train.team import RankTeam
 from ds_train.tensors import check_fit
-from ds_train.weights import model_shapes, whole_model
+from ds_train.weights import model_shapes, set_precision, whole_model
+
+_RECIPE_KEYS = ("precision", "task")
 
 
 def evaluate_saved(saved: SavedModel, overrides: Sequence[str], ranks: Ranks) -> dict[str, dict[str, float]]:
@@ -30,17 +33,19 @@ def evaluate_saved(saved: SavedModel, overrides: Sequence[str], ranks: Ranks) ->
         raise UserError("nothing to evaluate on: pass data.val=DATASET")
     for dataset in datasets.values():
         engine.check_dataset(dataset)
-    loaded = LoadedModel(engine, saved, ranks)
-    return {name: loaded._pass_over(dataset).metrics() for name, dataset in datasets.items()}
+    with advising(engine.recipe, training=False):
+        loaded = LoadedModel(engine, saved, ranks)
+        return {name: loaded._pass_over(dataset).metrics() for name, dataset in datasets.items()}
 
 
 def predict_saved(saved: SavedModel, arguments: Sequence[str], ranks: Ranks) -> list[dict[str, Any]]:
-    """Dotted keys and `precision` override the recipe. The others are the task's own."""
+    """Dotted keys, `precision` and `task` override the recipe. The others are the task's own."""
     pairs = split_overrides(arguments)
-    overrides = [f"{key}={pairs.pop(key)}" for key in list(pairs) if "." in key or key == "precision"]
+    overrides = [f"{key}={pairs.pop(key)}" for key in list(pairs) if "." in key or key in _RECIPE_KEYS]
     engine = _engine(saved, overrides)
     validate(engine.predict_options, pairs, "command line")  # Before the weights are read.
-    return LoadedModel(engine, saved, ranks).predict(**pairs)
+    with advising(engine.recipe, training=False):
+        return LoadedModel(engine, saved, ranks).predict(**pairs)
 
 
 def load_saved(path: Path, device: str, precision: str) -> "LoadedModel":
@@ -58,8 +63,7 @@ class LoadedModel:
         weights = saved.weights()
         check_fit(saved.path, weights, model_shapes(engine))
         self.model = whole_model(engine, weights).to(ranks.device).eval()
-        for parameter in self.model.parameters():  # Buffers stay fp32, as they do under DeepSpeed.
-            parameter.data = parameter.data.to(DTYPES[engine.recipe.precision])
+        set_precision(self.model, engine.recipe.precision)
 
     @torch.no_grad()
     def predict(self, **options: Any) -> list[dict[str, Any]]:

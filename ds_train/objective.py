@@ -1,6 +1,5 @@
 """One optimizer step. Losses are sums over global counts, so any split of the batch gives the same step."""
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -14,6 +13,7 @@ from ds_train.runtime.ranks import Ranks
 from ds_train.runtime.zero import Update, ZeroEngine
 from ds_train.tally import Merged, Tally, weighted_means
 from ds_train.task import Engine, Pairs
+from ds_train.tracking.meter import Meter
 
 
 @dataclass
@@ -36,8 +36,9 @@ def optimizer_step(
     step: int,
     micro_batches: Sequence[MicroBatch],
     votes: Callable[[], Mapping[str, bool]],
+    meter: Meter,
 ) -> StepResult:
-    """`micro_batches` are this rank's share of the step, fillers included. `votes` ride on its sums."""
+    """`micro_batches` are this rank's share, fillers included. Votes and readings ride on the step's sums."""
     context = micro_batches[0].job.context
     weights = engine.weights(context)
     rates = zero.optimizer.set_rates(done=step - 1)
@@ -51,7 +52,8 @@ def optimizer_step(
             zero.next_micro_batch()
         ranks.pulse.mark()
         ranks.seed_torch(micro_batch.job.seed)
-        outcome = engine.losses(zero.model, micro_batch.on(ranks.device))
+        with meter.forward():
+            outcome = engine.losses(zero.model, micro_batch.on(ranks.device))
         outcome = with_contrasts(outcome, others if micro_batch.weight else None)
         sums = torch.stack([outcome.sums[term].float() for term in weights])
         ranks.pulse.mark()
@@ -63,15 +65,18 @@ def optimizer_step(
 
     statistics = {name: ranks.sum(statistics[name]) for name in sorted(statistics)}
     tally.add_finiteness(statistics.values())
-    merged = tally.merge(ranks, votes())
-    finite = merged.finite and all(math.isfinite(merged.totals[term][0]) for term in weights)
-    zero.optimizer.move_only(
-        [term for term in weights if finite and weights[term] and merged.totals[term][1]]
-    )
-    update = zero.step()
+    summed, interpret = tally.start_merging(ranks, votes(), meter.read())
+
+    def decide(values: list[float]) -> Merged:
+        merged = interpret(values)
+        counted = [term for term in weights if weights[term] and merged.totals[term][1]]
+        zero.optimizer.move_only(counted if merged.is_finite(weights) else [])
+        return merged
+
+    update, merged = zero.step(summed, decide)
     ranks.pulse.mark()
 
-    skipped = update.skipped if finite else "non-finite loss"
+    skipped = update.skipped if merged.is_finite(weights) else "non-finite loss"
     if statistics and merged.samples and not skipped:
         with torch.no_grad():
             engine.absorb(zero.module, statistics)
@@ -90,7 +95,7 @@ def _embed_step(
         ranks.pulse.mark()
         kept = slice(None if micro_batch.weight else 0)
         embedded.append({term: Pairs(a[kept], b[kept], scale) for term, (a, b, scale) in pairs.items()})
-    return gather_step(embedded, ranks.concatenate)
+    return gather_step(embedded, len(micro_batches[0].job.picks), ranks.concatenate)
 
 
 def _term_factors(weights: Mapping[str, float], micro_batches: Sequence[MicroBatch], ranks: Ranks) -> Tensor:

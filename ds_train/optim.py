@@ -11,6 +11,16 @@ from ds_train.schedule import learning_rate, weight_decay
 from ds_train.task import ParameterGroup
 
 
+def group_parameters(
+    model: nn.Module, group_of: Callable[[str], ParameterGroup]
+) -> dict[ParameterGroup, dict[str, nn.Parameter]]:
+    members: dict[ParameterGroup, dict[str, nn.Parameter]] = {}
+    for name, parameter in model.named_parameters():
+        if parameter.requires_grad:
+            members.setdefault(group_of(name), {})[name] = parameter
+    return members
+
+
 class Optimizer:
     """Sets rates from the step alone, and can hold groups still while DeepSpeed steps the rest."""
 
@@ -18,10 +28,7 @@ class Optimizer:
         self, model: nn.Module, group_of: Callable[[str], ParameterGroup], config: Optim, total: int
     ) -> None:
         self.config, self.total = config, total
-        members: dict[ParameterGroup, dict[str, nn.Parameter]] = {}
-        for name, parameter in model.named_parameters():
-            if parameter.requires_grad:
-                members.setdefault(group_of(name), {})[name] = parameter
+        members = group_parameters(model, group_of)
         self.groups = list(members)
         self.names = [list(parameters) for parameters in members.values()]
         self.adamw = torch.optim.AdamW(
@@ -38,6 +45,8 @@ class Optimizer:
             eps=config.eps,
             fused=True,
         )
+        # Called as AdamW is about to step, which ZeRO has it do once for each group.
+        self.before_step: Callable[[], object] = lambda: None
         self._held: set[int] = set()
         self._hidden: list[tuple[dict[str, Any], list[nn.Parameter]]] = []
         self.adamw.register_step_pre_hook(self._hide_held)
@@ -60,6 +69,7 @@ class Optimizer:
         }
 
     def _hide_held(self, adamw: torch.optim.Optimizer, *_: Any) -> None:
+        self.before_step()
         # ZeRO steps one group at a time, so groups are known by id and not by position.
         self._hidden = [(group, group["params"]) for group in adamw.param_groups if group["id"] in self._held]
         for group, _parameters in self._hidden:

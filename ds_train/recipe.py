@@ -1,6 +1,7 @@
 """Load a recipe: its parents, then its own keys, then `key=value` overrides."""
 
 import difflib
+import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
@@ -13,11 +14,13 @@ import ds_configs
 from data_tools.errors import UserError
 from data_tools.files import parse_yaml, read_settings
 from ds_train.config import DatasetEntry, Recipe, name_datasets
-from ds_train.registry import recipe_type, suggest, task_names
+from ds_train.registry import is_trusted, recipe_type, suggest, task_names
 
 Model = TypeVar("Model", bound=BaseModel)
 
 BUILT_IN = Path(ds_configs.__file__).with_name("recipes")
+# Beside one of these, a recipe is part of a run, a checkpoint or an export.
+_HEADERS = ("run.json", "ds-train.json")
 _DATASET_KEYS = ("data.train", "data.val")
 _ALTERNATIVE = {"train.steps": "epochs", "train.epochs": "steps"}
 
@@ -29,9 +32,9 @@ def built_in_recipes() -> dict[str, Path]:
 def load_recipe(source: str | Path, overrides: Sequence[str] = ()) -> Recipe:
     """`source` is a YAML file or a built-in name."""
     path = _find(str(source), Path())
-    tree = _read(path, ())
-    origins: dict[str, str] = {}
-    for key, text in split_overrides(overrides).items():
+    pairs, origins = split_overrides(overrides), dict[str, str]()
+    tree = _read(path, (), checks_task="task" not in pairs)
+    for key, text in pairs.items():
         _assign(tree, key, _override_value(key, text))
         origins[key] = "command line"
     if not isinstance(tree.get("task"), str):
@@ -127,12 +130,19 @@ def _find(name: str, beside: Path) -> Path:
     raise UserError(f"{name!r} is neither a file nor a built-in recipe; {suggest(name, built_in_recipes())}")
 
 
-def _read(path: Path, children: tuple[Path, ...]) -> dict[str, Any]:
+def _read(path: Path, children: tuple[Path, ...], checks_task: bool) -> dict[str, Any]:
     if path.resolve() in children:
         raise UserError(f"{path}: 'extends' leads back to this file")
     settings = read_settings(path)
     parent = settings.pop("extends", None)
-    tree = _read(_find(str(parent), path.parent), (*children, path.resolve())) if parent else {}
+    is_saved = any(path.with_name(name).exists() for name in _HEADERS)
+    if checks_task and is_saved and not (isinstance(task := settings.get("task"), str) and is_trusted(task)):
+        raise UserError(
+            f"{path}: its task is {task!r}, and a saved file may not choose what code runs. "
+            f"If you trust that module, add {shlex.quote(f'task={task}')} (in Python, import it first)"
+        )
+    checks_task = checks_task and "task" not in settings
+    tree = _read(_find(str(parent), path.parent), (*children, path.resolve()), checks_task) if parent else {}
     own = dict(_leaves(settings))
     if all(own.get(key) is not None for key in _ALTERNATIVE):
         raise UserError(f"{path}: set only one of {' and '.join(_ALTERNATIVE)}")

@@ -22,7 +22,7 @@ from ds_train.recipe import dump_recipe, run_identity
 from ds_train.runtime.ds_config import resolve_deepspeed
 from ds_train.state import RunState
 
-HEADER, METRICS, PREVIEWS = "run.json", "metrics.jsonl", "previews"
+HEADER, METRICS, PREVIEWS, PROFILES = "run.json", "metrics.jsonl", "previews", "profiles"
 FORMAT, VERSION = "ds-train run", 1
 _PACKAGES = (
     "ds-train",

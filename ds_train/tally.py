@@ -1,9 +1,11 @@
 """Add up losses and measures over micro-batches, then over ranks, with one read from the device."""
 
-from collections.abc import Iterable, Mapping
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -18,9 +20,14 @@ class Merged:
     totals: dict[str, tuple[float, float]]
     samples: int
     bad_samples: list[dict[str, Any]]
-    finite: bool
+    has_finite_statistics: bool
     # What at least one rank voted for.
     votes: set[str]
+    # Each rank's own figures.
+    readings: list[list[float]]
+
+    def is_finite(self, terms: Iterable[str]) -> bool:
+        return self.has_finite_statistics and all(math.isfinite(self.totals[term][0]) for term in terms)
 
 
 class Tally:
@@ -42,19 +49,31 @@ class Tally:
     def add_finiteness(self, tensors: Iterable[Tensor]) -> None:
         self._not_finite += sum((~tensor.isfinite()).sum() for tensor in tensors)
 
-    def merge(self, ranks: Ranks, votes: Mapping[str, bool] | None = None) -> Merged:
-        names, votes = sorted(self._pairs), votes or {}
+    def merge(self, ranks: Ranks) -> Merged:
+        summed, interpret = self.start_merging(ranks, {}, ())
+        return interpret(summed.tolist())
+
+    def start_merging(
+        self, ranks: Ranks, votes: Mapping[str, bool], reading: Sequence[float]
+    ) -> tuple[Tensor, Callable[[list[float]], Merged]]:
+        """The sums, still on the device, and what to call once they have been read."""
+        names = sorted(self._pairs)
         values = [self._samples, len(self._bad_samples), self._not_finite]
         values += [value for name in names for value in self._pairs[name]]
-        stacked = torch.cat(
-            [ranks.tensor(list(votes.values())), torch.stack(list(map(ranks.tensor, values)))]
-        )
-        summed = ranks.sum(stacked).tolist()
-        cast = {vote for vote, count in zip(votes, summed, strict=False) if count}
-        samples, bad, not_finite, *flat = summed[len(votes) :]
-        bad_samples = [sample for part in ranks.gather(self._bad_samples) for sample in part] if bad else []
-        totals = dict(zip(names, zip(flat[::2], flat[1::2], strict=True), strict=True))
-        return Merged(totals, int(samples), bad_samples, not not_finite, cast)
+        by_rank = np.zeros((ranks.world, len(reading)))
+        by_rank[ranks.rank] = reading
+        known = np.append(list(votes.values()), by_rank)
+
+        def interpret(summed: list[float]) -> Merged:
+            cast = {vote for vote, count in zip(votes, summed, strict=False) if count}
+            readings = np.reshape(summed[len(votes) : len(known)], by_rank.shape).tolist()
+            samples, bad, not_finite, *flat = summed[len(known) :]
+            bad_samples = [one for part in ranks.gather(self._bad_samples) for one in part] if bad else []
+            totals = dict(zip(names, zip(flat[::2], flat[1::2], strict=True), strict=True))
+            return Merged(totals, int(samples), bad_samples, not not_finite, cast, readings)
+
+        stacked = torch.cat([ranks.tensor(known), torch.stack(list(map(ranks.tensor, values)))])
+        return ranks.sum(stacked), interpret
 
 
 def add_totals(totals: dict[str, Any], more: Mapping[str, tuple[float, float]]) -> None:

@@ -4,6 +4,7 @@ An engine holds no loop, rank, collective, precision or checkpoint code. Its ran
 generators it is given, or from torch's default ones, which the core seeds for each micro-batch.
 """
 
+import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -18,7 +19,7 @@ from data_tools.errors import UserError
 from data_tools.reader import Dataset, Sample
 from data_tools.record import Record
 from ds_train.config import Recipe, Section
-from ds_train.seeds import derive_seed
+from ds_train.frozen import Frozen, seeded
 from ds_train.tensors import StoredTensor
 
 TaskRecipe = TypeVar("TaskRecipe", bound=Recipe)
@@ -54,7 +55,7 @@ class ParameterGroup:
 
 
 class Pairs(NamedTuple):
-    """Unit embeddings from a dual encoder: each row of one side belongs with that row of the other."""
+    """Unit embeddings from a dual encoder: at most one row per sample, matching that of the other side."""
 
     first: Tensor
     second: Tensor
@@ -81,8 +82,8 @@ class WeightFile:
     # The recipe key that names the file, for messages.
     key: str
     path: Path
-    # Prefixes of the model's names that this file must supply in full.
-    covers: tuple[str, ...]
+    # Prefixes of the model's names that this file must supply in full. None is whatever it has.
+    covers: tuple[str, ...] | None
     # Gives the file's tensors the model's names, and leaves out those that are of no use.
     convert: Callable[[Mapping[str, StoredTensor]], dict[str, StoredTensor]]
 
@@ -96,6 +97,8 @@ class Origins:
     inherited: Path | None
     # Gives the tensors of a run, checkpoint, export or weights file, and its assets if it has any.
     open_model: Callable[[Path], tuple[dict[str, StoredTensor], Path | None]]
+    # For `ds-train plan`, which builds on the meta device: frozen weights may be left out.
+    shapes_only: bool = False
 
 
 class Team(Protocol):
@@ -172,7 +175,7 @@ class Engine(Batcher, Generic[TaskRecipe]):
     predict_options: ClassVar[type[Section]] = Section
 
     def __init__(self, recipe: TaskRecipe, assets: Path) -> None:
-        self.recipe = recipe
+        self.recipe, self.assets = recipe, assets
 
     @classmethod
     def write_assets(cls, recipe: TaskRecipe, origins: Origins, folder: Path) -> None:
@@ -195,10 +198,7 @@ class Engine(Batcher, Generic[TaskRecipe]):
 
     def fresh_value(self, name: str, shape: tuple[int, ...]) -> Tensor:
         """It depends on the seed and the name alone."""
-        tensor = torch.empty(shape, dtype=torch.float32)
-        generator = torch.Generator().manual_seed(derive_seed(self.recipe.run.seed, "weights", name))
-        self.initialize(name, tensor, generator)
-        return tensor
+        return seeded(self.initialize, name, shape, self.recipe.run.seed, "weights")
 
     def pretrained(self) -> list[WeightFile]:
         return []
@@ -211,7 +211,12 @@ class Engine(Batcher, Generic[TaskRecipe]):
         return ParameterGroup("model")
 
     def blocks(self, model: nn.Module) -> Iterable[nn.Module]:
-        """The modules that activation checkpointing recomputes, one at a time."""
+        """The modules that are recomputed or compiled one at a time: by default, the model's `blocks()`."""
+        own = getattr(model, "blocks", ())
+        return own() if inspect.ismethod(own) else []
+
+    def frozen(self) -> Iterable[Frozen]:
+        """The networks that it keeps outside the model."""
         return []
 
     # The data, beside a Batcher's methods
@@ -262,8 +267,8 @@ class Engine(Batcher, Generic[TaskRecipe]):
         """A uint8 picture of what the model makes of `count` samples."""
         return None
 
-    @abstractmethod
     def predict(
         self, model: nn.Module, options: Any, open_data: OpenData, team: Team
     ) -> Iterable[dict[str, Any]]:
         """Results to print, one JSON line each."""
+        raise UserError(f"the {self.recipe.task} task makes no predictions")

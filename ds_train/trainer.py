@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from typing import Any
 
+from ds_train.advice import advising
 from ds_train.best import note_best
 from ds_train.checkpoint.formats.checks import never
 from ds_train.checkpoint.resume import Start, begin
@@ -24,7 +25,11 @@ from ds_train.runtime.zero import ZeroEngine
 from ds_train.task import Engine
 from ds_train.team import Interrupted
 from ds_train.tensors import check_fit
+from ds_train.tf32 import tf32_products
+from ds_train.tracking.efficiency import Efficiency
 from ds_train.tracking.journal import Journal
+from ds_train.tracking.meter import Meter
+from ds_train.tracking.profiler import Profiler
 from ds_train.weights import model_shapes, starting_weights
 
 log = logging.getLogger(__name__)
@@ -34,7 +39,8 @@ def train(recipe: Recipe, engine_type: type[Engine[Any]], ranks: Ranks) -> bool:
     """Returns False if the job was asked to stop before it was done."""
     run = Run(recipe)
     ranks.on_first(run.checkpoints)  # Nothing is written into a folder that is not this run's.
-    with guarded(recipe, ranks):
+    tf32 = recipe.run.tf32 and not recipe.run.deterministic
+    with guarded(recipe, ranks), advising(recipe), tf32_products(tf32):
         start = begin(run, engine_type, ranks)
         if start.is_finished:
             log.info("%s is already at its last step, %d", run.folder, start.state.step)
@@ -54,7 +60,9 @@ class Trainer:
         if not start.resumes:
             self.mixture.check_steps_remain(self.state.step)
         self.zero = self._load_model()
-        self.journal = Journal(run, self.mixture, self.state, ranks)
+        efficiency = Efficiency(self.recipe, lambda: engine_type(self.recipe, run.assets), ranks)
+        self.journal = Journal(run, self.mixture, self.state, ranks, efficiency)
+        self.meter, self.profiler = Meter(ranks.device), Profiler(self.recipe, ranks)
         self.faults = Faults(self.recipe, self.state, self.journal.bad_sample)
         self.saver = Saver(run, self.mixture, self.zero, ranks, self.journal.flush)
         self.interrupts = Interrupts(self.recipe, ranks)
@@ -92,9 +100,10 @@ class Trainer:
     def take_steps(self, batches: Iterable[Sequence[MicroBatch]]) -> None:
         recipe, state, is_due = self.recipe, self.state, self.mixture.is_due
         with self.ranks.pulse.within(recipe.patience):  # The first step also starts workers and kernels.
-            for micro_batches in batches:
+            for micro_batches in self.meter.waiting_for(batches):
                 state.step += 1
-                must_save = self._step(micro_batches)
+                with self.profiler.step(state.step):
+                    must_save = self._step(micro_batches)
                 state.owes_evaluation = bool(self.run.val) and is_due(recipe.eval.every, state.step)
                 if state.owes_evaluation and not self.interrupts.reason:
                     must_save |= self._evaluate()
@@ -118,10 +127,12 @@ class Trainer:
         def votes() -> dict[str, bool]:
             return {**self.interrupts.votes(), "save": self.saver.is_pressing()}
 
-        result = optimizer_step(self.engine, self.zero, self.ranks, self.state.step, micro_batches, votes)
+        result = optimizer_step(
+            self.engine, self.zero, self.ranks, self.state.step, micro_batches, votes, self.meter
+        )
         self.ranks.pulse.limit = self.recipe.run.hang_seconds
         self.faults.count_skip(result.skipped)
-        self.journal.step(result)
+        self.journal.step(result, micro_batches[0])
         self.faults.note_bad_samples(result.merged.bad_samples)
         self.faults.stop_if_diverged()
         self.interrupts.decide(result.merged.votes)
@@ -131,7 +142,7 @@ class Trainer:
         """Returns whether the step is a new best. A stop does not wait: the next job evaluates instead."""
         in_step, report, is_best = not self.recipe.eval.gather, self.faults.note_bad_samples, False
         interrupted = self.interrupts.agree if in_step else self.interrupts.is_wanted_here
-        with self._pause():
+        with self._pause(), advising(self.recipe, training=False):
             with suppress(Interrupted), self.zero.evaluating(gather=not in_step) as model:
                 results = {}
                 for name, dataset in self.run.val.items():
@@ -153,6 +164,7 @@ class Trainer:
             yield
 
     def close(self) -> None:
+        self.profiler.close()
         self.saver.close()
         self.journal.close()
         self.zero.close()

@@ -11,11 +11,13 @@ from torch import nn
 from data_tools.errors import UserError
 from ds_train.checkpoint.formats.weight_files import open_tensors
 from ds_train.checkpoint.saved import SavedModel
+from ds_train.frozen import shapes_of
 from ds_train.task import Engine, WeightFile
 from ds_train.tensors import Shapes, StoredTensor, check_fit, matches
 
 log = logging.getLogger(__name__)
 
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _REPLACE = "To start some of them afresh, such as a new head, list them in init.replace."
 
 
@@ -25,7 +27,7 @@ def starting_weights(
     """The tensors that files supply for a new run. They stay on disk until they are read."""
     init, shapes = engine.recipe.init, model_shapes(engine)
     weights: dict[str, StoredTensor] = {}
-    offers: list[tuple[Path, dict[str, StoredTensor], tuple[str, ...]]]
+    offers: list[tuple[Path, dict[str, StoredTensor], tuple[str, ...] | None]]
     if init.weights:
         parent = SavedModel.find(init.weights)
         offers = [(parent.path, parent.weights(), ("",))]
@@ -37,8 +39,9 @@ def starting_weights(
         if unused := sorted({_part(name) for name in tensors} - parts):
             log.info("%s: this model has no %s, so those weights are left out", path, " or ".join(unused))
         kept = {name: tensors[name] for name in _not_replaced(tensors, init.replace) if _part(name) in parts}
+        prefixes = tuple(kept) if covers is None else covers
         wanted = {
-            name: shapes[name] for name in _not_replaced(shapes, init.replace) if name.startswith(covers)
+            name: shapes[name] for name in _not_replaced(shapes, init.replace) if name.startswith(prefixes)
         }
         check_fit(path, kept, wanted, remedy)
         weights.update(kept)
@@ -47,8 +50,9 @@ def starting_weights(
 
 def _open(file: WeightFile) -> dict[str, StoredTensor]:
     if not file.path.is_file():
+        names = ", ".join(f"{prefix}*" for prefix in file.covers or [""])
         raise UserError(
-            f"{file.path}: no such file. It must supply {', '.join(f'{prefix}*' for prefix in file.covers)}. "
+            f"{file.path}: no such file. It must supply {names}. "
             f"Point {file.key} at it, or set {file.key}=null to start those weights at random."
         )
     return file.convert(open_tensors(file.path))
@@ -71,8 +75,13 @@ def initial_value(
 
 
 def model_shapes(engine: Engine[Any]) -> Shapes:
-    with torch.device("meta"):
-        return {name: tuple(tensor.shape) for name, tensor in engine.build_model().state_dict().items()}
+    return shapes_of(engine.build_model)
+
+
+def set_precision(model: nn.Module, precision: str) -> None:
+    """Buffers stay fp32, as they do under DeepSpeed."""
+    for parameter in model.parameters():
+        parameter.data = parameter.data.to(DTYPES[precision])
 
 
 def whole_model(engine: Engine[Any], stored: Mapping[str, StoredTensor]) -> nn.Module:

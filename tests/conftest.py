@@ -7,7 +7,7 @@ from hypothesis import settings
 from data_tools.generators import buildings, labelled_shapes, moving_shapes, presses, referred_shapes
 from data_tools.packing.writer import PackOptions, write_dataset
 from tests.servers import s3_server
-from tests.support import SHARED
+from tests.support import GENERATED, SHARED
 
 # Tests reach no tracking service and no cloud metadata server.
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", AWS_EC2_METADATA_DISABLED="true")
@@ -85,3 +85,14 @@ def referred(tmp_path_factory):
 @pytest.fixture(scope="session")
 def tiles(tmp_path_factory):
     return generated(buildings, tmp_path_factory.mktemp("tiles"), (60, 10))
+
+
+@pytest.fixture(scope="session")
+def data_of(request):
+    """Gives the keys that name a task's generated data."""
+
+    def keys(task):
+        folder = request.getfixturevalue(GENERATED[task])
+        return [f"data.{split}={folder / split}" for split in ("train", "val")]
+
+    return keys

@@ -84,6 +84,16 @@ SMALL_POLYGON = [
     "log.tensorboard=false",
 ]
 
+SMALL_OF = {
+    "masked-image": SMALL_IMAGES,
+    "polygon": SMALL_POLYGON,
+    "touch-align": SMALL_TOUCH,
+    "video-seg": SMALL_SEG,
+    "video-text": SMALL,
+}
+# The fixture that has each task's data.
+GENERATED = dict(zip(SMALL_OF, ("shapes", "tiles", "touches", "referred", "clips"), strict=True))
+
 
 def command(name, *arguments, check=True, timeout=900, **options):
     """Run an installed command in its own process group, which is ended if it overstays."""

@@ -18,7 +18,7 @@ def test_replayed_micro_batches_give_the_loss_and_gradients_of_one_large_batch(s
         {"term": Pairs(*part, scale)} for part in zip(*(unit.split(sizes) for unit in units), strict=True)
     ]
     with torch.no_grad():
-        step = gather_step(parts, lambda rows: rows)
+        step = gather_step(parts, 4, lambda rows: rows)
     replayed = sum(with_contrasts(Outcome({}, pairs=part), step).sums["term"] for part in parts)
 
     logits, own = scale * units[0] @ units[1].T, torch.arange(sum(sizes))

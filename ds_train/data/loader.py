@@ -61,10 +61,7 @@ class MicroBatch:
         return 1.0 if self.rows else 0.0
 
     def on(self, device: torch.device) -> Batch:
-        return {
-            name: value.to(device, non_blocking=True) if isinstance(value, torch.Tensor) else value
-            for name, value in self.batch.items()
-        }
+        return moved(self.batch, device)
 
     def pin_memory(self) -> "MicroBatch":
         """Called by DataLoader's pinning thread."""
@@ -72,6 +69,13 @@ class MicroBatch:
         return replace(
             self, batch={**self.batch, **{name: value.pin_memory() for name, value in tensors.items()}}
         )
+
+
+def moved(batch: Batch, device: torch.device) -> Batch:
+    return {
+        name: value.to(device, non_blocking=True) if isinstance(value, torch.Tensor) else value
+        for name, value in batch.items()
+    }
 
 
 def share(count: int, ranks: Ranks) -> list[tuple[int, bool]]:

@@ -23,6 +23,11 @@ def prepare_deepspeed(device: torch.device) -> None:
         deepspeed.get_accelerator().is_fp16_supported = lambda: True
 
 
+def gradient_norm(engine: Any) -> Tensor | float:
+    """Of the step that is under way. The public method tells only once it has ended."""
+    return engine.optimizer._global_grad_norm
+
+
 def full_shape(tensor: Tensor) -> tuple[int, ...]:
     return tuple(getattr(tensor, "ds_shape", tensor.shape))
 

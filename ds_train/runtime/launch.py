@@ -1,4 +1,4 @@
-"""Behave well as a rank, under ds-train's supervisor or DeepSpeed's launcher."""
+"""Behave well as a rank, under ds-train's supervisor, deepspeed, torchrun or srun."""
 
 import os
 import signal
@@ -25,11 +25,22 @@ def rank() -> int:
     return int(os.environ["RANK"]) if is_rank() else 0
 
 
+def local_world() -> int:
+    return int(os.environ.get("LOCAL_SIZE") or os.environ.get("LOCAL_WORLD_SIZE") or 1)
+
+
+def own_gpu(visible: int) -> int:
+    """Its index among those that the job was given. CUDA_VISIBLE_DEVICES is never changed."""
+    if visible == 1 and os.environ.get("LOCAL_RANK") == os.environ.get("SLURM_LOCALID", ""):
+        os.environ["LOCAL_RANK"] = "0"  # srun has bound this task to a GPU. DeepSpeed reads this too.
+    if (index := int(os.environ.get("LOCAL_RANK", 0))) >= visible:
+        raise UserError(f"{local_world()} ranks were started here, but only {visible} GPUs are visible")
+    return index
+
+
 def check_world(asked: int | None) -> None:
-    if asked is not None and asked != int(os.environ["WORLD_SIZE"]):
-        raise UserError(
-            f"--ranks is {asked}, but the launcher started {os.environ['WORLD_SIZE']}; drop --ranks"
-        )
+    if asked not in (None, int(os.environ["WORLD_SIZE"]), local_world()):
+        raise UserError(f"--ranks is {asked}, but the launcher started {local_world()}; drop --ranks")
 
 
 def free_port() -> int:
@@ -44,7 +55,7 @@ def exit_with_launcher() -> None:
         signals.die_with(int(os.environ.pop(SUPERVISOR)))
         return
     parent = psutil.Process().parent()
-    if not parent or "deepspeed.launcher.launch" not in _command_of(parent):
+    if not parent or not ("TORCHELASTIC_RUN_ID" in os.environ or _is_deepspeed_launcher(parent)):
         return
     # `deepspeed` dies of a stop signal without passing it on, so its death is taken for one.
     watched = [parent, *filter(_is_deepspeed_command, parent.parents()[:1])]
@@ -66,6 +77,10 @@ def _command_of(process: psutil.Process) -> list[str]:
         return process.cmdline()
     except psutil.Error:
         return []
+
+
+def _is_deepspeed_launcher(process: psutil.Process) -> bool:
+    return "deepspeed.launcher.launch" in _command_of(process)
 
 
 def _is_deepspeed_command(process: psutil.Process) -> bool:

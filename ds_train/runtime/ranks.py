@@ -2,9 +2,10 @@
 
 import json
 import os
+import resource
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -20,7 +21,11 @@ from ds_train.runtime.pulse import Pulse
 
 Value = TypeVar("Value")
 
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+NETWORK_REMEDY = (
+    "start every node with the same number of ranks and the same master address and port, and open that "
+    "port; if machines have several networks, name one in NCCL_SOCKET_IFNAME and GLOO_SOCKET_IFNAME"
+)
+_OPEN_FILES = 1 << 16
 _TIME_TO_MEET = timedelta(minutes=30)
 # A collective cannot tell a slow evaluation from a hang. The watchdog can.
 _COLLECTIVE_TIMEOUT = timedelta(days=7)
@@ -44,12 +49,13 @@ class Ranks:
             torch.use_deterministic_algorithms(True)
             # Otherwise ZeRO's gradient bucket, of up to gigabytes, is filled with NaN for every micro-batch.
             torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+        _allow_open_files()
         device = _claim_device()
         if not launch.is_rank():
             yield cls(device=device)
             return
         on_gpu = device.type == "cuda"
-        store, rank, world = next(distributed.rendezvous("env://", timeout=_TIME_TO_MEET))
+        store, rank, world = _meet()
         distributed.init_process_group(
             "nccl" if on_gpu else "gloo",
             store=distributed.PrefixStore("collectives", store),
@@ -83,11 +89,12 @@ class Ranks:
         return values
 
     def concatenate(self, rows: Tensor) -> Tensor:
-        """Every rank's rows, however many it has, on every rank."""
-        lengths = self.gather(len(rows))
-        whole = rows.new_zeros(sum(lengths), *rows.shape[1:])
-        whole.narrow(0, sum(lengths[: self.rank]), len(rows)).copy_(rows)
-        return self.sum(whole) if len(whole) else whole
+        """Every rank's rows, on every rank. All have the same number."""
+        parts = [rows] * self.world
+        if self.world > 1:
+            parts = [torch.empty_like(rows) for _ in parts]
+            distributed.all_gather(parts, rows)
+        return torch.cat(parts)
 
     def on_first(self, action: Callable[[], Value]) -> Value:
         """Run on rank 0 alone. Every rank gets the result, or the error."""
@@ -134,13 +141,30 @@ class Ranks:
             torch.cuda.manual_seed(seed)
 
 
+def _meet() -> tuple[Any, int, int]:
+    try:
+        store, rank, world = next(distributed.rendezvous("env://", timeout=_TIME_TO_MEET))
+    except (distributed.DistError, ValueError) as error:
+        place = ":".join(os.environ.get(name, "?") for name in ("MASTER_ADDR", "MASTER_PORT"))
+        cause = str(error).strip().partition("\n")[0]
+        raise UserError(f"the ranks could not meet at {place}: {cause}\nRemedy: {NETWORK_REMEDY}") from None
+    # torchrun's store outlives the ranks that it restarts.
+    return distributed.PrefixStore(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"), store), rank, world
+
+
+def _allow_open_files() -> None:
+    """Shards, sockets and each tensor on its way from a worker can exceed the usual soft limit of 1,024."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _OPEN_FILES)), hard))
+
+
 def _claim_device() -> torch.device:
     if "OMP_NUM_THREADS" not in os.environ:
-        neighbours = int(os.environ.get("LOCAL_SIZE") or os.environ.get("LOCAL_WORLD_SIZE") or 1)
-        torch.set_num_threads(max(1, available_cores() // neighbours))
+        torch.set_num_threads(max(1, available_cores() // launch.local_world()))
     if not torch.cuda.is_available():
         torch.set_flush_denormal(True)  # Saturated sigmoids make them, and they slow a CPU down.
         return torch.device("cpu")
-    device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+    device = torch.device("cuda", launch.own_gpu(torch.cuda.device_count()))
     torch.cuda.set_device(device)
     return device

@@ -18,9 +18,14 @@ received: list[int] = []
 
 
 def catch() -> None:
-    """From now on, a stop signal is only noted. The supervisor holds them back until this is called."""
+    """From now on, a stop signal is only noted."""
     for number in STOP_SIGNALS:
         signal.signal(number, lambda caught, _: received.append(caught))
+    unblock()
+
+
+def unblock() -> None:
+    """The supervisor holds stop signals back until a rank is ready for them."""
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
 
 

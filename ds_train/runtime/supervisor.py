@@ -16,6 +16,7 @@ from rich.console import Console
 
 from data_tools.errors import UserError
 from ds_train.runtime import launch, signals
+from ds_train.runtime.nodes import ONE_NODE, Nodes
 
 # NVIDIA's, AMD's, and that of Linux under Windows.
 _GPU_DRIVERS = ("nvidiactl", "kfd", "dxg")
@@ -23,30 +24,45 @@ _GPU_DRIVERS = ("nvidiactl", "kfd", "dxg")
 _REPORT_SECONDS = 10.0
 # For the others to exit once one has finished.
 _EXIT_SECONDS = 120.0
+_KILLED_HINT = (
+    ". If nobody sent it, host memory ran out: ask for more, lower data.workers, "
+    "or set checkpoint.background=false"
+)
+
+
+def has_gpu_driver() -> bool:
+    return any(Path("/dev", driver).exists() for driver in _GPU_DRIVERS)
+
+
+def count_gpus() -> int:
+    if not has_gpu_driver():  # Importing torch takes seconds.
+        return 0
+    import torch
+
+    return torch.cuda.device_count()
 
 
 def count_ranks(asked: int | None) -> int:
     """By default one per visible GPU, or one CPU rank where there is none."""
-    gpus = 0
-    if any(Path("/dev", driver).exists() for driver in _GPU_DRIVERS):  # Importing torch takes seconds.
-        import torch
-
-        gpus = torch.cuda.device_count()
+    gpus = count_gpus()
     if gpus and asked and asked > gpus:
         raise UserError(f"--ranks is {asked}, but only {gpus} GPUs are visible")
     return asked or gpus or 1
 
 
-def supervise(world: int, arguments: Sequence[str]) -> int:
-    """Start this program again with these arguments, once per rank. Returns the job's exit status."""
+def supervise(count: int, arguments: Sequence[str], nodes: Nodes = ONE_NODE) -> int:
+    """Start this program again with these arguments, once per local rank. Returns the job's exit status."""
     program = sys.orig_argv[1 : len(sys.orig_argv) - len(sys.argv) + 1]
+    first = count * nodes.rank
+    if nodes.count > 1:
+        print(f"node {nodes.rank} of {nodes.count}, meeting at {nodes.address}:{nodes.port}", file=sys.stderr)
     signals.catch()
     shared = {
         **os.environ,
-        "MASTER_ADDR": "127.0.0.1",
-        "MASTER_PORT": str(launch.free_port()),
-        "WORLD_SIZE": str(world),
-        "LOCAL_SIZE": str(world),
+        "MASTER_ADDR": nodes.address,
+        "MASTER_PORT": str(nodes.port or launch.free_port()),
+        "WORLD_SIZE": str(count * nodes.count),
+        "LOCAL_SIZE": str(count),
         launch.SUPERVISOR: str(os.getpid()),
     }
     # The ranks inherit the mask, so no signal can reach one before it is ready.
@@ -55,18 +71,18 @@ def supervise(world: int, arguments: Sequence[str]) -> int:
         ranks = [
             subprocess.Popen(
                 [sys.executable, "-u", *program, *arguments],
-                env={**shared, "RANK": str(at), "LOCAL_RANK": str(at)},
+                env={**shared, "RANK": str(first + at), "LOCAL_RANK": str(at)},
             )
-            for at in range(world)
+            for at in range(count)
         ]
         signal.pthread_sigmask(signal.SIG_UNBLOCK, signals.STOP_SIGNALS)
-        return _wait(ranks)
+        return _wait(ranks, first)
     finally:
         signals.kill_children()
         Console(stderr=True).show_cursor()  # A killed rank's progress bar leaves it hidden.
 
 
-def _wait(ranks: list[subprocess.Popen[bytes]]) -> int:
+def _wait(ranks: list[subprocess.Popen[bytes]], first: int) -> int:
     passed_on = 0
     while all(rank.poll() is None for rank in ranks):
         if signals.received.count(signal.SIGINT) > 1:
@@ -81,9 +97,10 @@ def _wait(ranks: list[subprocess.Popen[bytes]]) -> int:
         time.sleep(0.05)
 
     if killed := [at for at, rank in enumerate(ranks) if (rank.poll() or 0) < 0]:
-        cause = signal.strsignal(-ranks[killed[0]].returncode)
+        number = -ranks[killed[0]].returncode
+        cause = f"{signal.strsignal(number)}{_KILLED_HINT * (number == signal.SIGKILL)}"
         print(
-            f"error: rank {killed[0]} on {socket.gethostname()} was ended by a signal: {cause}",
+            f"error: rank {first + killed[0]} on {socket.gethostname()} was ended by a signal: {cause}",
             file=sys.stderr,
         )
         _wait_for_all(ranks, _REPORT_SECONDS)

@@ -4,12 +4,12 @@ import io
 import logging
 import math
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext, redirect_stdout
 from dataclasses import dataclass
-from functools import partial
+from functools import cache
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import torch
 
@@ -19,25 +19,29 @@ if not torch.cuda.device_count():
 import deepspeed
 from pydantic import ValidationError
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
 from data_tools.errors import UserError
+from ds_train.blocks import compile_blocks, recompute_blocks
 from ds_train.checkpoint.zero.state import ParameterState
 from ds_train.optim import Optimizer
 from ds_train.runtime import internals
 from ds_train.runtime.ds_config import resolve_deepspeed
-from ds_train.runtime.ranks import DTYPES, Ranks
+from ds_train.runtime.ranks import Ranks
+from ds_train.runtime.tuning import tuned
 from ds_train.task import Engine
 from ds_train.tensors import StoredTensor
-from ds_train.weights import initial_value, load_buffers
+from ds_train.weights import DTYPES, initial_value, load_buffers
 
 log = logging.getLogger(__name__)
+
+Decision = TypeVar("Decision")
+Skipped = Literal["non-finite gradient", "loss scale overflow"]
 
 
 @dataclass(frozen=True)
 class Update:
     grad_norm: float
-    skipped: Literal["non-finite gradient", "loss scale overflow"] | None
+    skipped: Skipped | None
     loss_scale: float | None = None
 
 
@@ -51,6 +55,10 @@ class ZeroEngine:
         deepspeed.init_distributed(torch.distributed.get_backend(), verbose=False)
         self._validate(config)
         self.module = self._build(config)
+        sizes = {one: math.prod(internals.full_shape(one)) for one in self.module.parameters()}
+        config = tuned(
+            config, [sizes[one] for one in sizes if one.requires_grad], ranks.device.type == "cuda"
+        )
         self.optimizer = Optimizer(self.module, engine.parameter_group, self._recipe.optim, total_steps)
         with redirect_stdout(io.StringIO()):  # Some set-ups print a page of memory figures.
             self.model = deepspeed.initialize(
@@ -64,10 +72,9 @@ class ZeroEngine:
         for _, tensor in internals.optimized_tensors(self.model, self.optimizer.adamw):
             moments = {name: torch.zeros_like(tensor) for name in ("exp_avg", "exp_avg_sq")}
             self.optimizer.adamw.state[tensor] = {"step": torch.zeros((), device=tensor.device), **moments}
-        size = sum(math.prod(internals.full_shape(parameter)) for parameter in self.module.parameters())
         log.info(
             "%s parameters in %s, ZeRO-%d on %d × %s",
-            f"{size:,}",
+            f"{sum(sizes.values()):,}",
             self._recipe.precision,
             self.stage,
             ranks.world,
@@ -88,9 +95,10 @@ class ZeroEngine:
     def _build(self, config: dict[str, Any]) -> nn.Module:
         with _partitioning(config, DTYPES[self._recipe.precision]) if self.stage == 3 else nullcontext():
             module = self._engine.build_model()
+        if self._recipe.train.compile:
+            compile_blocks(self._engine.blocks(module))
         if self._recipe.train.checkpoint_activations:
-            for block in self._engine.blocks(module):
-                block.forward = partial(checkpoint, block.forward, use_reentrant=False)
+            recompute_blocks(self._engine.blocks(module))
         return module.train()
 
     def load_weights(self, stored: Mapping[str, StoredTensor]) -> None:
@@ -134,29 +142,37 @@ class ZeroEngine:
     def next_micro_batch(self) -> None:
         self.model.step()  # Between accumulation boundaries this only counts.
 
-    def step(self) -> Update:
-        """Clip and apply the accumulated gradients, unless they are not finite."""
-        if self.stage == 0:
-            return self._step_unpartitioned()
-        scale, may_be_overflow = (self._scale.value, self._scale.can_fall) if self._scale else (None, False)
-        self.model.step()
-        if self.model.was_step_applied():
-            return Update(float(self.model.get_global_grad_norm()), None, scale)
-        return Update(math.inf, "loss scale overflow" if may_be_overflow else "non-finite gradient", scale)
+    def step(self, sums: Tensor, decide: Callable[[list[float]], Decision]) -> tuple[Update, Decision]:
+        """Clip and apply the accumulated gradients, unless they are not finite.
 
-    def _step_unpartitioned(self) -> Update:
+        `decide` gets the values of `sums` before any weight moves. They are read from the device together
+        with the gradient's norm, so that a step waits for it only once.
+        """
+        if self.stage == 0:
+            return self._step_unpartitioned(sums, decide)
+        scale, may_be_overflow = (self._scale.value, self._scale.can_fall) if self._scale else (None, False)
+        read = cache(lambda: _read(internals.gradient_norm(self.model), sums, decide))
+        self.optimizer.before_step = read
+        self.model.step()
+        norm, decision = read()
+        if self.model.was_step_applied():
+            return Update(norm, None, scale), decision
+        cause: Skipped = "loss scale overflow" if may_be_overflow else "non-finite gradient"
+        return Update(math.inf, cause, scale), decision
+
+    def _step_unpartitioned(
+        self, sums: Tensor, decide: Callable[[list[float]], Decision]
+    ) -> tuple[Update, Decision]:
         """At stage 0, DeepSpeed would write non-finite gradients into the weights."""
         parameters = [parameter for parameter in self.module.parameters() if parameter.grad is not None]
-        norm = nn.utils.get_total_norm(
-            [parameter.grad for parameter in parameters if parameter.grad is not None]
-        )
-        finite = bool(norm.isfinite())
-        if not finite:
+        on_device = nn.utils.get_total_norm([one.grad for one in parameters if one.grad is not None])
+        norm, decision = _read(on_device, sums, decide)
+        if not math.isfinite(norm):
             self.optimizer.move_only([])
         elif self._recipe.optim.clip:
-            nn.utils.clip_grads_with_norm_(parameters, self._recipe.optim.clip, norm)
+            nn.utils.clip_grads_with_norm_(parameters, self._recipe.optim.clip, on_device)
         self.model.step()
-        return Update(float(norm), None if finite else "non-finite gradient")
+        return Update(norm, None if math.isfinite(norm) else "non-finite gradient"), decision
 
     @contextmanager
     def evaluating(self, gather: bool) -> Iterator[nn.Module]:
@@ -189,6 +205,13 @@ class ZeroEngine:
 
     def close(self) -> None:
         self.model.destroy()
+
+
+def _read(
+    norm: Tensor | float, sums: Tensor, decide: Callable[[list[float]], Decision]
+) -> tuple[float, Decision]:
+    *values, last = torch.cat([sums, torch.as_tensor(norm).view(1).to(sums, non_blocking=True)]).tolist()
+    return last, decide(values)
 
 
 def conversion_script() -> Path:

@@ -11,6 +11,7 @@ from PIL import Image
 
 from data_tools.errors import BadSample
 from data_tools.files import new_file
+from ds_train.data.loader import MicroBatch
 from ds_train.data.mixture import Mixture, Pick
 from ds_train.objective import StepResult
 from ds_train.run import METRICS, PREVIEWS, Run
@@ -18,6 +19,8 @@ from ds_train.runtime.ranks import Ranks
 from ds_train.schedule import weight_decay
 from ds_train.state import RunState
 from ds_train.tally import add_totals, weighted_means
+from ds_train.tracking.efficiency import Efficiency
+from ds_train.tracking.meter import Reading
 from ds_train.tracking.metrics_file import MetricsFile
 from ds_train.tracking.progress import ProgressDisplay, Speed
 from ds_train.tracking.trackers import start_trackers
@@ -28,14 +31,16 @@ _FIGURES_SHOWN = 8
 
 
 class Journal:
-    def __init__(self, run: Run, mixture: Mixture, state: RunState, ranks: Ranks) -> None:
+    def __init__(
+        self, run: Run, mixture: Mixture, state: RunState, ranks: Ranks, efficiency: Efficiency
+    ) -> None:
         self._recipe, self._mixture, self._state, self._writes = run.recipe, mixture, state, ranks.is_first
         if self._writes:
             self._announce(ranks.world)
             self._file = MetricsFile(run.folder / METRICS, state.step, state.owes_evaluation)
             self._trackers = start_trackers(run.recipe, run.id, state.step + 1)
             self._display = ProgressDisplay(mixture.total_steps)
-        self._speed = Speed()
+        self._speed, self._efficiency = Speed(), efficiency
 
     def _announce(self, world: int) -> None:
         train, mixture = self._recipe.train, self._mixture
@@ -43,22 +48,23 @@ class Journal:
             "%d steps (%d per epoch), each of %d micro-batches of %d",
             *(mixture.total_steps, mixture.steps_per_epoch, train.micro_batches, train.micro_batch),
         )
-        if wasted := 1 - train.micro_batches / (train.accumulation(world) * world):
+        if wasted := train.filler_share(world):
             log.warning(
                 "%d ranks do not divide %d micro-batches, so %.0f%% of the work goes to fillers",
                 *(world, train.micro_batches, 100 * wasted),
             )
 
-    def step(self, result: StepResult) -> None:
+    def step(self, result: StepResult, micro_batch: MicroBatch) -> None:
         state, mixture = self._state, self._mixture
         self._speed.step(result.merged.samples)
         if not result.skipped:
             add_totals(state.epoch_totals, result.merged.totals)
             state.epoch_weights.update(result.weights)
         if self._writes:
-            means = result.means
+            means, readings = result.means, [Reading(*values) for values in result.merged.readings]
+            figures = self._efficiency.step(micro_batch, readings, self._speed)
             if result.skipped or mixture.is_due(self._recipe.log.every, state.step):
-                self._write(self._training_row(result, means))
+                self._write(self._training_row(result, means) | figures)
             self._display.show(state.step, means["loss"], self._speed)
         self._close_epoch()
 

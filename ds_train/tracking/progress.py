@@ -16,8 +16,10 @@ _SECONDS_PER_REDRAW = 0.2
 class Speed:
     """Throughput over recent steps, leaving out evaluation and saving."""
 
+    STEPS = 20
+
     def __init__(self) -> None:
-        self._recent: deque[tuple[float, int]] = deque(maxlen=20)
+        self._recent: deque[tuple[float, int]] = deque(maxlen=self.STEPS)
         self._last = time.perf_counter()
 
     def step(self, samples: int) -> None:
@@ -30,6 +32,10 @@ class Speed:
         start = time.perf_counter()
         yield
         self._last += time.perf_counter() - start
+
+    @property
+    def last_seconds(self) -> float:
+        return self._recent[-1][0]
 
     @property
     def seconds_per_step(self) -> float:

@@ -5,6 +5,7 @@ import logging
 import netrc
 import os
 import queue
+import textwrap
 import threading
 import time
 from collections.abc import Callable
@@ -15,6 +16,7 @@ from urllib.parse import urlparse
 from PIL import Image
 
 from ds_train.config import Recipe
+from ds_train.recipe import dump_recipe
 
 log = logging.getLogger(__name__)
 
@@ -32,16 +34,20 @@ class Tracker(Protocol):
 class TensorBoard:
     """Writes a row as one event. torch's SummaryWriter would reopen the file for every number."""
 
-    def __init__(self, folder: Path, first_step: int) -> None:
+    def __init__(self, recipe: Recipe, first_step: int) -> None:
         from tensorboard.compat.proto import event_pb2
         from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
         self._event, self._writer = (
             event_pb2.Event,
-            EventFileWriter(str(folder / "tensorboard"), flush_secs=30),
+            EventFileWriter(str(recipe.run.dir / "tensorboard"), flush_secs=30),
         )
         # A restart mark hides what a killed job logged after its last checkpoint.
         self._write(first_step, session_log={"status": event_pb2.SessionLog.START})
+        # TensorBoard reads text as Markdown, in which an indented block stays as it is.
+        text = {"dtype": "DT_STRING", "string_val": [textwrap.indent(dump_recipe(recipe), "    ").encode()]}
+        value = {"tag": "recipe", "tensor": text, "metadata": {"plugin_data": {"plugin_name": "text"}}}
+        self._write(first_step, summary={"value": [value]})
 
     def log(self, step: int, scalars: dict[str, float]) -> None:
         self._write(
@@ -78,6 +84,7 @@ class Wandb:
             mode="online" if online else "offline",
             dir=recipe.run.dir,
             config=recipe.model_dump(mode="json"),
+            allow_val_change=True,  # A job may resume with other free keys.
             settings=wandb.Settings(console="off", silent=True, **probes),
         )
         self._image = wandb.Image
@@ -150,9 +157,7 @@ class Background:
 def start_trackers(recipe: Recipe, run_id: str, first_step: int) -> list[Background]:
     wanted: dict[str, Callable[[], Tracker]] = {}
     if recipe.log.tensorboard:
-        wanted["tensorboard.summary.writer.event_file_writer"] = lambda: TensorBoard(
-            recipe.run.dir, first_step
-        )
+        wanted["tensorboard.summary.writer.event_file_writer"] = lambda: TensorBoard(recipe, first_step)
     if recipe.log.wandb != "disabled" and os.environ.get("WANDB_MODE") != "disabled":
         wanted["wandb"] = lambda: Wandb(recipe, run_id)
     trackers = []

@@ -15,27 +15,22 @@ from ds_train.recipe import dump_recipe
 from tests.support import BIN, ROOT, command, curve, is_alive, launcher_options, need_ranks, wait_until
 
 
-class Job:
-    def __init__(self, recipe, ranks, *overrides, launcher=False):
-        need_ranks(ranks)
-        self.folder, self._mark = recipe.run.dir, uuid.uuid4().hex
-        file = self.folder.with_name(f"{self._mark}.yaml")
-        file.write_text(dump_recipe(recipe))
-        start = (
-            [BIN / "deepspeed", *launcher_options(ranks), "--module"] if launcher else [BIN / "python", "-m"]
-        )
-        arguments = [
-            "tests.distributed.toy_cli",
-            "train",
-            file,
-            *overrides,
-            *([] if launcher else ["--ranks", str(ranks)]),
-        ]
+def recipe_file(recipe):
+    file = recipe.run.dir.with_name(f"{uuid.uuid4().hex}.yaml")
+    file.write_text(dump_recipe(recipe))
+    return file
+
+
+class Started:
+    """A command, and all that it starts."""
+
+    def __init__(self, *arguments, **variables):
+        self._mark = uuid.uuid4().hex
         self._log = tempfile.TemporaryFile("a+")  # noqa: SIM115 (closed with the job)
         self.process = subprocess.Popen(
-            [*start, *arguments],
+            list(map(str, arguments)),
             cwd=ROOT,
-            env={**os.environ, "TEST_JOB": self._mark},
+            env={**os.environ, "PATH": f"{BIN}:{os.environ['PATH']}", "TEST_JOB": self._mark, **variables},
             stdout=self._log,
             stderr=self._log,
             start_new_session=True,
@@ -47,6 +42,9 @@ class Job:
     def __exit__(self, *_):
         with suppress(ProcessLookupError):
             os.killpg(self.process.pid, signal.SIGKILL)
+        for other in self.processes():  # torchrun gives each rank a group of its own.
+            with suppress(psutil.NoSuchProcess):
+                other.kill()
         self.process.wait()
         print(self.output)
         self._log.close()
@@ -80,6 +78,17 @@ class Job:
         status = self.process.wait(180)
         wait_until(lambda: not self.processes(), 60)
         return status
+
+
+class Job(Started):
+    def __init__(self, recipe, ranks, *overrides, launcher=False):
+        need_ranks(ranks)
+        start = (
+            [BIN / "deepspeed", *launcher_options(ranks), "--module"] if launcher else [BIN / "python", "-m"]
+        )
+        own = [] if launcher else ["--ranks", str(ranks)]
+        self.folder = recipe.run.dir
+        super().__init__(*start, "ds_train", "train", recipe_file(recipe), *overrides, *own)
 
 
 def check_killed_run_resumes(settings, run, reference):

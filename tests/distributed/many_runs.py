@@ -88,10 +88,9 @@ def assert_same_run(run, reference, tolerance=1e-4):
 def _train(recipe, ranks):
     from ds_train.checkpoint.resume import begin
     from ds_train.trainer import Trainer
-    from tests.distributed.toy import ToyEngine
 
     gc.freeze()  # DeepSpeed collects garbage many times per start, which is slow with torch loaded.
-    kind = ToyEngine if recipe.task == "toy" else registry.engine_type(recipe)
+    kind = registry.engine_type(recipe)
     try:
         run = Run(recipe)
         with closing(Trainer(run, begin(run, kind, ranks), kind, ranks)) as trainer:

@@ -5,6 +5,10 @@ import resource
 import signal
 import time
 
+import torch
+
+from tests.support import DEVICE
+
 
 def strike(recipe, step):
     for mishap in recipe.mishaps:
@@ -30,6 +34,10 @@ def dawdle(recipe):
     time.sleep(recipe.run.hang_seconds * 0.6)
 
 
+def lag(recipe):
+    time.sleep(0.5)
+
+
 def hang(recipe):
     time.sleep(3600)
 
@@ -41,6 +49,10 @@ def freeze(recipe):
 def die(recipe):
     time.sleep(1.5)  # So that this is where the rank was last seen.
     os.kill(os.getpid(), signal.SIGKILL)
+
+
+def exhaust(recipe):
+    torch.empty(1 << 60, dtype=torch.uint8, device=DEVICE)
 
 
 def crash(recipe):

@@ -10,6 +10,7 @@ from torch import nn
 from data_tools.errors import BadSample
 from ds_train.task import Engine, Outcome, ParameterGroup
 from tests.distributed import mishaps
+from tests.distributed.toy_config import ToyRecipe
 
 WIDTH = 7  # Odd, so that no parameter divides evenly between ranks.
 
@@ -53,6 +54,7 @@ class ToyEngine(Engine):
         return model.blocks
 
     def prepare(self, sample, rng, context):
+        time.sleep(self.recipe.sample_seconds)
         if sample.row in self.recipe.undecodable:
             raise BadSample("made to fail")
         return sample.row, np.random.default_rng(sample.row).normal(size=WIDTH) + rng.normal(0, 0.1, WIDTH)
@@ -70,9 +72,9 @@ class ToyEngine(Engine):
         return {"main": len(batch["rows"]), "rare": int(batch["is_rare"].sum())}
 
     def losses(self, model, batch):
+        inputs, rows = batch["inputs"], batch["rows"].tolist()  # This ends a dry run, before any mishap.
         mishaps.strike(self.recipe, batch["step"])
         time.sleep(self.recipe.step_seconds / self.recipe.train.micro_batches)
-        inputs, rows = batch["inputs"], batch["rows"].tolist()
         main, rare, gain = model(inputs)
         sums = {
             "main": (main * gain - inputs[:, 0]).square().sum(),
@@ -93,8 +95,5 @@ class ToyEngine(Engine):
     def absorb(self, model, statistics):
         model.mean.lerp_(statistics["sum"] / statistics["count"], 0.1)
 
-    def predict(self, model, options, open_data, team):
-        return []
 
-
-ENGINE = ToyEngine
+RECIPE, ENGINE = ToyRecipe, ToyEngine

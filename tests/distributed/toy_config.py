@@ -16,6 +16,7 @@ class ToyRecipe(Recipe):
     # What happens to the job, each as "KIND STEP RANK". Step 0 is any evaluation. See mishaps.py.
     mishaps: Annotated[tuple[str, ...], OneOrMore] = ()
     step_seconds: float = 0.0
+    sample_seconds: float = 0.0
     # Unused values, which make a save take long enough to be hit.
     ballast: int = 0
     # A checkpoint that many_runs.py opens with DeepSpeed's load_checkpoint.
@@ -26,7 +27,7 @@ class ToyRecipe(Recipe):
 
 def toy_recipe(clips, folder, **changes):
     values = {
-        "task": "toy",
+        "task": "tests.distributed.toy",
         "data": {"train": str(clips / "train"), "val": str(clips / "val"), "workers": 0},
         "train": {
             "steps": 20,

@@ -50,6 +50,10 @@ def observe(stage, precision, ranks):
     seen["captured"] = sorted(
         name for names in ranks.gather(list(internals.capture_checkpoint(engine, {}))) for name in names
     )
+    if stage and precision != "fp16":
+        adamw.register_step_pre_hook(lambda *_: seen.update(norm=float(internals.gradient_norm(engine))))
+        engine.backward(engine(torch.ones(1, 3, dtype=model.bias.dtype, device=ranks.device)).sum())
+        engine.step()
     if precision == "fp16":
         scale = internals.LossScale(engine, factor=1.5)
         seen["can_fall"], first = [], scale.state()
@@ -95,6 +99,11 @@ class TestEachLayout:
 
     def test_nothing_is_compiled(self, observed, layout):
         assert not observed[layout]["compiled"]
+
+
+@pytest.mark.parametrize("layout", [(1, "fp32"), (1, "bf16"), (3, "fp32")])
+def test_the_gradients_norm_is_known_before_adamw_steps(observed, layout):
+    assert observed[layout]["norm"] == pytest.approx(20**0.5)
 
 
 @pytest.mark.parametrize("stage", [2, 3])

@@ -6,24 +6,21 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
-import torch
 import xxhash
-from safetensors import SafetensorError
-from safetensors.numpy import load_file, save_file
+from safetensors.numpy import load_file
 
 from data_tools.errors import UserError
 from data_tools.files import read_settings
 from ds_train.engines.masked_image import published, tokenizer
 from ds_train.engines.masked_image.config import Inputs, MaskedImageRecipe, TokenizerSizes
 from ds_train.engines.masked_image.scales import Scales
-from ds_train.seeds import derive_seed
+from ds_train.frozen import Arrays, random_arrays, save_arrays, shapes_of, stored_arrays
 from ds_train.task import Origins
 from ds_train.tensors import Shapes, check_fit
 
 log = logging.getLogger(__name__)
 
 DESCRIPTION, WEIGHTS = "tokenizer.json", "tokenizer.safetensors"
-Arrays = dict[str, np.ndarray]
 
 
 def describe(assets: Path, sizes: TokenizerSizes, inputs: Inputs, fingerprint: str | None = None) -> None:
@@ -46,12 +43,14 @@ def read_fingerprint(assets: Path) -> str:
 
 
 def write_frozen_tokenizer(recipe: MaskedImageRecipe, origins: Origins, assets: Path) -> None:
+    if origins.shapes_only:
+        path = recipe.tokenizer.weights
+        source = origins.inherited or (origins.open_model(path)[1] if path and path.is_dir() else None)
+        describe(assets, read_sizes(source) if source else recipe.tokenizer.sizes, recipe.inputs)
+        return
     sizes, arrays = _choose(recipe, origins)
     describe(assets, sizes, recipe.inputs, _fingerprint(arrays))
-    try:
-        save_file(arrays, assets / WEIGHTS)
-    except SafetensorError as error:
-        raise UserError(f"{assets / WEIGHTS}: {error}") from None
+    save_arrays(arrays, assets / WEIGHTS)
 
 
 def _choose(recipe: MaskedImageRecipe, origins: Origins) -> tuple[TokenizerSizes, Arrays]:
@@ -66,7 +65,8 @@ def _choose(recipe: MaskedImageRecipe, origins: Origins) -> tuple[TokenizerSizes
             return sizes, load_file(inherited / WEIGHTS)
     if not path:
         log.warning("tokenizer.weights is not set, so the tokenizer is random and samples will be noise")
-        return recipe.tokenizer.sizes, _random(recipe.tokenizer.sizes)
+        sizes = recipe.tokenizer.sizes
+        return sizes, random_arrays(_shapes(sizes), tokenizer.initialize, "tokenizer")
     sizes, arrays = _open(path, recipe.tokenizer.sizes, origins)
     if inherited and _fingerprint(arrays) != read_fingerprint(inherited):
         raise UserError(
@@ -91,20 +91,11 @@ def _open(path: Path, sizes: TokenizerSizes, origins: Origins) -> tuple[Tokenize
     check_fit(
         path, tensors, _shapes(sizes), "tokenizer.weights must be a VQVAE with the recipe's tokenizer sizes."
     )
-    return sizes, {name: np.ascontiguousarray(tensor.whole(), np.float32) for name, tensor in tensors.items()}
-
-
-def _random(sizes: TokenizerSizes) -> Arrays:
-    tensors = {name: torch.empty(shape) for name, shape in _shapes(sizes).items()}
-    for name, tensor in tensors.items():
-        tokenizer.initialize(name, tensor, torch.Generator().manual_seed(derive_seed("tokenizer", name)))
-    return {name: tensor.numpy() for name, tensor in tensors.items()}
+    return sizes, stored_arrays(tensors)
 
 
 def _shapes(sizes: TokenizerSizes) -> Shapes:
-    with torch.device("meta"):
-        model = tokenizer.Vqvae(sizes, Scales([1]))
-    return {name: tuple(tensor.shape) for name, tensor in model.state_dict().items()}
+    return shapes_of(lambda: tokenizer.Vqvae(sizes, Scales([1])))
 
 
 def _fingerprint(arrays: Mapping[str, np.ndarray]) -> str:

@@ -21,6 +21,7 @@ from ds_train.engines.masked_image.sampling import Sampler
 from ds_train.engines.masked_image.scales import Scales
 from ds_train.engines.masked_image.tokenizer import FrozenTokenizer, to_images, to_pixels
 from ds_train.engines.masked_image.transformer import Generator, hidden_flags
+from ds_train.frozen import Frozen
 from ds_train.sheets import preview_sheet
 from ds_train.task import (
     Batch,
@@ -63,7 +64,8 @@ class GeneratorEngine(Engine[MaskedImageRecipe]):
 
     @classmethod
     def write_assets(cls, recipe: MaskedImageRecipe, origins: Origins, folder: Path) -> None:
-        if recipe.objective.phase == "masked" and not (recipe.init.weights or recipe.model.weights):
+        has_start = recipe.init.weights or recipe.model.weights or origins.shapes_only
+        if recipe.objective.phase == "masked" and not has_start:
             raise UserError(
                 "the masked phase starts from phase 1: pass init.weights=RUN or model.weights=FILE"
             )
@@ -100,8 +102,8 @@ class GeneratorEngine(Engine[MaskedImageRecipe]):
     def parameter_group(self, name: str) -> ParameterGroup:
         return ParameterGroup("generator", decay=not name.endswith(_UNDECAYED))
 
-    def blocks(self, model: Any) -> Iterable[torch.nn.Module]:
-        return model.blocks()
+    def frozen(self) -> Iterable[Frozen]:
+        return self.tokenizer.parts.values()
 
     # The data
 

@@ -24,8 +24,9 @@ def token_outcome(
     each = functional.one_hot(
         torch.tensor([scale for scale in scales for _ in range(counts[scale])]), len(counts)
     )
-    members = each.to(logits)
-    total = smoothed.sum(0) @ members @ (weights / torch.tensor(counts).clamp(min=1)).to(logits)
+    members = each.to(logits, non_blocking=True)
+    shares = (weights / torch.tensor(counts).clamp(min=1)).to(logits, non_blocking=True)
+    total = smoothed.sum(0) @ members @ shares
 
     images, is_right = len(targets), logits.argmax(-1) == targets
     sums = {"cross_entropy": losses.detach().sum(0) @ members, "accuracy": is_right.sum(0).float() @ members}

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ds_train.engines.masked_image.scales import Scales
+from ds_train.tf32 import tf32_products
 
 REFINERS = 4
 
@@ -59,6 +60,7 @@ class Quantizer(nn.Module):
         self.register_buffer("codebook", torch.tensor(first, dtype=torch.float32))
         self.register_buffer("usage", torch.zeros(codes))
 
+    @tf32_products(False)
     def forward(self, latent: Tensor) -> list[Stage]:
         stages, so_far, lengths = [], torch.zeros_like(latent), self.codebook.square().sum(-1)
         for scale in range(len(self.scales)):

@@ -1,17 +1,18 @@
 """The multi-scale VQVAE: as a model to train, and frozen beside a generator."""
 
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
-from safetensors import safe_open
 from torch import Tensor, nn
 
 from ds_train.engines.masked_image.autoencoder import Decoder, Encoder, GridAttention, Residual
 from ds_train.engines.masked_image.config import TokenizerSizes
 from ds_train.engines.masked_image.quantizer import Quantizer, Stage
 from ds_train.engines.masked_image.scales import Scales
+from ds_train.frozen import Frozen
+from ds_train.tf32 import tf32_products
 
 
 def to_images(pixels: Tensor) -> Tensor:
@@ -50,31 +51,23 @@ class Vqvae(nn.Module):
 
 
 class FrozenTokenizer:
-    """Not a module, so that ZeRO neither partitions nor rounds it. Each part is read on first use."""
+    """Its parts are read apart, since training from a token cache needs only the quantizer."""
 
     def __init__(self, path: Path, sizes: TokenizerSizes, scales: Scales) -> None:
-        self._path, self._sizes, self._scales = path, sizes, scales
-        self._parts: dict[tuple[str, torch.device], nn.Module] = {}
+        self.parts = {
+            "encoder": Frozen(path, partial(Encoder, sizes), "encoder."),
+            "quantizer": Frozen(path, partial(Quantizer, sizes.codes, sizes.channels, scales), "quantizer."),
+            "decoder": Frozen(path, partial(Decoder, sizes), "decoder."),
+        }
 
     def quantizer(self, device: torch.device) -> Quantizer:
-        return self._part("quantizer", device)
+        return self.parts["quantizer"].on(device)
 
     def encode(self, images: Tensor) -> Tensor:
-        stages = self.quantizer(images.device)(self._part("encoder", images.device)(images))
-        return torch.cat([stage.tokens for stage in stages], dim=1)
+        with tf32_products(False):  # As when a token cache is made.
+            latent = self.parts["encoder"].on(images.device)(images)
+        return torch.cat([stage.tokens for stage in self.quantizer(images.device)(latent)], dim=1)
 
     def decode(self, tokens: Tensor, left_out: Tensor | None = None) -> Tensor:
         latent = self.quantizer(tokens.device).latent(tokens, left_out)
-        return self._part("decoder", tokens.device)(latent).clamp(-1, 1)
-
-    def _part(self, name: str, device: torch.device) -> Any:
-        if (name, device) not in self._parts:
-            with torch.device("meta"):  # This also draws nothing from the micro-batch's random numbers.
-                part = Vqvae(self._sizes, self._scales).get_submodule(name)
-            with safe_open(self._path, "pt") as file:
-                stored = {
-                    key: file.get_tensor(f"{name}.{key}").to(device, copy=True) for key in part.state_dict()
-                }
-            part.load_state_dict(stored, assign=True)
-            self._parts[name, device] = part.requires_grad_(False).eval()
-        return self._parts[name, device]
+        return self.parts["decoder"].on(tokens.device)(latent).clamp(-1, 1)

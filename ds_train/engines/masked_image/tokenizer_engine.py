@@ -53,9 +53,6 @@ class TokenizerEngine(Engine[MaskedImageRecipe]):
     def parameter_group(self, name: str) -> ParameterGroup:
         return ParameterGroup("tokenizer", decay="bias" not in name and "norm" not in name)
 
-    def blocks(self, model: Any) -> Iterable[torch.nn.Module]:
-        return model.blocks()
-
     def check_dataset(self, dataset: Dataset) -> None:
         if token_cache.is_cache(dataset):
             raise UserError(

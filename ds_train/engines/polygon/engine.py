@@ -77,9 +77,6 @@ class PolygonEngine(Engine[PolygonRecipe]):
             else ParameterGroup("scorers", terms=("matching",))
         )
 
-    def blocks(self, model: Any) -> Iterable[torch.nn.Module]:
-        return model.blocks()
-
     def check_dataset(self, dataset: Dataset) -> None:
         if "instances" not in dataset.manifest.fields:
             raise UserError(

@@ -6,24 +6,23 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import load_file
 from torch import Tensor
-from transformers.initialization import no_init_weights
-from transformers.models.clip.modeling_clip import CLIPTextModelWithProjection
 
 from data_tools.errors import BadSample, UserError
 from ds_train.engines.touch_align.clip import KEY, ClipSizes
 from ds_train.engines.touch_align.model import unit
 from ds_train.engines.touch_align.text_assets import WEIGHTS
+from ds_train.frozen import Frozen
 from ds_train.tokens import TOKENIZER, read_tokenizer, token_ids
 
 Tokens = tuple[int, ...]
-REMEMBERED = 1 << 18
+REMEMBERED = 1 << 17
 
 
 class Captions:
     def __init__(self, assets: Path, sizes: ClipSizes) -> None:
         self._assets, self._sizes = assets, sizes
+        self.tower = Frozen(assets / WEIGHTS, sizes.text_tower)
         self._remembered = lru_cache(REMEMBERED)(self._embed)
 
     @cached_property
@@ -33,13 +32,6 @@ class Captions:
                 f"this model's CLIP ({KEY}) came without a tokenizer, so it reads only token files"
             )
         return read_tokenizer(path, self._sizes.text.max_position_embeddings)
-
-    @cached_property
-    def tower(self) -> Any:
-        with no_init_weights():
-            tower = CLIPTextModelWithProjection(self._sizes.text)
-        tower.load_state_dict(load_file(self._assets / WEIGHTS), assign=True)
-        return tower.requires_grad_(False).eval()
 
     def tokens_of(self, fields: Mapping[str, Any]) -> Tokens:
         """Empty if the sample has no text."""
@@ -58,13 +50,10 @@ class Captions:
 
     def embeddings(self, captions: Sequence[Tokens], device: torch.device) -> Tensor:
         rows = [self._remembered(tokens, device) for tokens in captions]
-        return (torch.stack(rows) if rows else torch.zeros(0, self._sizes.embedding)).to(
-            device, non_blocking=True
-        )
+        return torch.stack(rows) if rows else torch.zeros(0, self._sizes.embedding, device=device)
 
     @torch.no_grad()
     def _embed(self, tokens: Tokens, device: torch.device) -> Tensor:
         """Alone, so that not even its last bit depends on what else a rank had yet to see."""
-        tower = self.tower if self.tower.device == device else self.tower.to(device)
-        hidden = tower.text_model(input_ids=torch.tensor([tokens], device=device)).last_hidden_state
-        return unit(tower.text_projection(hidden[0, -1])).cpu()
+        tower, ids = self.tower.on(device), torch.tensor([tokens]).to(device, non_blocking=True)
+        return unit(tower.text_projection(tower.text_model(input_ids=ids).last_hidden_state[0, -1]))

@@ -4,7 +4,9 @@ import json
 from pathlib import Path
 from typing import Any
 
+import torch
 from transformers.models.clip.configuration_clip import CLIPConfig, CLIPTextConfig, CLIPVisionConfig
+from transformers.models.clip.modeling_clip import CLIPTextModelWithProjection
 
 from data_tools.errors import UserError
 from data_tools.files import read_settings
@@ -39,6 +41,13 @@ class ClipSizes:
         )
         self.size: int = self.vision.image_size
         self.patch: int = self.vision.patch_size
+
+    def text_tower(self) -> Any:
+        tower = CLIPTextModelWithProjection(self.text)
+        # No file has these, so they must be real even if the rest is built on the meta device.
+        positions = torch.arange(self.text.max_position_embeddings, device="cpu")
+        tower.text_model.embeddings.position_ids = positions[None]
+        return tower
 
 
 def write_sizes(model: Model, inherited: Path | None, assets: Path) -> None:

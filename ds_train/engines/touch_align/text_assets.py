@@ -4,19 +4,14 @@ import shutil
 from contextlib import suppress
 from pathlib import Path
 
-import numpy as np
-import torch
-from safetensors import SafetensorError
-from safetensors.numpy import save_file
-from transformers.models.clip.modeling_clip import CLIPTextModelWithProjection
 from transformers.models.clip.tokenization_clip import CLIPTokenizer
 
 from data_tools.errors import UserError
 from ds_train.engines.touch_align import model, published
 from ds_train.engines.touch_align.clip import KEY, ClipSizes
 from ds_train.engines.touch_align.config import TouchAlignRecipe
+from ds_train.frozen import Arrays, random_arrays, save_arrays, shapes_of, stored_arrays
 from ds_train.hub import find_file, pretrained_weights
-from ds_train.seeds import derive_seed
 from ds_train.task import Origins
 from ds_train.tensors import check_fit
 from ds_train.tokens import TOKENIZER, word_tokenizer
@@ -31,10 +26,8 @@ def write(recipe: TouchAlignRecipe, origins: Origins, assets: Path) -> None:
                 shutil.copyfile(origins.inherited / name, assets / name)
         return
     sizes, clip = ClipSizes(assets), recipe.model.clip
-    try:
-        save_file(_weights(recipe, sizes, origins), assets / WEIGHTS)
-    except SafetensorError as error:
-        raise UserError(f"{assets / WEIGHTS}: {error}") from None
+    if not origins.shapes_only:
+        save_arrays(_weights(recipe, sizes, origins), assets / WEIGHTS)
     if not clip:
         word_tokenizer(origins.datasets, sizes.text.vocab_size).save(str(assets / TOKENIZER))
     elif found := find_file(KEY, clip, TOKENIZER, "vocab.json"):  # Token files need none.
@@ -43,13 +36,9 @@ def write(recipe: TouchAlignRecipe, origins: Origins, assets: Path) -> None:
         CLIPTokenizer.from_pretrained(found.parent).backend_tokenizer.save(str(assets / TOKENIZER))
 
 
-def _weights(recipe: TouchAlignRecipe, sizes: ClipSizes, origins: Origins) -> dict[str, np.ndarray]:
+def _weights(recipe: TouchAlignRecipe, sizes: ClipSizes, origins: Origins) -> Arrays:
     """From the published checkpoint if it has them, or else from CLIP."""
-    with torch.device("meta"):
-        shapes = {
-            name: tuple(one.shape)
-            for name, one in CLIPTextModelWithProjection(sizes.text).state_dict().items()
-        }
+    shapes = shapes_of(sizes.text_tower)
     config, path, tensors = recipe.model, recipe.model.weights, {}
     if path and not recipe.init.weights:
         tensors = published.text_of(origins.open_model(path)[0])
@@ -58,10 +47,5 @@ def _weights(recipe: TouchAlignRecipe, sizes: ClipSizes, origins: Origins) -> di
         tensors = published.text_of(origins.open_model(path)[0])
     if tensors or config.clip:
         check_fit(path, tensors, shapes, f"{KEY} must name the CLIP that this model was made from.")
-        return {name: np.ascontiguousarray(tensor.whole(), np.float32) for name, tensor in tensors.items()}
-    fresh = {name: torch.empty(shape) for name, shape in shapes.items()}
-    for name, tensor in fresh.items():
-        model.initialize(
-            name, tensor, torch.Generator().manual_seed(derive_seed(recipe.run.seed, "text", name))
-        )
-    return {name: tensor.numpy() for name, tensor in fresh.items()}
+        return stored_arrays(tensors)
+    return random_arrays(shapes, model.initialize, recipe.run.seed, "text")

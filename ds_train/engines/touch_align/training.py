@@ -19,6 +19,7 @@ from ds_train.engines.touch_align.config import TouchAlignRecipe
 from ds_train.engines.touch_align.partners import TRIPLETS, Partners
 from ds_train.engines.touch_align.sensor_table import UNIVERSAL_ROW, SensorTable
 from ds_train.engines.touch_align.towers import SEEN_FRAMES, patchify
+from ds_train.frozen import Frozen, shapes_of
 from ds_train.hub import pretrained_weights
 from ds_train.task import Batch, Context, Engine, Origins, Outcome, Pairs, ParameterGroup, Reader, WeightFile
 from ds_train.tensors import StoredTensor, in_memory
@@ -87,12 +88,10 @@ class Training(Engine[TouchAlignRecipe]):
         if self.recipe.aligns and name and "vision.kernel" not in tensors:
             tensors |= published.vision_of(read(pretrained_weights(clip.KEY, name)))
         present = {"touch", *(key.partition(".")[0] for key in tensors)}
-        with torch.device("meta"):
-            wanted = self.build_model().state_dict()
-        for key, blank in wanted.items():
+        for key, shape in shapes_of(self.build_model).items():
             may_be_new = key.partition(".")[0] not in present or ".lora_" in key or key == "touch.sensors"
             if may_be_new and key not in tensors:
-                tensors[key] = in_memory(self.fresh_value(key, tuple(blank.shape)).numpy())
+                tensors[key] = in_memory(self.fresh_value(key, shape).numpy())
         return tensors
 
     def parameter_group(self, name: str) -> ParameterGroup:
@@ -100,8 +99,8 @@ class Training(Engine[TouchAlignRecipe]):
         is_vector = name.endswith(("bias", "class_token", "log_scale")) or "norm" in name
         return ParameterGroup("model", decay=not is_vector, terms=terms)
 
-    def blocks(self, model: Any) -> Iterable[torch.nn.Module]:
-        return model.blocks()
+    def frozen(self) -> Iterable[Frozen]:
+        return [self.captions.tower] if self.recipe.aligns else []
 
     # The data
 

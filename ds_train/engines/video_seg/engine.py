@@ -93,9 +93,6 @@ class VideoSegEngine(Engine[VideoSegRecipe]):
             return ParameterGroup("text", self.recipe.model.text.lr_scale)
         return ParameterGroup("rest", terms=("contrastive",) if name.startswith("word_fusion.") else ())
 
-    def blocks(self, model: Any) -> Iterable[torch.nn.Module]:
-        return model.blocks()
-
     def check_dataset(self, dataset: Dataset) -> None:
         _require_sentences(dataset)
         if not truth.is_labelled(dataset):

@@ -106,7 +106,8 @@ class VideoSeg(nn.Module):
 
     def read(self, tokens: Tensor, real: Tensor) -> tuple[Tensor, Tensor]:
         """Words, and a vector for each sentence."""
-        encoded = self.text(input_ids=tokens, attention_mask=real)
+        # With a flat mask, transformers would wait for the device to see whether it hides anything.
+        encoded = self.text(input_ids=tokens, attention_mask=real[:, None, None])
         joined = self.text_projection(
             torch.cat([encoded.last_hidden_state, encoded.pooler_output[:, None]], dim=1)
         )

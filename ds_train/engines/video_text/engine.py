@@ -89,9 +89,6 @@ class VideoTextEngine(Engine[VideoTextRecipe]):
             )
         return ParameterGroup("rest", decay=decay)
 
-    def blocks(self, model: Any) -> Iterable[torch.nn.Module]:
-        return model.blocks()
-
     def check_dataset(self, dataset: Dataset) -> None:
         if self.text_field not in dataset.manifest.fields:
             raise UserError(

@@ -190,7 +190,7 @@ def test_missing_modalities_cost_nothing_and_every_module_still_runs(make_engine
 
 def test_a_caption_passes_the_text_tower_once(make_engine):
     captions, calls = make_engine().captions, []
-    captions.tower.text_projection.register_forward_hook(lambda *_: calls.append(1))
+    captions.tower.on(torch.device("cpu")).text_projection.register_forward_hook(lambda *_: calls.append(1))
     texts = [captions.encode(text) for text in ("a small disc", "A LARGE disc", "a small disc")]
     first, again = (captions.embeddings(texts, torch.device("cpu")) for _ in range(2))
     assert len(calls) == 2 and torch.equal(first, again) and not torch.equal(first[0], first[1])

@@ -1,0 +1,108 @@
+"""How well a job uses its hardware: FLOP utilisation, memory, waiting for data, and the slowest rank."""
+
+import logging
+import statistics
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from data_tools.parallel import available_cores
+from ds_train.config import Recipe
+from ds_train.data.loader import MicroBatch
+from ds_train.dry_run import dry_run, meta_model
+from ds_train.runtime import launch
+from ds_train.runtime.ranks import Ranks
+from ds_train.task import Engine
+from ds_train.tracking.meter import Reading
+from ds_train.tracking.progress import Speed
+from ds_train.weights import DTYPES
+
+log = logging.getLogger(__name__)
+
+# The loader is the bottleneck once ranks wait for this share of so many steps and seconds.
+_STARVED_SHARE, _STARVED_STEPS, _STARVED_SECONDS = 0.3, 20, 2.0
+
+
+class Efficiency:
+    """`new_engine` makes one for dry runs, which then cannot disturb the one that trains."""
+
+    def __init__(self, recipe: Recipe, new_engine: Callable[[], Engine[Any]], ranks: Ranks) -> None:
+        self._recipe, self._new_engine, self._ranks = recipe, new_engine, ranks
+        self._flops_by_kind: dict[str, int] = {}
+        self._recent_flops: deque[int] = deque(maxlen=Speed.STEPS)
+        self._waited = self._elapsed = 0.0
+        self._steps, self._has_warned = 0, False
+
+    def step(self, micro_batch: MicroBatch, readings: Sequence[Reading], speed: Speed) -> dict[str, float]:
+        """The figures for this step's row. `readings` has every rank's."""
+        kind = micro_batch.job.context.group
+        if kind not in self._flops_by_kind:
+            with speed.paused():
+                self._flops_by_kind[kind] = self._count_flops(micro_batch)
+        self._recent_flops.append(self._flops_by_kind[kind] * self._recipe.train.micro_batches)
+        busy = [reading.data_wait + reading.forward for reading in readings]
+        row = {
+            "data_wait_seconds": max(reading.data_wait for reading in readings),
+            "peak_memory_gb": max(reading.peak_bytes for reading in readings) / 1e9,
+            "slowest_rank": busy.index(max(busy)),
+            "slowest_rank_lag_seconds": max(busy) - statistics.median_low(busy),
+        }
+        if all(self._recent_flops):
+            rate = statistics.fmean(self._recent_flops) / speed.seconds_per_step / self._ranks.world
+            with speed.paused():
+                row |= {"tflops_per_rank": rate / 1e12, "flop_utilization": rate / self._peak_flops}
+        self._watch_loader(row["data_wait_seconds"], speed.last_seconds)
+        return row
+
+    def _count_flops(self, micro_batch: MicroBatch) -> int:
+        try:
+            engine = self._new_engine()
+            return dry_run(engine, meta_model(engine), micro_batch.batch).flops
+        except Exception as error:  # A task need not run on the meta device to train.
+            cause = str(error).strip().partition("\n")[0]
+            log.info("FLOPs are not logged, because this task does not run on the meta device: %s", cause)
+            return 0
+
+    @cached_property
+    def _peak_flops(self) -> float:
+        if stated := self._recipe.log.peak_tflops:
+            return stated * 1e12
+        device = self._ranks.device
+        side = 4096 if device.type == "cuda" else 512
+        square, seconds = torch.ones(side, side, dtype=DTYPES[self._recipe.precision], device=device), []
+        for _ in range(5):
+            start = time.perf_counter()
+            (square @ square)[0, 0].item()
+            seconds.append(time.perf_counter() - start)
+        return 2 * side**3 / min(seconds)
+
+    def _watch_loader(self, waited: float, elapsed: float) -> None:
+        self._steps += 1
+        if self._has_warned or self._steps == 1:  # The first step starts the workers.
+            return
+        self._waited, self._elapsed = self._waited + waited, self._elapsed + elapsed
+        if self._steps % _STARVED_STEPS or self._elapsed < _STARVED_SECONDS:
+            return
+        share, self._waited, self._elapsed = self._waited / self._elapsed, 0.0, 0.0
+        if share > _STARVED_SHARE:
+            self._has_warned = True
+            log.warning(
+                "the loader is the bottleneck: ranks wait for data %.0f%% of the time. %s",
+                *(100 * min(share, 1), _loader_remedy(self._recipe)),
+            )
+
+
+def _loader_remedy(recipe: Recipe) -> str:
+    workers, cores = recipe.data.workers, available_cores() // launch.local_world()
+    remedy = (
+        f"Raise data.workers from {workers}, to at most {cores}"
+        if workers < cores
+        else f"Give the job more cores than {max(cores, 1)} per rank, and raise data.workers from {workers}"
+    )
+    if any(isinstance(entry.path, str) for entry in recipe.data.train.values()):
+        remedy += "; raise data.remote.requests, or set data.remote.cache"
+    return f"{remedy}; or pack smaller pictures with `ds-shard pack --resize`"
