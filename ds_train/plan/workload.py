@@ -1,0 +1,106 @@
+"""A recipe's model on the meta device, and real micro-batches to try on it."""
+
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from data_tools.errors import UserError
+from data_tools.generators import GENERATORS
+from data_tools.packing.writer import PackOptions, write_dataset
+from data_tools.reader import Dataset
+from ds_train.assets import write_assets
+from ds_train.config import Recipe
+from ds_train.data.loader import Job, MicroBatch, load
+from ds_train.data.mixture import Pick
+from ds_train.dry_run import META, dry_run, meta_model
+from ds_train.optim import group_parameters
+from ds_train.plan.footprint import ModelSizes
+from ds_train.registry import engine_type
+from ds_train.run import open_datasets
+from ds_train.runtime.ranks import Ranks
+from ds_train.task import Context, Engine
+
+_GENERATED_RECORDS = 9
+
+
+class Demand(NamedTuple):
+    """Of one micro-batch. Bytes are those of the largest kind of sample, and FLOPs the mean over steps."""
+
+    activation_bytes: float
+    flops: float
+
+
+class Workload:
+    def __init__(self, engine: Engine[Any], datasets: Sequence[Dataset], on_gpu: bool = True) -> None:
+        self.engine, self.recipe, self.on_gpu = engine, engine.recipe, on_gpu
+        # For each kind of sample, the datasets that have it and their rows.
+        self._kinds: dict[str, list[tuple[Dataset, Sequence[int]]]] = {}
+        for dataset in datasets:
+            engine.check_dataset(dataset)
+            for kind, rows in self.recipe.kinds_in(dataset).items():
+                self._kinds.setdefault(kind, []).append((dataset, rows))
+        if not self._kinds:
+            raise UserError("data.train has no kind of sample that this recipe uses")
+        engine.start_training(datasets)
+        self._model = cache(lambda recomputes: meta_model(engine, recomputes))
+        self.sizes = self._sizes(self._model(self.recipe.train.checkpoint_activations))
+        self.micro_batches, self.demand = cache(self._micro_batches), cache(self._demand)
+
+    def _sizes(self, model: nn.Module) -> ModelSizes:
+        frozen = [network.on(META) for network in self.engine.frozen()]
+        groups = group_parameters(model, self.engine.parameter_group)
+        return ModelSizes(
+            groups=[[one.numel() for one in group.values()] for group in groups.values()],
+            untrained=sum(one.numel() for one in model.parameters() if not one.requires_grad),
+            buffer_bytes=sum(one.nbytes for one in model.buffers()),
+            frozen_bytes=sum(one.nbytes for network in frozen for one in network.state_dict().values()),
+        )
+
+    def _micro_batches(self, size: int) -> list[MicroBatch]:
+        """One of each kind, from the dataset that has most of it."""
+        batches: list[MicroBatch] = []
+        for kind, parts in self._kinds.items():
+            dataset, rows = max(parts, key=lambda part: len(part[1]))
+            count = self.recipe.micro_batch_of(kind, size)
+            picks = [Pick(0, int(rows[at * len(rows) // count])) for at in range(count)]
+            batches += load(self.engine, [dataset], [Job(picks, Context(True, kind), 0, 0)], 0, Ranks())
+        return batches
+
+    def _demand(self, size: int, recomputes: bool) -> Demand:
+        model = self._model(recomputes)
+        costs = [dry_run(self.engine, model, one.batch, self.on_gpu) for one in self.micro_batches(size)]
+        steps = [
+            sum(len(rows) for _, rows in parts) / self.recipe.micro_batch_of(kind, size)
+            for kind, parts in self._kinds.items()
+        ]
+        flops = sum(cost.flops * share for cost, share in zip(costs, steps, strict=True)) / sum(steps)
+        return Demand(max(cost.activation_bytes for cost in costs), flops)
+
+    def loader_bytes(self, gpus: int) -> int:
+        """What one rank's loader holds: a step in use, and what its workers have ready."""
+        batch = max(
+            sum(value.nbytes for value in one.batch.values() if isinstance(value, Tensor))
+            for one in self.micro_batches(self.recipe.train.micro_batch)
+        )
+        return batch * 2 * (self.recipe.train.accumulation(gpus) + self.recipe.data.workers)
+
+
+@contextmanager
+def open_workload(recipe: Recipe, on_gpu: bool = True) -> Iterator[Workload]:
+    """Without `data.train`, a built-in task's generated samples stand in."""
+    with tempfile.TemporaryDirectory() as temporary:
+        assets, shards = Path(temporary, "assets"), Path(temporary, "data")
+        datasets = list(open_datasets(recipe.data.train, recipe).values())
+        if not datasets:
+            if recipe.task not in GENERATORS:
+                raise UserError("no training data: pass data.train=DATASET")
+            write_dataset(GENERATORS[recipe.task]("train", _GENERATED_RECORDS, 0), shards, PackOptions())
+            datasets = [Dataset(shards)]
+        kind = engine_type(recipe)
+        write_assets(kind, recipe, datasets, assets, shapes_only=True)
+        yield Workload(kind(recipe, assets), datasets, on_gpu)

@@ -1,0 +1,155 @@
+"""The plan against the tensors of real runs."""
+
+import gc
+import json
+import pickle
+import sys
+import warnings
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+import torch
+
+from benchmarks.costs import with_peak_bytes
+from ds_train.blocks import recompute_blocks
+from ds_train.data.loader import training_batches
+from ds_train.data.mixture import Mixture
+from ds_train.dry_run import backpropagate
+from ds_train.plan.layouts import Planner
+from ds_train.plan.workload import open_workload
+from ds_train.recipe import load_recipe
+from ds_train.registry import engine_type, task_names
+from ds_train.run import Run
+from ds_train.runtime.ds_config import PRESETS
+from ds_train.weights import set_precision, whole_model
+from tests.engines.helpers import engine_of
+from tests.ranks import on_ranks
+from tests.support import DEVICE, at_most
+
+ON_GPU = DEVICE.type == "cuda"
+# Buckets of this size are told from model states by it.
+BUCKET = 1_000_036
+QUICK = {
+    "masked-image": "zero1 bf16",
+    "polygon": "zero0 fp32",
+    "touch-align": "zero3 fp16",
+    "video-seg": "zero2 fp32",
+    "video-text": "zero2-offload bf16",
+}
+EVERY = [f"{preset} {precision}" for preset in sorted(PRESETS) for precision in ("fp32", "bf16", "fp16")]
+
+
+def all_tensors():
+    gc.collect()
+    with warnings.catch_warnings(action="ignore"):
+        tensors = [one for one in gc.get_objects() if issubclass(type(one), torch.Tensor) and not one.is_meta]
+        return tensors + [one.grad for one in tensors if one.grad is not None]
+
+
+def tensor_bytes():
+    """Of every tensor that Python can reach, but for buckets."""
+    storages = {one.untyped_storage().data_ptr(): one for one in all_tensors()}
+    sizes = ((one.untyped_storage().nbytes(), one.element_size()) for one in storages.values())
+    return sum(size for size, width in sizes if size != BUCKET * width)
+
+
+def measure(recipe, ranks):
+    """The most that is held between two micro-batches of a second step, or before its update."""
+    from ds_train.checkpoint.resume import begin
+    from ds_train.trainer import Trainer
+
+    run, kind, held = Run(recipe), engine_type(recipe), []
+    start = begin(run, kind, ranks)
+    engine = kind(recipe, run.assets)
+    steps = list(training_batches(engine, Mixture(recipe, run.train), range(1, 3), ranks))
+    set_precision(model := whole_model(engine, {}).to(ranks.device), recipe.precision)
+    engine.losses(model, steps[0][0].on(ranks.device))  # Fills caches, such as those of attention masks.
+    gc.collect()
+    gc.freeze()  # What is frozen is not listed, such as what is left of earlier runs.
+    with closing(Trainer(run, start, kind, ranks)) as trainer:
+        built = tensor_bytes()
+        for network in trainer.engine.frozen():
+            network.on(ranks.device)
+        others = tensor_bytes() - built + sum(one.nbytes for one in trainer.zero.module.buffers())
+        trainer.take_steps(steps[:1])
+        for name in ("next_micro_batch", "step"):
+            method = getattr(trainer.zero, name)
+            setattr(trainer.zero, name, lambda *given, own=method: held.append(tensor_bytes()) or own(*given))
+        trainer.take_steps(steps[1:])
+    (saved,) = (recipe.run.dir / "checkpoints").glob("step-*")
+    files = sum(path.stat().st_size for path in saved.rglob("*") if path.is_file())
+    return {"states": max(ranks.gather(max(held) - others)), "checkpoint": files}
+
+
+def recipe_of(task, layout, folder, data):
+    preset, precision = layout.split()
+    config = json.loads(PRESETS[preset].read_text()) | {"fp16": {"initial_scale_power": 1}}
+    # What ZeRO-3 keeps gathered counts among the plan's buffers.
+    config["zero_optimization"] |= {"reduce_bucket_size": BUCKET, "stage3_param_persistence_threshold": 0}
+    (path := folder / f"{task} {layout}.json").write_text(json.dumps(config))
+    batch = ["train.steps=2", "train.global_batch=8", "train.micro_batch=2", "checkpoint.background=false"]
+    own = [f"deepspeed={path}", f"precision={precision}", f"run.dir={path.with_suffix('')}"]
+    return load_recipe(
+        f"{task}/tiny",
+        [data[0], *batch, *own, "log.tensorboard=false", "checkpoint={keep_lowest: [], keep_highest: []}"],
+    )
+
+
+@pytest.mark.parametrize(
+    "cases",
+    [
+        pytest.param(list(QUICK.items()), id="quick"),
+        *(pytest.param([(task, one) for one in EVERY], id=task, marks=pytest.mark.full) for task in QUICK),
+    ],
+)
+def test_model_states_and_checkpoints_are_within_5_percent(cases, data_of, tmp_path):
+    recipes, world = [recipe_of(task, layout, tmp_path, data_of(task)) for task, layout in cases], at_most(2)
+    (tmp_path / "recipes").write_bytes(pickle.dumps(recipes))
+    on_ranks(world, "tests.plan.test_measured", tmp_path)
+    ratios = {}
+    for recipe, measured in zip(recipes, json.loads((tmp_path / "measured").read_text()), strict=True):
+        with open_workload(recipe, ON_GPU) as workload:
+            planner = Planner(workload, world, 0)
+            planned = planner.footprint(planner.own)
+        states = planned.weights + planned.gradients + planned.optimizer + planned.offloaded
+        name = recipe.run.dir.name
+        ratios[f"{name} states"] = states / measured["states"]
+        ratios[f"{name} checkpoint"] = planned.checkpoint / measured["checkpoint"]
+    print(json.dumps(ratios, indent=1))
+    assert ratios == pytest.approx(dict.fromkeys(ratios, 1), rel=0.05)
+
+
+@pytest.mark.parametrize("task", task_names())
+@pytest.mark.parametrize(
+    ("precision", "recomputes"),
+    [
+        ("fp32", False),
+        *(pytest.param(*one, marks=pytest.mark.full) for one in [("fp32", True), ("bf16", False)]),
+    ],
+)
+def test_activations_are_within_20_percent(task, precision, recomputes, data_of, tmp_path):
+    data = data_of(task)[0]
+    engine = engine_of(f"{task}/tiny", [data, f"precision={precision}"], data.partition("=")[2], tmp_path)
+    with open_workload(engine.recipe, ON_GPU) as workload:
+        size = engine.recipe.train.micro_batch
+        planned, batches = workload.demand(size, recomputes), workload.micro_batches(size)
+    model = whole_model(engine, {}).to(DEVICE).train()
+    set_precision(model, precision)
+    recompute_blocks(engine.blocks(model) if recomputes else [])
+    peaks = []
+    for batch in (one.on(DEVICE) for one in batches):
+        backpropagate(engine, model, batch)  # Creates the gradients, and reads frozen networks.
+        peaks.append(with_peak_bytes(lambda batch=batch: backpropagate(engine, model, batch), DEVICE)[1])
+    print(task, precision, recomputes, round(planned.activation_bytes / max(peaks), 3))
+    assert planned.activation_bytes == pytest.approx(max(peaks), rel=0.2)
+
+
+if __name__ == "__main__":
+    from ds_train.runtime.ranks import Ranks
+
+    folder = Path(sys.argv[-1])
+    with Ranks.join() as joined:
+        results = [measure(one, joined) for one in pickle.loads((folder / "recipes").read_bytes())]
+        if joined.is_first:
+            (folder / "measured").write_text(json.dumps(results))
