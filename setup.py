@@ -12,7 +12,7 @@ setup(
     long_description_content_type="text/markdown",
     python_requires=">=3.11",
     packages=find_packages(include=["data_tools*", "ds_train*", "ds_configs*"]),
-    package_data={"ds_configs": ["*.json", "recipes/*/*.yaml"], "data_tools.look": ["*.css"]},
+    package_data={"ds_configs": ["*.json", "recipes/*/*.yaml", "demos/*.sh"], "data_tools.look": ["*.css"]},
     install_requires=[
         "aiohttp>=3.10,<4",
         "av>=17",
@@ -24,6 +24,7 @@ setup(
         "huggingface_hub>=1.0,<3",
         "ijson>=3.2,<4",
         "numpy>=2.0,<3",
+        "packaging>=23",
         "pillow>=11",
         "psutil>=5.9",
         "pycocotools>=2.0.8,<3",
@@ -49,6 +50,7 @@ setup(
         "dev": [
             S3,
             "accelerate>=1.10,<2",
+            "build>=1",
             "flask",  # With flask-cors, all that moto's S3 server needs of its large `server` extra.
             "flask-cors",
             "hypothesis>=6",
@@ -56,6 +58,7 @@ setup(
             "moto[s3]>=5,<6",
             "mypy>=1.15",
             "pytest>=8",
+            "pytest-xdist>=3.6",
             "ruff>=0.12",
             "types-PyYAML",
             "webdataset>=1.0,<2",

@@ -1,0 +1,1 @@
+"""`ds-train doctor`: find on the login node what would end a job."""
