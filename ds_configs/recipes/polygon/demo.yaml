@@ -1,3 +1,3 @@
-# A few minutes of tiny, for launch/demo.sh.
+# A few minutes of tiny, for `ds-train demo`.
 extends: polygon/tiny
 train: {steps: 1000}

@@ -1,4 +1,4 @@
-# A few minutes of tiny, for launch/demo.sh.
+# A few minutes of tiny, for `ds-train demo`.
 extends: video-text/tiny
 train: {steps: 400}
 optim: {schedule: constant, warmup: 30}

@@ -1,4 +1,4 @@
-# Part of launch/demo.sh: a tokenizer, its token cache, both phases of the generator, and samples.
+# Part of run.sh: a tokenizer, its token cache, both phases of the generator, and samples.
 train_task() {
     train tiny-tokenizer tokenizer train.steps=400
     echo "== Encoding the pictures once"

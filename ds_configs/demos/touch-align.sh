@@ -1,4 +1,4 @@
-# Part of launch/demo.sh: both stages, and embeddings of the held-out presses.
+# Part of run.sh: both stages, and embeddings of the held-out presses.
 train_task() {
     train tiny-stage1 stage1 train.steps=100
     echo "== Aligning with photos and captions, and across sensors"
