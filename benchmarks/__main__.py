@@ -19,6 +19,8 @@ from benchmarks import (
     polygon,
     position,
     remote,
+    rival,
+    steadiness,
     touch_align,
     touch_loading,
     video_seg,
@@ -44,6 +46,8 @@ PARTS = (
     "polygon",
     "checkpoints",
     "agreement",
+    "rival",
+    "steadiness",
 )
 
 
@@ -94,6 +98,11 @@ def measure(parts: list[str], folder: Path, tsv: Path | None, jpegs: Path | None
         for ranks in (1, 2):
             launch("benchmarks.agreement", folder, ranks)
         yield from agreement.table(folder)
+    if "rival" in parts:
+        yield f"\n{HEADER}"
+        yield from rival.measure(folder)
+    if "steadiness" in parts:
+        yield from steadiness.measure(folder)
 
 
 def main() -> None:

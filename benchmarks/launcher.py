@@ -1,17 +1,51 @@
 """Run a part of the benchmarks on several ranks."""
 
+import os
+import signal
 import subprocess
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import torch
 
 from ds_train.runtime.launch import free_port
 
+ROOT, BIN = Path(__file__).parent.parent, Path(sys.executable).parent
+
+
+def at_most(ranks: int) -> int:
+    return min(ranks, torch.cuda.device_count() or ranks)
+
+
+def deepspeed_options(ranks: int) -> list[str]:
+    """With --num_gpus, the launcher would take the machine's first GPUs and not the visible ones."""
+    visible = ",".join(os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")[:ranks])
+    chosen = f"--include=localhost:{visible}" if visible else f"--num_gpus={at_most(ranks)}"
+    return [chosen, f"--master_port={free_port()}"]
+
+
+def under_deepspeed(ranks: int, module: str, *arguments: object) -> list[str]:
+    return [str(BIN / "deepspeed"), *deepspeed_options(ranks), "--module", module, *map(str, arguments)]
+
 
 def launch(module: str, folder: Path, ranks: int, *arguments: str) -> None:
-    launcher = [str(Path(sys.executable).with_name("deepspeed")), f"--master_port={free_port()}"]
-    command = [*launcher, f"--num_gpus={min(ranks, torch.cuda.device_count() or ranks)}", "--module", module]
-    result = subprocess.run([*command, str(folder), *arguments], capture_output=True, text=True)
+    result = subprocess.run(
+        under_deepspeed(ranks, module, folder, *arguments), capture_output=True, text=True
+    )
     if result.returncode:
         sys.exit(result.stdout + result.stderr)
+
+
+@contextmanager
+def started(command: list[str]) -> Iterator["subprocess.Popen[str]"]:
+    """Whatever is left of it is killed when the block ends."""
+    with subprocess.Popen(
+        command, cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, start_new_session=True
+    ) as process:
+        try:
+            yield process
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)

@@ -17,6 +17,7 @@ from ds_train.run import Run
 from ds_train.runtime.ds_config import resolve_deepspeed
 from ds_train.runtime.guard import guarded
 from ds_train.runtime.ranks import Ranks
+from ds_train.runtime.tuning import tuned
 from ds_train.trainer import Trainer
 from ds_train.weights import whole_model
 
@@ -41,6 +42,7 @@ def compare(folder: Path, ranks: Ranks) -> Comparison:
 
         model = whole_model(engine, {})
         config = {**resolve_deepspeed(recipe, ranks.world, _ROUNDS), "gradient_clipping": optim.clip}
+        config = tuned(config, [one.numel() for one in model.parameters()], ranks.device.type == "cuda")
         named, ours = dict(model.named_parameters()), trainer.zero.optimizer
         groups = [
             {"params": [named[name] for name in names], "weight_decay": options["weight_decay"]}

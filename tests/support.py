@@ -15,13 +15,13 @@ import pytest
 import torch
 from PIL import Image
 
+from benchmarks.launcher import at_most, deepspeed_options  # noqa: F401
 from data_tools.packing.plan import Arrangement
 from data_tools.packing.writer import PackOptions, write_dataset
 from data_tools.reader import Dataset
 from data_tools.record import Entry, Record, Source
 from ds_train.checkpoint.saved import SavedModel
 from ds_train.checkpoint.zero.reader import ZeroCheckpoint
-from ds_train.runtime.launch import free_port
 
 ROOT = Path(__file__).parent.parent
 SHARED = ROOT.parent / "shared"
@@ -119,14 +119,9 @@ def need_ranks(ranks):
         pytest.skip(f"needs {ranks} GPUs, or none: set CUDA_VISIBLE_DEVICES= to use CPU ranks")
 
 
-def at_most(ranks):
-    """For tests that also say something on a lone GPU."""
-    return min(ranks, torch.cuda.device_count() or ranks)
-
-
 def launcher_options(ranks):
     need_ranks(ranks)
-    return ["--num_gpus", str(ranks), "--master_port", str(free_port())]
+    return deepspeed_options(ranks)
 
 
 def launch(ranks, *arguments, **options):

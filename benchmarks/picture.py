@@ -1,0 +1,109 @@
+"""The README's picture: a run that is killed and moved three times, over one that is left alone."""
+
+import json
+import math
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from itertools import pairwise
+from pathlib import Path
+from typing import NamedTuple
+
+from benchmarks.launcher import BIN, at_most, started
+from data_tools.generators import buildings
+from data_tools.packing.writer import PackOptions, write_dataset
+from ds_train.checkpoint.saved import SavedModel
+
+_STEPS, _LEG, _SAVE_EVERY = 160, 40, 10
+_WIDTH, _HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 860, 300, 50, 845, 50, 260
+
+
+class Layout(NamedTuple):
+    ranks: int
+    preset: str
+    workers: int
+    colour: str
+
+
+_LAYOUTS = [
+    Layout(1, "zero0", 0, "#0072b2"),
+    Layout(2, "zero3", 1, "#d55e00"),
+    Layout(3, "zero2-offload", 0, "#009e73"),
+    Layout(2, "zero1", 2, "#a04f9b"),
+]
+
+
+def _losses(run: Path) -> list[float]:
+    lines = (run / "metrics.jsonl").read_text().split("\n")[:-1] if (run / "metrics.jsonl").exists() else []
+    return [row["loss"] for row in map(json.loads, lines) if "loss" in row]
+
+
+def _train(data: Path, run: Path, layout: Layout, killed_at: int) -> int:
+    """Returns the step of the latest checkpoint."""
+    keys = [
+        f"data.train={data}",
+        f"run.dir={run}",
+        f"train.steps={_STEPS}",
+        f"checkpoint.every={_SAVE_EVERY}",
+    ]
+    own = [f"deepspeed={layout.preset}", f"data.workers={layout.workers}", f"--ranks={at_most(layout.ranks)}"]
+    options = ["optim.lr=5e-4", "model.dropout=0.1", "checkpoint={keep_lowest: [], keep_highest: []}"]
+    with started([str(BIN / "ds-train"), "train", "polygon/tiny", *keys, *own, *options]) as job:
+        while job.poll() is None and len(_losses(run)) < killed_at:
+            time.sleep(0.2)
+        if job.returncode:
+            sys.exit("".join(job.stdout or ()))
+    return SavedModel.find(run).header["step"]
+
+
+def _svg(alone: list[float], moved: list[float], ends: list[int]) -> Iterator[str]:
+    top = math.ceil(max(alone))
+
+    def x(step: float) -> float:
+        return round(_LEFT + (_RIGHT - _LEFT) * step / _STEPS, 1)
+
+    def y(loss: float) -> float:
+        return round(_BOTTOM - (_BOTTOM - _TOP) * loss / top, 1)
+
+    def curve(losses: list[float], steps: range, colour: str, width: float) -> str:
+        points = " ".join(f"{x(step)},{y(losses[step - 1])}" for step in steps)
+        return f'<polyline points="{points}" stroke="{colour}" stroke-width="{width}" fill="none"/>'
+
+    def text(across: float, down: float, words: object, colour: str = "#555", anchor: str = "middle") -> str:
+        return f'<text x="{across}" y="{down}" fill="{colour}" text-anchor="{anchor}">{words}</text>'
+
+    yield (
+        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {_WIDTH} {_HEIGHT}" font-family="sans-serif" '
+        'font-size="13" stroke-linejoin="round">\n<rect width="100%" height="100%" fill="white"/>'
+    )
+    for loss in range(0, top + 1, 1 + top // 6):
+        yield f'<path d="M{_LEFT} {y(loss)}H{_RIGHT}" stroke="#eee"/>' + text(_LEFT - 12, y(loss) + 4, loss)
+    yield from (text(x(step), _BOTTOM + 18, step) for step in range(0, _STEPS + 1, _LEG // 2))
+    yield text(x(_STEPS / 2), _HEIGHT - 6, "step") + text(_LEFT - 20, _TOP - 14, "loss")
+    yield curve(alone, range(1, _STEPS + 1), "#d4d4d4", 8)
+    for layout, (start, end) in zip(_LAYOUTS, pairwise([0, *ends]), strict=True):
+        ranks, middle = at_most(layout.ranks), x((start + end) / 2)
+        yield curve(moved, range(max(start, 1), end + 1), layout.colour, 1.8)
+        yield text(middle, 20, f"{ranks} rank{'s' * (ranks > 1)}, {layout.preset}", layout.colour)
+        yield text(middle, 37, f"{layout.workers} loader worker{'s' * (layout.workers != 1)}", layout.colour)
+        if start:
+            yield f'<path d="M{x(start)} 8V{_BOTTOM}" stroke="#999" stroke-dasharray="4"/>'
+            yield text(x(start) + 5, _BOTTOM - 8, "kill -9", anchor="start")
+    yield text(_RIGHT, _TOP + 24, "grey: never interrupted", anchor="end")
+    yield "</svg>"
+
+
+def draw(out: Path) -> None:
+    with tempfile.TemporaryDirectory() as temporary:
+        data, alone, moved = (Path(temporary, name) for name in ("data", "alone", "moved"))
+        write_dataset(buildings.source("train", 2048, 0), data, PackOptions())
+        _train(data, alone, _LAYOUTS[0], _STEPS + 1)
+        ends = [_train(data, moved, one, at * _LEG + _SAVE_EVERY // 2) for at, one in enumerate(_LAYOUTS, 1)]
+        first, second = _losses(alone), _losses(moved)
+    out.write_text("\n".join(_svg(first, second, ends)) + "\n")
+    print(f"Largest relative gap: {max(abs(a / b - 1) for a, b in zip(first, second, strict=True)):.1e}")
+
+
+if __name__ == "__main__":
+    draw(Path(sys.argv[1]))
