@@ -58,7 +58,6 @@ setup(
             "moto[s3]>=5,<6",
             "mypy>=1.15",
             "pytest>=8",
-            "pytest-xdist>=3.6",
             "ruff>=0.12",
             "types-PyYAML",
             "webdataset>=1.0,<2",

@@ -1,5 +1,6 @@
 """Files of a pretrained transformers model, from a folder or from Hugging Face."""
 
+import json
 from pathlib import Path
 from typing import Any
 
@@ -52,6 +53,14 @@ def pretrained_file(key: str, model: str, *names: str) -> Path:
     return found
 
 
+def pretrained_config(key: str, model: str, noun: str, *types: str) -> Path:
+    """Its config.json, if it is of one of these types. The earliest models, BERTs, name none."""
+    path = pretrained_file(key, model, "config.json")
+    if (kind := read_settings(path).get("model_type", "bert")) not in types:
+        raise UserError(f"{key}: {model} is a {kind} model, not a {noun}")
+    return path
+
+
 def pretrained_weights(key: str, model: str) -> Path:
     """The weights file, or the index of several, which are then fetched too."""
     found = pretrained_file(key, model, *_WEIGHTS)
@@ -59,6 +68,12 @@ def pretrained_weights(key: str, model: str) -> Path:
     for name in sorted(set(map(str, places.values()))) if isinstance(places, dict) else ():
         pretrained_file(key, model, name)
     return found
+
+
+def new_encoder_sizes(vocabulary: int, section: Any, **others: int) -> str:
+    """As JSON, for one that starts from scratch with a recipe's width, layers and heads."""
+    sizes = (vocabulary, section.width, section.layers, section.heads, 4 * section.width)
+    return json.dumps(dict(zip(_ENCODER_KEYS, sizes, strict=False)) | others, indent=1) + "\n"
 
 
 def encoder_sizes(path: Path, dropout: float) -> dict[str, Any]:

@@ -21,6 +21,8 @@ Model = TypeVar("Model", bound=BaseModel)
 BUILT_IN = Path(ds_configs.__file__).with_name("recipes")
 # Beside one of these, a recipe is part of a run, a checkpoint or an export.
 _HEADERS = ("run.json", "ds-train.json")
+# Marks a tree whose task such a recipe chose. No file can hold this key.
+_SAVED: Any = object()
 _DATASET_KEYS = ("data.train", "data.val")
 _ALTERNATIVE = {"train.steps": "epochs", "train.epochs": "steps"}
 
@@ -33,7 +35,7 @@ def load_recipe(source: str | Path, overrides: Sequence[str] = ()) -> Recipe:
     """`source` is a YAML file or a built-in name."""
     path = _find(str(source), Path())
     pairs, origins = split_overrides(overrides), dict[str, str]()
-    tree = _read(path, (), checks_task="task" not in pairs)
+    tree = _read(path, ())
     for key, text in pairs.items():
         _assign(tree, key, _override_value(key, text))
         origins[key] = "command line"
@@ -42,6 +44,11 @@ def load_recipe(source: str | Path, overrides: Sequence[str] = ()) -> Recipe:
     run = tree.setdefault("run", {})
     if isinstance(run, dict):
         run.setdefault("dir", f"runs/{tree['task']}-{path.stem}")
+    if (saved := tree.pop(_SAVED, None)) and "task" not in pairs and not is_trusted(tree["task"]):
+        raise UserError(
+            f"{saved}: its task is {tree['task']!r}, and a saved file may not choose what code runs. "
+            f"If you trust that module, add {shlex.quote('task=' + tree['task'])} (in Python, import it first)"
+        )
     return validate(recipe_type(tree["task"]), tree, str(source), origins)
 
 
@@ -130,25 +137,22 @@ def _find(name: str, beside: Path) -> Path:
     raise UserError(f"{name!r} is neither a file nor a built-in recipe; {suggest(name, built_in_recipes())}")
 
 
-def _read(path: Path, children: tuple[Path, ...], checks_task: bool) -> dict[str, Any]:
+def _read(path: Path, children: tuple[Path, ...]) -> dict[str, Any]:
     if path.resolve() in children:
         raise UserError(f"{path}: 'extends' leads back to this file")
     settings = read_settings(path)
     parent = settings.pop("extends", None)
-    is_saved = any(path.with_name(name).exists() for name in _HEADERS)
-    if checks_task and is_saved and not (isinstance(task := settings.get("task"), str) and is_trusted(task)):
-        raise UserError(
-            f"{path}: its task is {task!r}, and a saved file may not choose what code runs. "
-            f"If you trust that module, add {shlex.quote(f'task={task}')} (in Python, import it first)"
-        )
-    checks_task = checks_task and "task" not in settings
-    tree = _read(_find(str(parent), path.parent), (*children, path.resolve()), checks_task) if parent else {}
+    tree = _read(_find(str(parent), path.parent), (*children, path.resolve())) if parent else {}
     own = dict(_leaves(settings))
     if all(own.get(key) is not None for key in _ALTERNATIVE):
         raise UserError(f"{path}: set only one of {' and '.join(_ALTERNATIVE)}")
     for key, value in own.items():
         if value is not None or "." in key:  # A section with nothing under it changes nothing.
             _assign(tree, key, value)
+    if path.name == "recipe.yaml" and any(path.with_name(name).exists() for name in _HEADERS):
+        tree[_SAVED] = path
+    elif "task" in own:
+        tree.pop(_SAVED, None)
     return tree
 
 

@@ -20,7 +20,7 @@ from data_tools.reader import Dataset, Sample
 from data_tools.record import Record
 from ds_train.config import Recipe, Section
 from ds_train.frozen import Frozen, seeded
-from ds_train.tensors import StoredTensor
+from ds_train.tensors import StoredTensor, in_memory
 
 TaskRecipe = TypeVar("TaskRecipe", bound=Recipe)
 Work = TypeVar("Work")
@@ -99,6 +99,13 @@ class Origins:
     open_model: Callable[[Path], tuple[dict[str, StoredTensor], Path | None]]
     # For `ds-train plan`, which builds on the meta device: frozen weights may be left out.
     shapes_only: bool = False
+
+
+def own_asset(assets: Path, name: str, task: str) -> Path:
+    """A file that every model of this task has."""
+    if not (assets / name).is_file():
+        raise UserError(f"{assets.parent}: is not a {task} model")
+    return assets / name
 
 
 class Team(Protocol):
@@ -200,6 +207,10 @@ class Engine(Batcher, Generic[TaskRecipe]):
         """It depends on the seed and the name alone."""
         return seeded(self.initialize, name, shape, self.recipe.run.seed, "weights")
 
+    def fresh_tensor(self, name: str, shape: tuple[int, ...]) -> StoredTensor:
+        """The same, to stand beside a file's tensors."""
+        return in_memory(self.fresh_value(name, shape).numpy())
+
     def pretrained(self) -> list[WeightFile]:
         return []
 
@@ -212,8 +223,10 @@ class Engine(Batcher, Generic[TaskRecipe]):
 
     def blocks(self, model: nn.Module) -> Iterable[nn.Module]:
         """The modules that are recomputed or compiled one at a time: by default, the model's `blocks()`."""
-        own = getattr(model, "blocks", ())
-        return own() if inspect.ismethod(own) else []
+        if inspect.ismethod(own := getattr(model, "blocks", None)):
+            return own()
+        layers = getattr(model, "_no_split_modules", None) or ()  # Those of a transformers model.
+        return [one for one in model.modules() if type(one).__name__ in layers]
 
     def frozen(self) -> Iterable[Frozen]:
         """The networks that it keeps outside the model."""

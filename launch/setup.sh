@@ -18,10 +18,12 @@ if [[ ! -x .venv/bin/pip ]]; then
 fi
 
 echo "Installing into .venv (a few minutes; details in .venv/install.log)" >&2
-install() { .venv/bin/pip install --constraint constraints.txt "$@"; }
+install() { .venv/bin/pip install --no-compile --constraint constraints.txt "$@"; }
 # torch goes first, because DeepSpeed's build looks for it.
 if ! { install torch && install --editable ".${extras:+[$extras]}"; } >.venv/install.log 2>&1; then
     tail -n 30 .venv/install.log >&2
     exit 1
 fi
+# pip would compile on one core. Some packages hold files that are not meant to compile.
+.venv/bin/python -m compileall -qq -j 0 -x '/tests?/' .venv/lib >/dev/null 2>&1 || true
 echo "$wanted" >"$stamp"

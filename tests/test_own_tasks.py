@@ -68,6 +68,7 @@ def test_the_example_is_planned_and_examined(run):
     recipe = load_recipe(run / "recipe.yaml", ["task=examples.classify", f"run.dir={run.with_name('new')}"])
     with open_workload(recipe) as workload:
         assert Planner(workload, 2, 1e9).plan()["recommended"]["activations"] > 0
+        assert workload.demand(4, True).flops > workload.demand(4, False).flops  # Its layers are found.
     assert examine(recipe, 1)
 
 
@@ -76,6 +77,9 @@ def test_a_saved_file_does_not_choose_what_code_runs(run, monkeypatch):
     for use in (ds_train.load, lambda path: training_arguments(path, Path("new"), None, [])):
         with pytest.raises(UserError, match=r"If you trust that module, add task=examples\.classify"):
             use(run)
+    (run.parent / "child.yaml").write_text(f"extends: {run}/recipe.yaml")
+    with pytest.raises(UserError, match="a saved file may not choose"):
+        load_recipe(run.parent / "child.yaml")
     assert "examples.classify" not in sys.modules
     assert load_recipe(run / "recipe.yaml", ["task=examples.classify"]).size == 28
     assert ds_train.load(run).model.config.num_labels == 8

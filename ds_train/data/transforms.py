@@ -56,22 +56,7 @@ def resized_crop(
         [(start + edge) * length / full for edge in (0, size)]
         for start, length, full in zip(corner, image.size, resized, strict=True)
     )
-    return _tensor(image.resize((size, size), kernel, box=(left, top, right, bottom)))
-
-
-def pad_to_square(pixels: np.ndarray, size: int) -> Tensor:
-    """The whole image, centred on black."""
-    image = Image.fromarray(pixels)
-    width, height = (max(1, round(size * length / max(image.size))) for length in image.size)
-    square = Image.new("RGB", (size, size))
-    square.paste(
-        image.resize((width, height), Image.Resampling.BILINEAR), ((size - width) // 2, (size - height) // 2)
-    )
-    return _tensor(square)
-
-
-def _tensor(image: Image.Image) -> Tensor:
-    return torch.from_numpy(np.array(image))
+    return torch.from_numpy(np.array(image.resize((size, size), kernel, box=(left, top, right, bottom))))
 
 
 def normalize(pixels: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:

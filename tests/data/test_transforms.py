@@ -4,6 +4,7 @@ import torch
 from PIL import Image
 
 from ds_train.data import transforms
+from ds_train.engines.video_text.data import pad_to_square
 
 
 def noise(size):
@@ -31,7 +32,7 @@ def test_the_random_crop_reaches_both_ends(position, start):
 
 
 def test_padding_keeps_the_whole_picture():
-    square = transforms.pad_to_square(np.full((40, 80, 3), 255, np.uint8), 32)
+    square = pad_to_square(np.full((40, 80, 3), 255, np.uint8), 32)
     assert square[:, :, 0].float().mean(1).tolist() == [0] * 8 + [255] * 16 + [0] * 8
 
 

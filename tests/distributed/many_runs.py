@@ -18,6 +18,7 @@ from ds_train.recipe import load_recipe
 from ds_train.run import Run
 from ds_train.runtime.ds_config import PRESETS
 from tests.distributed import mishaps
+from tests.distributed.jobs import check_killed_run_resumes
 from tests.ranks import on_ranks
 from tests.support import at_most, curve, rows_of
 
@@ -44,6 +45,22 @@ class TaskRuns:
     def recipe(self, run, *changes):
         return load_recipe(self.name, self.arguments(run, *changes)[1:])
 
+    def check(self, run):
+        assert_same_run(run, self.reference)
+
+
+@pytest.mark.full
+class Resuming:
+    """Tests for each module whose `runs` fixture is a TaskRuns."""
+
+    def test_a_killed_run_resumes_bit_for_bit(self, runs, tmp_path):
+        check_killed_run_resumes(runs.arguments(tmp_path, "deepspeed=zero0"), tmp_path, runs.reference)
+
+    def test_a_run_resumes_on_another_layout(self, runs, tmp_path):
+        train(2, [runs.recipe(tmp_path, "deepspeed=zero3", "run.stop_after=7")])
+        train(3, [runs.recipe(tmp_path, "deepspeed=zero1")])
+        runs.check(tmp_path)
+
 
 def train_all(ranks, plan):
     """`plan` has recipes, and functions for rank 0 to call between them. Returns what rank 0 saw of each run:
@@ -58,11 +75,15 @@ def train(ranks, recipes):
     assert [report["error"] for report in train_all(at_most(ranks), recipes)] == [None] * len(recipes)
 
 
-def train_layouts(recipe, folder, ranks, layouts):
+def train_layouts(recipe, folder, ranks, layouts, *changes):
     """Returns each run's folder."""
     keys = ("deepspeed", "data.workers", "train.checkpoint_activations")
     train(
-        ranks, [recipe(folder / one, *map("=".join, zip(keys, one.split(), strict=True))) for one in layouts]
+        ranks,
+        [
+            recipe(folder / one, *changes, *map("=".join, zip(keys, one.split(), strict=True)))
+            for one in layouts
+        ],
     )
     return [folder / one for one in layouts]
 

@@ -4,12 +4,11 @@ import numpy as np
 import pytest
 
 from ds_train.checkpoint.saved import SavedModel
-from tests.distributed.jobs import check_killed_run_resumes
 from tests.distributed.many_runs import (
     LAYOUTS,
     TWENTY_STEPS,
+    Resuming,
     TaskRuns,
-    assert_same_run,
     train,
     train_in_16_bits,
     train_layouts,
@@ -24,7 +23,7 @@ class Runs(TaskRuns):
         super().__init__("polygon/tiny", [*settings, *data], folder)
 
     def check(self, run):
-        assert_same_run(run, self.reference)
+        super().check(run)
         ours, theirs = tensors(run), tensors(self.reference)
         for name in [name for name in theirs if "running" in name]:
             np.testing.assert_allclose(ours[name], theirs[name], rtol=1e-4, atol=1e-4, err_msg=name)
@@ -54,16 +53,8 @@ def test_every_layout_gives_the_same_curve_and_statistics(runs, tmp_path, ranks,
         assert curve(run, "eval/val/iou") == pytest.approx(curve(runs.reference, "eval/val/iou"), abs=0.01)
 
 
-@pytest.mark.full
-def test_a_killed_run_resumes_bit_for_bit(runs, tmp_path):
-    check_killed_run_resumes(runs.arguments(tmp_path, "deepspeed=zero0"), tmp_path, runs.reference)
-
-
-@pytest.mark.full
-def test_a_run_resumes_on_another_layout(runs, tmp_path):
-    train(2, [runs.recipe(tmp_path, "deepspeed=zero3", "run.stop_after=7")])
-    train(3, [runs.recipe(tmp_path, "deepspeed=zero1")])
-    runs.check(tmp_path)
+class TestResuming(Resuming):
+    pass
 
 
 @pytest.mark.full

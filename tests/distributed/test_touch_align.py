@@ -12,8 +12,14 @@ from ds_train.data.loader import step_jobs
 from ds_train.data.mixture import Mixture
 from ds_train.run import Run
 from ds_train.runtime.ranks import Ranks
-from tests.distributed.jobs import check_killed_run_resumes
-from tests.distributed.many_runs import TWENTY_STEPS, TaskRuns, assert_same_run, train
+from tests.distributed.many_runs import (
+    TWENTY_STEPS,
+    Resuming,
+    TaskRuns,
+    assert_same_run,
+    train,
+    train_layouts,
+)
 from tests.ranks import on_ranks
 from tests.servers import web_server
 from tests.support import DEVICE, SMALL_TOUCH, at_most, curve, dataset_of, rows_of, tensors
@@ -124,23 +130,12 @@ def assert_only_used_parts_move(run):
     ],
 )
 def test_every_layout_gives_the_same_curve_and_rests_unused_heads(runs, tmp_path, ranks, layouts):
-    keys, saving = (
-        ("deepspeed", "data.workers", "train.checkpoint_activations"),
-        ("checkpoint.every=1", "checkpoint.keep=20"),
-    )
-    train(
-        ranks,
-        [
-            runs.recipe(tmp_path / one, *saving, *map("=".join, zip(keys, one.split(), strict=True)))
-            for one in layouts
-        ],
-    )
-    for layout in layouts:
-        assert_same_run(tmp_path / layout, runs.reference)
-        assert curve(tmp_path / layout, "grad_norm") == pytest.approx(
-            curve(runs.reference, "grad_norm"), rel=1e-3
-        )
-        assert_only_used_parts_move(tmp_path / layout)
+    for run in train_layouts(
+        runs.recipe, tmp_path, ranks, layouts, "checkpoint.every=1", "checkpoint.keep=20"
+    ):
+        runs.check(run)
+        assert curve(run, "grad_norm") == pytest.approx(curve(runs.reference, "grad_norm"), rel=1e-3)
+        assert_only_used_parts_move(run)
 
 
 @pytest.mark.parametrize(
@@ -184,16 +179,8 @@ def test_a_run_resumes_bit_for_bit_from_a_web_server(runs, tmp_path):
     assert_same_run(tmp_path, runs.reference, tolerance=0)
 
 
-@pytest.mark.full
-def test_a_killed_run_resumes_bit_for_bit(runs, tmp_path):
-    check_killed_run_resumes(runs.arguments(tmp_path, "deepspeed=zero0"), tmp_path, runs.reference)
-
-
-@pytest.mark.full
-def test_a_run_resumes_on_another_layout(runs, tmp_path):
-    train(2, [runs.recipe(tmp_path, "deepspeed=zero3", "run.stop_after=7")])
-    train(3, [runs.recipe(tmp_path, "deepspeed=zero1")])
-    assert_same_run(tmp_path, runs.reference)
+class TestResuming(Resuming):
+    pass
 
 
 @pytest.mark.full

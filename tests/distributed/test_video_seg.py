@@ -8,10 +8,10 @@ import ds_train
 from ds_train.checkpoint.saved import SavedModel
 from tests import referring
 from tests.data_tools.helpers import files_in, pack
-from tests.distributed.jobs import check_killed_run_resumes
 from tests.distributed.many_runs import (
     LAYOUTS,
     TWENTY_STEPS,
+    Resuming,
     TaskRuns,
     assert_same_run,
     train,
@@ -57,16 +57,8 @@ def test_every_layout_gives_the_same_curve_and_scores(runs, tmp_path, ranks, lay
             assert curve(run, key) == pytest.approx(curve(runs.reference, key), abs=0.1)
 
 
-@pytest.mark.full
-def test_a_killed_run_resumes_bit_for_bit(runs, tmp_path):
-    check_killed_run_resumes(runs.arguments(tmp_path, "deepspeed=zero0"), tmp_path, runs.reference)
-
-
-@pytest.mark.full
-def test_a_run_resumes_on_another_layout(runs, tmp_path):
-    train(2, [runs.recipe(tmp_path, "deepspeed=zero3", "run.stop_after=7")])
-    train(3, [runs.recipe(tmp_path, "deepspeed=zero1")])
-    assert_same_run(tmp_path, runs.reference)
+class TestResuming(Resuming):
+    pass
 
 
 @pytest.mark.full

@@ -18,7 +18,7 @@ from ds_train.run import Run
 from ds_train.runtime.ranks import Ranks
 from ds_train.weights import whole_model
 from tests.distributed.jobs import check_killed_run_resumes
-from tests.distributed.many_runs import train_all
+from tests.distributed.many_runs import TaskRuns, train_all, train_layouts
 from tests.support import DEVICE, SMALL, at_most, command, curve, launch, rows_of
 
 TWENTY_STEPS = [
@@ -100,21 +100,10 @@ def assert_same_run(run, reference):
     ],
 )
 def test_every_layout_gives_the_same_curve(settings, reference, tmp_path, ranks, layouts):
-    keys = ("deepspeed", "data.workers", "train.checkpoint_activations")
-    recipes = [
-        load_recipe(
-            "video-text/tiny",
-            [
-                *settings,
-                f"run.dir={tmp_path / layout}",
-                *map("=".join, zip(keys, layout.split(), strict=True)),
-            ],
-        )
-        for layout in layouts
-    ]
-    assert [report["error"] for report in train_all(at_most(ranks), recipes)] == [None] * len(layouts)
-    for recipe in recipes:
-        assert_same_run(recipe.run.dir, reference)
+    for run in train_layouts(
+        TaskRuns("video-text/tiny", settings, tmp_path).recipe, tmp_path, ranks, layouts
+    ):
+        assert_same_run(run, reference)
 
 
 def test_a_killed_run_resumes_bit_for_bit(settings, reference, tmp_path):

@@ -94,9 +94,7 @@ class GeneratorEngine(Engine[MaskedImageRecipe]):
         if self.is_masked and "mask_vector" not in tensors:
             copied = [name for name in tensors if name.startswith("next_scale.")]
             tensors |= {name.replace("next_scale.", "masked."): tensors[name] for name in copied}
-            tensors["mask_vector"] = in_memory(
-                self.fresh_value("mask_vector", (self.recipe.model.width,)).numpy()
-            )
+            tensors["mask_vector"] = self.fresh_tensor("mask_vector", (self.recipe.model.width,))
         return tensors
 
     def parameter_group(self, name: str) -> ParameterGroup:

@@ -12,9 +12,9 @@ import numpy as np
 from PIL import Image
 
 from data_tools.errors import UserError
-from data_tools.files import naming, new_file, new_folder
 from ds_train.engines.masked_image.classes import Classes
 from ds_train.engines.masked_image.config import PredictOptions
+from ds_train.outputs import check_free, output_file, output_folder
 from ds_train.sheets import sheet
 from ds_train.task import Team
 
@@ -37,9 +37,8 @@ def write_samples(
     labels = list(dict.fromkeys(map(classes.find, options.classes))) or usual
     if is_grid and len(labels) * options.per_class > MAX_GRID:
         raise UserError(f"{out}: a grid holds at most {MAX_GRID:,} samples; name a folder or an .npz file")
-    is_taken = (out / _MARKER).is_file() if out.is_dir() else out.exists()
-    if is_taken and not options.overwrite:
-        raise UserError(f"{out}: already exists; choose another with out=..., or add overwrite=true")
+    if not out.is_dir() or (out / _MARKER).is_file():
+        check_free(out, options.overwrite)
 
     # Classes take turns, because the standard evaluator scores consecutive groups of samples.
     wanted = [(label, number) for number in range(options.per_class) for label in labels]
@@ -51,17 +50,18 @@ def write_samples(
         team.collect("Sampling", draw, batches, lambda parts: _write_npz(out, wanted, parts))
     else:
         files = (f"{_folder_name(classes, label)}/{number:06d}.png" for label, number in wanted)
-        team.collect(
-            "Sampling",
-            lambda some: list(map(_png, draw(some))),
-            batches,
-            lambda parts: _write_files(out, files, itertools.chain.from_iterable(parts)),
-        )
+        with output_folder(out, _MARKER, options.overwrite, team) as scratch:
+            team.collect(
+                "Sampling",
+                lambda some: list(map(_png, draw(some))),
+                batches,
+                lambda parts: _write_files(scratch, files, itertools.chain.from_iterable(parts)),
+            )
     return {"out": str(out), "samples": len(wanted), "classes": len(labels)}
 
 
 def _write_grid(out: Path, names: Sequence[str], parts: Iterator[np.ndarray]) -> None:
-    with new_file(out, overwrite=True) as scratch, naming(out), scratch.open("wb") as file:
+    with output_file(out) as file:
         pictures, rows = np.concatenate(list(parts)), []
         for at, name in enumerate(names):
             own = pictures[at :: len(names)]
@@ -73,7 +73,7 @@ def _write_grid(out: Path, names: Sequence[str], parts: Iterator[np.ndarray]) ->
 
 def _write_npz(out: Path, wanted: Wanted, parts: Iterator[np.ndarray]) -> None:
     """In a stream, since 50,000 samples are 10 GB."""
-    with new_file(out, overwrite=True) as scratch, naming(out), zipfile.ZipFile(scratch, "w") as archive:
+    with output_file(out) as file, zipfile.ZipFile(file, "w") as archive:
         with archive.open("arr_0.npy", "w", force_zip64=True) as member:
             for at, pictures in enumerate(parts):
                 if not at:
@@ -85,12 +85,10 @@ def _write_npz(out: Path, wanted: Wanted, parts: Iterator[np.ndarray]) -> None:
             np.save(member, np.array([label for label, _ in wanted]))
 
 
-def _write_files(out: Path, names: Iterable[str], contents: Iterable[bytes]) -> None:
-    with new_folder(out, _MARKER, overwrite=True) as scratch, naming(out):
-        (scratch / _MARKER).touch()
-        for name, content in zip(names, contents, strict=True):
-            (scratch / name).parent.mkdir(exist_ok=True)
-            (scratch / name).write_bytes(content)
+def _write_files(folder: Path, names: Iterable[str], contents: Iterable[bytes]) -> None:
+    for name, content in zip(names, contents, strict=True):
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_bytes(content)
 
 
 def _folder_name(classes: Classes, label: int) -> str:

@@ -8,8 +8,8 @@ from data_tools.errors import UserError
 from data_tools.files import read_settings
 from ds_train.engines.polygon import published
 from ds_train.engines.polygon.config import PolygonRecipe
-from ds_train.hub import pretrained_file
-from ds_train.task import Origins
+from ds_train.hub import pretrained_config
+from ds_train.task import Origins, own_asset
 
 KEY = "model.encoder.pretrained"
 _FILE, _SLOTS = "polygon.json", 192
@@ -22,7 +22,7 @@ class Sizes(NamedTuple):
 
     @classmethod
     def read(cls, assets: Path) -> "Sizes":
-        stored = read_settings(assets / _FILE)
+        stored = read_settings(own_asset(assets, _FILE, "polygon"))
         return cls({key: stored["encoder"][key] for key in _vit(0, 0, 0, 0)}, stored["slots"])
 
 
@@ -30,15 +30,11 @@ def write_sizes(recipe: PolygonRecipe, origins: Origins, folder: Path) -> None:
     model, own = recipe.model, recipe.model.encoder
     encoder, slots = _vit(own.width, own.layers, own.heads, own.patch), _SLOTS
     if origins.inherited:
-        if not (origins.inherited / _FILE).is_file():
-            raise UserError(f"init.weights: {origins.inherited.parent} is not a polygon model")
         encoder, slots = Sizes.read(origins.inherited)
     elif model.weights:
         slots = published.slots_in(origins.open_model(model.weights)[0]) or slots
     elif own.pretrained:
-        stored = read_settings(pretrained_file(KEY, own.pretrained, "config.json"))
-        if stored.get("model_type") != "vit":
-            raise UserError(f"{KEY}: {own.pretrained} is a {stored.get('model_type')} model, not a ViT")
+        stored = read_settings(pretrained_config(KEY, own.pretrained, "ViT", "vit"))
         encoder = {key: stored.get(key, usual) for key, usual in encoder.items()}
     if recipe.inputs.size % encoder["patch_size"]:
         raise UserError(f"inputs.size must be a multiple of the encoder's patch, {encoder['patch_size']}")

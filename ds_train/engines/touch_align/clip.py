@@ -11,7 +11,8 @@ from transformers.models.clip.modeling_clip import CLIPTextModelWithProjection
 from data_tools.errors import UserError
 from data_tools.files import read_settings
 from ds_train.engines.touch_align.config import Model, Tower
-from ds_train.hub import pretrained_file
+from ds_train.hub import pretrained_config
+from ds_train.task import own_asset
 
 KEY, _FILE = "model.clip", "clip.json"
 _LAYER_KEYS = (
@@ -59,16 +60,11 @@ def write_sizes(model: Model, inherited: Path | None, assets: Path) -> None:
 
 
 def _read(assets: Path) -> dict[str, Any]:
-    if not (assets / _FILE).is_file():
-        raise UserError(f"{assets.parent}: is not a touch-align model")
-    return read_settings(assets / _FILE)
+    return read_settings(own_asset(assets, _FILE, "touch-align"))
 
 
 def _of_checkpoint(name: str) -> dict[str, Any]:
-    stored = read_settings(pretrained_file(KEY, name, "config.json"))
-    if stored.get("model_type") != "clip":
-        raise UserError(f"{KEY}: {name} is a {stored.get('model_type')} model, not a whole CLIP")
-    config = CLIPConfig(**stored)
+    config = CLIPConfig(**read_settings(pretrained_config(KEY, name, "whole CLIP", "clip")))
     return {
         "embedding": config.projection_dim,  # The towers' own can be stale.
         "vision": {key: getattr(config.vision_config, key) for key in _VISION_KEYS},

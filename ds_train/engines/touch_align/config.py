@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import BeforeValidator, Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
 from data_tools.reader import Dataset
-from ds_train.config import DatasetPath, Listed, LocalPath, OneOrMore, Recipe, Section
+from ds_train.config import DatasetPath, Listed, LocalPath, OneOrMore, Recipe, Section, check_heads
 from ds_train.engines.touch_align import partners
 
 Share = Annotated[float, Field(ge=0, le=1)]
@@ -20,12 +20,6 @@ class Tower(Section):
     width: PositiveInt
     layers: PositiveInt
     heads: PositiveInt
-
-    @model_validator(mode="after")
-    def _check(self) -> Self:
-        if self.width % self.heads:
-            raise ValueError(f"a width ({self.width}) must be a multiple of its heads ({self.heads})")
-        return self
 
 
 class Vision(Tower):
@@ -59,6 +53,12 @@ class Model(Section):
     decoder: Decoder = Decoder()
     lora_rank: PositiveInt = 16
     lora_alpha: PositiveFloat = 16
+
+    @model_validator(mode="after")
+    def _check_heads(self) -> Self:
+        for name in ("vision", "text", "decoder"):
+            check_heads(f"model.{name}", getattr(self, name))
+        return self
 
 
 class Inputs(Section):

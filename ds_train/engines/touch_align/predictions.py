@@ -8,9 +8,10 @@ import numpy as np
 import torch
 
 from data_tools.errors import UserError
-from data_tools.files import naming, new_file, text_lines
+from data_tools.files import text_lines
 from ds_train.engines.touch_align.captions import Captions, Tokens
 from ds_train.engines.touch_align.config import PredictOptions
+from ds_train.outputs import check_free, output_file
 
 MAX_CAPTIONS = 100_000
 
@@ -30,8 +31,8 @@ class Embedded(NamedTuple):
 def check_output(options: PredictOptions) -> None:
     if options.out and options.out.suffix.lower() != ".npz":
         raise UserError(f"{options.out}: embeddings are written as an .npz file; give it that ending")
-    if options.out and options.out.exists() and not options.overwrite:
-        raise UserError(f"{options.out}: already exists; choose another with out=..., or add overwrite=true")
+    if options.out:
+        check_free(options.out, options.overwrite)
 
 
 def write_embeddings(out: Path, samples: Sequence[Embedded]) -> dict[str, Any]:
@@ -42,7 +43,7 @@ def write_embeddings(out: Path, samples: Sequence[Embedded]) -> dict[str, Any]:
         "kinds": [one.kind for one in samples],
         "sensors": [one.sensor for one in samples],
     }
-    with new_file(out, overwrite=True) as scratch, naming(out), scratch.open("wb") as file:
+    with output_file(out) as file:
         np.savez(file, **arrays)
     return {"out": str(out), "samples": len(samples)}
 

@@ -91,7 +91,7 @@ class Training(Engine[TouchAlignRecipe]):
         for key, shape in shapes_of(self.build_model).items():
             may_be_new = key.partition(".")[0] not in present or ".lora_" in key or key == "touch.sensors"
             if may_be_new and key not in tensors:
-                tensors[key] = in_memory(self.fresh_value(key, shape).numpy())
+                tensors[key] = self.fresh_tensor(key, shape)
         return tensors
 
     def parameter_group(self, name: str) -> ParameterGroup:

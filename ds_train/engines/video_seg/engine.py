@@ -44,7 +44,7 @@ from ds_train.task import (
     Team,
     WeightFile,
 )
-from ds_train.tensors import StoredTensor, in_memory
+from ds_train.tensors import StoredTensor
 
 Item = TypeVar("Item")
 
@@ -83,7 +83,7 @@ class VideoSegEngine(Engine[VideoSegRecipe]):
         """RoBERTa's pretraining has no use for one, so its files may have none."""
         width = self.sentences.roberta.hidden_size
         shapes = {"text.pooler.dense.weight": (width, width), "text.pooler.dense.bias": (width,)}
-        fresh = {name: in_memory(self.fresh_value(name, shape).numpy()) for name, shape in shapes.items()}
+        fresh = {name: self.fresh_tensor(name, shape) for name, shape in shapes.items()}
         return fresh | published.from_roberta(tensors)
 
     def parameter_group(self, name: str) -> ParameterGroup:

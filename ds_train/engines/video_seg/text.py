@@ -1,6 +1,5 @@
 """RoBERTa's sizes and tokenizer: fetched or built once, then kept with the run."""
 
-import json
 import re
 import shutil
 from collections.abc import Sequence
@@ -13,10 +12,9 @@ from transformers.models.roberta.configuration_roberta import RobertaConfig
 from transformers.models.roberta.tokenization_roberta import RobertaTokenizer
 
 from data_tools.errors import UserError
-from data_tools.files import read_settings
 from ds_train.engines.video_seg.config import Text, VideoSegRecipe
-from ds_train.hub import encoder_sizes, pretrained_file
-from ds_train.task import Batch, Origins
+from ds_train.hub import encoder_sizes, new_encoder_sizes, pretrained_config, pretrained_file
+from ds_train.task import Batch, Origins, own_asset
 from ds_train.tokens import TOKENIZER, read_tokenizer, token_ids, word_tokenizer
 
 KEY, SIZES = "model.text.pretrained", "roberta.json"
@@ -25,32 +23,19 @@ _OTHER_SIDE = {"left": "right", "right": "left"}
 
 def write_assets(config: Text, origins: Origins, folder: Path) -> None:
     if origins.inherited:
-        if not (origins.inherited / SIZES).is_file():
-            raise UserError(f"init.weights: {origins.inherited.parent} is not a video-seg model")
         for name in (SIZES, TOKENIZER):
-            shutil.copyfile(origins.inherited / name, folder / name)
+            shutil.copyfile(own_asset(origins.inherited, name, "video-seg"), folder / name)
     elif config.pretrained:
         _copy_pretrained(config.pretrained, folder)
     elif origins.datasets:
         word_tokenizer(origins.datasets, config.vocabulary, ["<pad>"]).save(str(folder / TOKENIZER))
-        sizes = {
-            "vocab_size": config.vocabulary,
-            "hidden_size": config.width,
-            "num_hidden_layers": config.layers,
-            "num_attention_heads": config.heads,
-            "intermediate_size": 4 * config.width,
-            "max_position_embeddings": 514,
-        }
-        (folder / SIZES).write_text(json.dumps(sizes, indent=1) + "\n")
+        (folder / SIZES).write_text(new_encoder_sizes(config.vocabulary, config, max_position_embeddings=514))
     else:
         raise UserError("this recipe takes its vocabulary from the data: pass data.train=DATASET")
 
 
 def _copy_pretrained(model: str, folder: Path) -> None:
-    sizes = pretrained_file(KEY, model, "config.json")
-    if (kind := read_settings(sizes).get("model_type")) not in ("roberta", "xlm-roberta"):
-        raise UserError(f"{KEY}: {model} is a {kind} model, not a RoBERTa")
-    shutil.copyfile(sizes, folder / SIZES)
+    shutil.copyfile(pretrained_config(KEY, model, "RoBERTa", "roberta", "xlm-roberta"), folder / SIZES)
     found = pretrained_file(KEY, model, TOKENIZER, "vocab.json")
     if found.name == TOKENIZER:
         shutil.copyfile(found, folder / TOKENIZER)

@@ -14,6 +14,7 @@ from data_tools.reader import Dataset, Sample
 from ds_train.engines.video_text import text
 from ds_train.engines.video_text.config import VideoTextRecipe
 from ds_train.hub import encoder_sizes
+from ds_train.task import own_asset
 from ds_train.tokens import TOKENIZER
 
 ANSWERS = "answers.json"
@@ -30,7 +31,7 @@ def write_assets(
         )
     if inherited:
         for name in (text.BERT_CONFIG, TOKENIZER):
-            shutil.copyfile(inherited / name, folder / name)
+            shutil.copyfile(own_asset(inherited, name, recipe.task), folder / name)
     elif recipe.model.text.pretrained:
         text.copy_pretrained(recipe.model.text.pretrained, folder)
     else:

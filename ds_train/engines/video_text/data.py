@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor
 
 from data_tools.errors import BadSample
@@ -56,12 +57,23 @@ def load_clips(
     squares = {}
     for at, (frame, image) in enumerate(zip(needed, sample.pictures(needed), strict=True)):
         if inputs.crop == "pad":
-            squares[frame] = transforms.pad_to_square(image, inputs.size)
+            squares[frame] = pad_to_square(image, inputs.size)
         elif training:
             squares[frame] = transforms.random_crop(image, inputs.size, positions[at % len(positions)])
         else:
             squares[frame] = transforms.centre_crop(image, inputs.size)
     return [[squares[frame] for frame in clip] for clip in clips]
+
+
+def pad_to_square(pixels: np.ndarray, size: int) -> Tensor:
+    """The whole image, centred on black."""
+    image = Image.fromarray(pixels)
+    width, height = (max(1, round(size * length / max(image.size))) for length in image.size)
+    square = Image.new("RGB", (size, size))
+    square.paste(
+        image.resize((width, height), Image.Resampling.BILINEAR), ((size - width) // 2, (size - height) // 2)
+    )
+    return torch.from_numpy(np.array(square))
 
 
 def mask_words(

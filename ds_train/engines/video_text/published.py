@@ -1,8 +1,9 @@
 """Give published weights this model's names."""
 
+import re
 from collections.abc import Mapping
 
-from ds_train.tensors import StoredTensor
+from ds_train.tensors import StoredTensor, renamed
 
 _BERT = {
     "embeddings.": "text.",
@@ -24,11 +25,12 @@ _LAVENDER = {
     "fc_mtm.predictions.bias": "mlm_head.decoder.bias",
     "fc_mtm.predictions.": "mlm_head.",
 }
+_OLD_NORMS = ((r"LayerNorm\.gamma", "LayerNorm.weight"), (r"LayerNorm\.beta", "LayerNorm.bias"))
 _BUFFERS = ("position_ids", "token_type_ids", "relative_position_index")
 
 
 def from_bert(tensors: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:
-    named = _rename({name.removeprefix("bert."): tensor for name, tensor in tensors.items()}, _BERT)
+    named = _rename(tensors, _BERT)
     # BERT ties its decoder to the word embeddings and may store only those. Here it starts as a copy.
     if "text.word_embeddings.weight" in named and "mlm_head.decoder.bias" in named:
         named.setdefault("mlm_head.decoder.weight", named["text.word_embeddings.weight"])
@@ -36,19 +38,14 @@ def from_bert(tensors: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:
 
 
 def from_lavender(tensors: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:
-    named = _rename({name.removeprefix("module."): tensor for name, tensor in tensors.items()}, _LAVENDER)
+    named = _rename(tensors, _LAVENDER)
     for name in named.keys() & {"video.class_token", "video.cell_embedding", "video.frame_embedding"}:
         named[name] = named[name].reshape(*(length for length in named[name].shape if length > 1))
     return named
 
 
 def _rename(tensors: Mapping[str, StoredTensor], prefixes: Mapping[str, str]) -> dict[str, StoredTensor]:
-    named = {}
-    for name, tensor in tensors.items():
-        old = next((prefix for prefix in prefixes if name.startswith(prefix)), None)
-        if old and not name.endswith(_BUFFERS):
-            new = prefixes[old] + name.removeprefix(old)
-            named[
-                new.replace("LayerNorm.gamma", "LayerNorm.weight").replace("LayerNorm.beta", "LayerNorm.bias")
-            ] = tensor
-    return named
+    """What has none of the prefixes is of no use."""
+    rules = [(r"^bert\.", ""), *((f"^{re.escape(old)}", new) for old, new in prefixes.items()), *_OLD_NORMS]
+    named = renamed(tensors, rules, _BUFFERS)
+    return {name: tensor for name, tensor in named.items() if name.startswith(tuple(prefixes.values()))}

@@ -1,6 +1,5 @@
 """BERT's configuration and WordPiece tokenizer: fetched or built once, then kept with the run."""
 
-import json
 import shutil
 import string
 from collections import Counter
@@ -14,9 +13,8 @@ from tokenizers.normalizers import BertNormalizer
 from tokenizers.pre_tokenizers import BertPreTokenizer
 
 from data_tools.errors import UserError
-from data_tools.files import read_settings
 from ds_train.engines.video_text.config import TextModel
-from ds_train.hub import pretrained_file
+from ds_train.hub import new_encoder_sizes, pretrained_config, pretrained_file
 from ds_train.task import Batch
 from ds_train.tokens import TOKENIZER, read_tokenizer, token_ids
 
@@ -26,10 +24,7 @@ _SPECIAL = ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]")
 
 
 def copy_pretrained(model: str, folder: Path) -> None:
-    config = pretrained_file(KEY, model, "config.json")
-    if (kind := read_settings(config).get("model_type", "bert")) != "bert":
-        raise UserError(f"{KEY}: {model} is a {kind} model, not a BERT")
-    shutil.copyfile(config, folder / BERT_CONFIG)
+    shutil.copyfile(pretrained_config(KEY, model, "BERT", "bert"), folder / BERT_CONFIG)
     vocabulary = pretrained_file(KEY, model, TOKENIZER, "vocab.txt")
     if vocabulary.name == TOKENIZER:
         shutil.copyfile(vocabulary, folder / TOKENIZER)
@@ -56,14 +51,7 @@ def build_from_texts(config: TextModel, texts: Iterable[str], folder: Path) -> N
     ]
     vocabulary = {piece: number for number, piece in enumerate(dict.fromkeys(pieces))}
     BertWordPieceTokenizer(vocabulary).save(str(folder / TOKENIZER))
-    sizes = {
-        "vocab_size": len(vocabulary),
-        "hidden_size": config.width,
-        "num_hidden_layers": config.layers,
-        "num_attention_heads": config.heads,
-        "intermediate_size": 4 * config.width,
-    }
-    (folder / BERT_CONFIG).write_text(json.dumps(sizes, indent=1) + "\n")
+    (folder / BERT_CONFIG).write_text(new_encoder_sizes(len(vocabulary), config))
 
 
 class Texts:
