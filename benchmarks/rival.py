@@ -45,20 +45,29 @@ def _command(who: str, data: Path, run: Path, checkpoint: Path | None = None) ->
     keys = [f"data.train={data}", f"run.dir={run}", f"train.steps={_STEPS}", "checkpoint.every=10"]
     if who == "ours":
         return under_deepspeed(2, "ds_train", "train", _EXAMPLE, *keys, "checkpoint.keep=10")
-    return under_deepspeed(2, "benchmarks.rival_program", who, checkpoint or "-", _EXAMPLE, *keys)
+    pages = [
+        "env",
+        f"THP_MEM_ALLOC_ENABLE={int(who == 'tuned')}",
+    ]  # ds-train sets this where there is no GPU.
+    reader = "streamed" if who == "streamed" else "indexed"
+    return [
+        *pages,
+        *under_deepspeed(2, "benchmarks.rival_program", reader, checkpoint or "-", _EXAMPLE, *keys),
+    ]
 
 
 def measure(folder: Path) -> Iterator[str]:
     data, batch = folder / "rival" / "train", load_recipe(_EXAMPLE).train.global_batch
     write_dataset(labelled_shapes.source("train", _STEPS * batch, 0), data, PackOptions())
-    timings: dict[str, list[Timing]] = {"ours": [], "indexed": []}
+    timings: dict[str, list[Timing]] = {"indexed": [], "ours": [], "tuned": []}
     for turn in range(_ROUNDS):
         for who in sorted(timings, reverse=bool(turn % 2)):
             shutil.rmtree(data.with_name(who), ignore_errors=True)
             timings[who].append(_timed(_command(who, data, data.with_name(who))))
-    ours, theirs = ([one.end for one in each] for each in timings.values())
+    theirs, ours, tuned = ([one.end for one in each] for each in timings.values())
     yield Comparison("The whole command", ours, "Trainer", theirs, _STEPS * batch, "1.1×").row()
-    ours, theirs = ([one.last_step - one.first_step for one in each] for each in timings.values())
+    yield Comparison("… with huge pages for the Trainer too", ours, "Trainer", tuned, _STEPS * batch).row()
+    theirs, ours, _ = ([one.last_step - one.first_step for one in each] for each in timings.values())
     yield Comparison("From the first step to the last", ours, "Trainer", theirs, (_STEPS - 1) * batch).row()
 
     yield f"\n| Seconds to the first step, resuming at | {' | '.join(f'{at}%' for at in _RESUMED_AT)} |"

@@ -290,6 +290,9 @@ def _importing() -> Iterator[None]:
 
 def main() -> None:
     adopt_slurm_task()
+    if not supervisor.has_gpu_driver():
+        # Every large tensor on a CPU is new pages, and huge ones are quicker to get. torch reads this once.
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     show_messages(logging.INFO if launch.rank() == 0 else logging.ERROR)
     arguments = [one for one in sys.argv[1:] if not one.startswith(("--local_rank=", "--local-rank="))]
     launch.run_reporting_once(lambda: app(arguments, prog_name="ds-train"))
