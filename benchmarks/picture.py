@@ -58,13 +58,13 @@ def _train(data: Path, run: Path, layout: Layout, killed_at: int) -> int:
 
 
 def _svg(alone: list[float], moved: list[float], ends: list[int]) -> Iterator[str]:
-    top = math.ceil(max(alone))
+    low, high = math.floor(2 * min(alone)) / 2, math.ceil(2 * max(alone)) / 2
 
     def x(step: float) -> float:
         return round(_LEFT + (_RIGHT - _LEFT) * step / _STEPS, 1)
 
     def y(loss: float) -> float:
-        return round(_BOTTOM - (_BOTTOM - _TOP) * loss / top, 1)
+        return round(_BOTTOM - (_BOTTOM - _TOP) * (loss - low) / (high - low), 1)
 
     def curve(losses: list[float], steps: range, colour: str, width: float) -> str:
         points = " ".join(f"{x(step)},{y(losses[step - 1])}" for step in steps)
@@ -77,7 +77,7 @@ def _svg(alone: list[float], moved: list[float], ends: list[int]) -> Iterator[st
         f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {_WIDTH} {_HEIGHT}" font-family="sans-serif" '
         'font-size="13" stroke-linejoin="round">\n<rect width="100%" height="100%" fill="white"/>'
     )
-    for loss in range(0, top + 1, 1 + top // 6):
+    for loss in (half / 2 for half in range(round(2 * low), round(2 * high) + 1)):
         yield f'<path d="M{_LEFT} {y(loss)}H{_RIGHT}" stroke="#eee"/>' + text(_LEFT - 12, y(loss) + 4, loss)
     yield from (text(x(step), _BOTTOM + 18, step) for step in range(0, _STEPS + 1, _LEG // 2))
     yield text(x(_STEPS / 2), _HEIGHT - 6, "step") + text(_LEFT - 20, _TOP - 14, "loss")
@@ -89,8 +89,8 @@ def _svg(alone: list[float], moved: list[float], ends: list[int]) -> Iterator[st
         yield text(middle, 37, f"{layout.workers} loader worker{'s' * (layout.workers != 1)}", layout.colour)
         if start:
             yield f'<path d="M{x(start)} 8V{_BOTTOM}" stroke="#999" stroke-dasharray="4"/>'
-            yield text(x(start) + 5, _BOTTOM - 8, "kill -9", anchor="start")
-    yield text(_RIGHT, _TOP + 24, "grey: never interrupted", anchor="end")
+            yield text(x(start) + 5, _TOP + 16, "kill -9", anchor="start")
+    yield text(_RIGHT, _TOP + 80, "grey: never interrupted", anchor="end")
     yield "</svg>"
 
 

@@ -47,7 +47,7 @@ def load_recipe(source: str | Path, overrides: Sequence[str] = ()) -> Recipe:
     if (saved := tree.pop(_SAVED, None)) and "task" not in pairs and not is_trusted(tree["task"]):
         raise UserError(
             f"{saved}: its task is {tree['task']!r}, and a saved file may not choose what code runs. "
-            f"If you trust that module, add {shlex.quote('task=' + tree['task'])} (in Python, import it first)"
+            f"If you trust that module, add {shlex.quote('task=' + tree['task'])} (in Python, import it)"
         )
     return validate(recipe_type(tree["task"]), tree, str(source), origins)
 

@@ -65,10 +65,24 @@ class Resuming:
 def train_all(ranks, plan):
     """`plan` has recipes, and functions for rank 0 to call between them. Returns what rank 0 saw of each run:
     its error, whether it finished, its messages, and how much of the model it held once built."""
+    return [report for report in on_each(ranks, _follow, plan) if report]
+
+
+def on_each(ranks, function, items):
+    """Calls `function(item, ranks)` on every rank, and returns rank 0's results."""
     with tempfile.TemporaryDirectory() as folder:
-        (Path(folder) / "plan").write_bytes(pickle.dumps(plan))
+        (Path(folder) / "plan").write_bytes(pickle.dumps((function, items)))
         on_ranks(ranks, "tests.distributed.many_runs", folder)
-        return pickle.loads((Path(folder) / "reports").read_bytes())
+        return pickle.loads((Path(folder) / "results").read_bytes())
+
+
+def open_trainer(recipe, ranks):
+    from ds_train.checkpoint.resume import begin
+    from ds_train.trainer import Trainer
+
+    gc.freeze()  # DeepSpeed collects garbage many times per start, which is slow with torch loaded.
+    run, kind = Run(recipe), registry.engine_type(recipe)
+    return closing(Trainer(run, begin(run, kind, ranks), kind, ranks))
 
 
 def train(ranks, recipes):
@@ -107,14 +121,8 @@ def assert_same_run(run, reference, tolerance=1e-4):
 
 
 def _train(recipe, ranks):
-    from ds_train.checkpoint.resume import begin
-    from ds_train.trainer import Trainer
-
-    gc.freeze()  # DeepSpeed collects garbage many times per start, which is slow with torch loaded.
-    kind = registry.engine_type(recipe)
     try:
-        run = Run(recipe)
-        with closing(Trainer(run, begin(run, kind, ranks), kind, ranks)) as trainer:
+        with open_trainer(recipe, ranks) as trainer:
             built_with = getattr(trainer.engine, "built_with", None)
             if path := getattr(recipe, "loads_natively", None):
                 trainer.zero.model.load_checkpoint(path.parent, path.name)
@@ -126,15 +134,14 @@ def _train(recipe, ranks):
         mishaps.free_disk()
 
 
-def _follow(plan, ranks):
+def _follow(item, ranks):
+    if callable(item):
+        ranks.on_first(item)
+        return None
     show_messages()
-    for item in plan:
-        if callable(item):
-            ranks.on_first(item)
-            continue
-        with redirect_stderr(io.StringIO()) as messages:
-            report = _train(item, ranks)
-        yield report | {"messages": messages.getvalue()}
+    with redirect_stderr(io.StringIO()) as messages:
+        report = _train(item, ranks)
+    return report | {"messages": messages.getvalue()}
 
 
 if __name__ == "__main__":
@@ -142,6 +149,7 @@ if __name__ == "__main__":
 
     folder = Path(sys.argv[-1])
     with Ranks.join(deterministic=True) as joined:
-        reports = list(_follow(pickle.loads((folder / "plan").read_bytes()), joined))
+        function, items = pickle.loads((folder / "plan").read_bytes())
+        results = [function(item, joined) for item in items]
         if joined.is_first:
-            (folder / "reports").write_bytes(pickle.dumps(reports))
+            (folder / "results").write_bytes(pickle.dumps(results))

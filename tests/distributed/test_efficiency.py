@@ -1,12 +1,7 @@
 """What a job says about its speed and memory, and what keeps a GPU busy."""
 
-import json
 import os
-import pickle
-import sys
 import traceback
-from contextlib import closing
-from pathlib import Path
 
 import pytest
 import torch
@@ -14,12 +9,12 @@ from torch.overrides import TorchFunctionMode
 
 from data_tools.errors import UserError
 from ds_train.advice import advising
+from ds_train.data.loader import training_batches
 from ds_train.recipe import load_recipe
 from ds_train.runtime.tuning import tuned
 from tests.distributed.jobs import Job
-from tests.distributed.many_runs import assert_same_run, train, train_all
+from tests.distributed.many_runs import assert_same_run, on_each, open_trainer, train, train_all
 from tests.distributed.toy_config import toy_recipe
-from tests.ranks import on_ranks
 from tests.support import SMALL_OF, SMALL_TOUCH, at_most, curve, need_ranks, rows_of
 
 
@@ -142,14 +137,7 @@ class Reads(TorchFunctionMode):
 
 
 def reads_in_steps(recipe, ranks):
-    from ds_train.checkpoint.resume import begin
-    from ds_train.data.loader import training_batches
-    from ds_train.registry import engine_type
-    from ds_train.run import Run
-    from ds_train.trainer import Trainer
-
-    run, kind = Run(recipe), engine_type(recipe)
-    with closing(Trainer(run, begin(run, kind, ranks), kind, ranks)) as trainer:
+    with open_trainer(recipe, ranks) as trainer:
         first, *others = training_batches(trainer.engine, trainer.mixture, range(1, 4), ranks)
         trainer.take_steps([first])
         with Reads() as reads:
@@ -173,16 +161,4 @@ def test_a_step_waits_for_the_device_once(data_of, tmp_path):
         )
         for preset, precision in map(str.split, layouts)
     ]
-    (tmp_path / "recipes").write_bytes(pickle.dumps(recipes))
-    on_ranks(at_most(2), "tests.distributed.test_efficiency", tmp_path)
-    assert json.loads((tmp_path / "reads").read_text()) == [["_read", "_read"]] * len(layouts)
-
-
-if __name__ == "__main__":
-    from ds_train.runtime.ranks import Ranks
-
-    folder = Path(sys.argv[-1])
-    with Ranks.join() as joined:
-        results = [reads_in_steps(one, joined) for one in pickle.loads((folder / "recipes").read_bytes())]
-        if joined.is_first:
-            (folder / "reads").write_text(json.dumps(results))
+    assert on_each(at_most(2), reads_in_steps, recipes) == [["_read", "_read"]] * len(layouts)

@@ -2,17 +2,14 @@
 
 import gc
 import json
-import pickle
-import sys
 import warnings
-from contextlib import closing
-from pathlib import Path
 
 import pytest
 import torch
 
 from benchmarks.costs import with_peak_bytes
 from ds_train.blocks import recompute_blocks
+from ds_train.checkpoint.resume import begin
 from ds_train.data.loader import training_batches
 from ds_train.data.mixture import Mixture
 from ds_train.dry_run import backpropagate
@@ -23,8 +20,8 @@ from ds_train.registry import engine_type, task_names
 from ds_train.run import Run
 from ds_train.runtime.ds_config import PRESETS
 from ds_train.weights import set_precision, whole_model
+from tests.distributed.many_runs import on_each, open_trainer
 from tests.engines.helpers import engine_of
-from tests.ranks import on_ranks
 from tests.support import DEVICE, at_most
 
 ON_GPU = DEVICE.type == "cuda"
@@ -56,18 +53,15 @@ def tensor_bytes():
 
 def measure(recipe, ranks):
     """The most that is held between two micro-batches of a second step, or before its update."""
-    from ds_train.checkpoint.resume import begin
-    from ds_train.trainer import Trainer
-
     run, kind, held = Run(recipe), engine_type(recipe), []
-    start = begin(run, kind, ranks)
+    begin(run, kind, ranks)
     engine = kind(recipe, run.assets)
     steps = list(training_batches(engine, Mixture(recipe, run.train), range(1, 3), ranks))
     set_precision(model := whole_model(engine, {}).to(ranks.device), recipe.precision)
     engine.losses(model, steps[0][0].on(ranks.device))  # Fills caches, such as those of attention masks.
-    gc.collect()
-    gc.freeze()  # What is frozen is not listed, such as what is left of earlier runs.
-    with closing(Trainer(run, start, kind, ranks)) as trainer:
+    ranks.gather(None)
+    # This freezes the objects so far, which are then not listed.
+    with open_trainer(recipe, ranks) as trainer:
         built = tensor_bytes()
         for network in trainer.engine.frozen():
             network.on(ranks.device)
@@ -105,10 +99,8 @@ def recipe_of(task, layout, folder, data):
 )
 def test_model_states_and_checkpoints_are_within_5_percent(cases, data_of, tmp_path):
     recipes, world = [recipe_of(task, layout, tmp_path, data_of(task)) for task, layout in cases], at_most(2)
-    (tmp_path / "recipes").write_bytes(pickle.dumps(recipes))
-    on_ranks(world, "tests.plan.test_measured", tmp_path)
     ratios = {}
-    for recipe, measured in zip(recipes, json.loads((tmp_path / "measured").read_text()), strict=True):
+    for recipe, measured in zip(recipes, on_each(world, measure, recipes), strict=True):
         with open_workload(recipe, ON_GPU) as workload:
             planner = Planner(workload, world, 0)
             planned = planner.footprint(planner.own)
@@ -143,13 +135,3 @@ def test_activations_are_within_20_percent(task, precision, recomputes, data_of,
         peaks.append(with_peak_bytes(lambda batch=batch: backpropagate(engine, model, batch), DEVICE)[1])
     print(task, precision, recomputes, round(planned.activation_bytes / max(peaks), 3))
     assert planned.activation_bytes == pytest.approx(max(peaks), rel=0.2)
-
-
-if __name__ == "__main__":
-    from ds_train.runtime.ranks import Ranks
-
-    folder = Path(sys.argv[-1])
-    with Ranks.join() as joined:
-        results = [measure(one, joined) for one in pickle.loads((folder / "recipes").read_bytes())]
-        if joined.is_first:
-            (folder / "measured").write_text(json.dumps(results))
