@@ -12,16 +12,16 @@ if (($#)); then
     exec pytest "$@"
 fi
 
-# Ranks spend much of their time waiting for each other. The other checks use that time, and give way to them.
-with_ranks=(tests/distributed tests/launch)
+# Checks that only compute use the time that the others leave idle.
+patient=(tests/engines tests/models tests/plan/test_plan.py)
 log=$(mktemp) status=0
 trap 'rm "$log"' EXIT
 (
-    renice 19 "$BASHPID" >/dev/null
-    check_source || exit
-    OMP_NUM_THREADS=1 pytest "${with_ranks[@]/#/--ignore=}"
+    chrt --idle --pid 0 "$BASHPID" || true
+    check_source || status=$?
+    OMP_NUM_THREADS=1 pytest -p no:cacheprovider "${patient[@]}" && exit "$status"
 ) >"$log" 2>&1 &
-pytest -p no:cacheprovider "${with_ranks[@]}" || status=$?
+pytest "${patient[@]/#/--ignore=}" || status=$?
 wait $! || status=$?
 cat "$log"
 exit "$status"

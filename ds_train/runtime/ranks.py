@@ -54,7 +54,10 @@ class Ranks:
         if not launch.is_rank():
             yield cls(device=device)
             return
-        on_gpu = device.type == "cuda"
+        if not (on_gpu := device.type == "cuda"):
+            # Otherwise gloo's thread interrupts the one whose lock it needs, and collectives take longer.
+            with suppress(OSError):
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
         store, rank, world = _meet()
         distributed.init_process_group(
             "nccl" if on_gpu else "gloo",

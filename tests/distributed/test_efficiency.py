@@ -145,9 +145,12 @@ def reads_in_steps(recipe, ranks):
     return reads.places
 
 
-def test_a_step_waits_for_the_device_once(data_of, tmp_path):
+@pytest.mark.parametrize(
+    "layouts",
+    [["zero0 fp32", "zero2 fp16"], pytest.param(["zero1 bf16", "zero3 fp32"], marks=pytest.mark.full)],
+)
+def test_a_step_waits_for_the_device_once(layouts, data_of, tmp_path):
     keys = [*SMALL_TOUCH, data_of("touch-align")[0], "objective.negatives=global", "train.global_batch=8"]
-    layouts = ["zero0 fp32", "zero1 bf16", "zero2 fp16", "zero3 fp32"]
     recipes = [
         load_recipe(
             "touch-align/tiny",

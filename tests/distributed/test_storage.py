@@ -60,6 +60,7 @@ def test_remote_and_local_runs_give_the_same_losses(served, s3, tmp_path):
     assert len(list((tmp_path / "cache").glob("*.shard"))) == 2
 
 
+@pytest.mark.full
 def test_an_outage_that_one_rank_meets_stops_the_job_and_blames_no_sample(served, tmp_path):
     (served.folder / "faults").write_text("ok " * 100 + "tars:503")
     patience = ["data.remote.patience_seconds=0", "data.remote.read_ahead_mb=0.001", "train.steps=200"]

@@ -113,12 +113,13 @@ def assert_only_used_parts_move(run):
 @pytest.mark.parametrize(
     ("ranks", "layouts"),
     [
-        (2, ["zero2 2 true", "zero3 0 false"]),
+        (2, ["zero2 2 true"]),
         pytest.param(
             2,
             [
                 "zero0 2 false",
                 "zero1 0 true",
+                "zero3 0 false",
                 "zero3 2 true",
                 "zero2-offload 0 false",
                 "zero3-offload 2 false",

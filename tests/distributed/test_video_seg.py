@@ -49,12 +49,18 @@ def test_the_run_has_every_stream_and_keeps_its_best(runs):
     assert len(list(runs.reference.glob("previews/**/*.png"))) == 2
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(("ranks", "layouts"), LAYOUTS)
 def test_every_layout_gives_the_same_curve_and_scores(runs, tmp_path, ranks, layouts):
     for run in train_layouts(runs.recipe, tmp_path, ranks, layouts):
         assert_same_run(run, runs.reference)
         for key in ("eval/val/j_and_f", "eval/keys/overall_iou"):
             assert curve(run, key) == pytest.approx(curve(runs.reference, key), abs=0.1)
+
+
+def test_two_ranks_at_zero_3_start_like_one(runs, tmp_path):
+    train(2, [runs.recipe(tmp_path, "deepspeed=zero3", "run.stop_after=5", "eval.every=0")])
+    assert curve(tmp_path) == pytest.approx(curve(runs.reference)[:5], rel=1e-4)
 
 
 class TestResuming(Resuming):

@@ -90,9 +90,11 @@ def assert_same_run(run, reference):
 @pytest.mark.parametrize(
     ("ranks", "layouts"),
     [
-        (2, ["zero2 0 true", "zero3 2 true"]),
+        (2, ["zero3 2 true"]),
         pytest.param(
-            2, ["zero0 2 false", "zero1 2 false", "zero2 2 false", "zero3 0 false"], marks=pytest.mark.full
+            2,
+            ["zero0 2 false", "zero1 2 false", "zero2 2 false", "zero2 0 true", "zero3 0 false"],
+            marks=pytest.mark.full,
         ),
         pytest.param(2, ["zero2-offload 0 false", "zero3-offload 2 false"], marks=pytest.mark.full),
         pytest.param(1, ["zero0 2 true", "zero3 0 false"], marks=pytest.mark.full),
@@ -106,6 +108,7 @@ def test_every_layout_gives_the_same_curve(settings, reference, tmp_path, ranks,
         assert_same_run(run, reference)
 
 
+@pytest.mark.full
 def test_a_killed_run_resumes_bit_for_bit(settings, reference, tmp_path):
     arguments = ["video-text/tiny", *settings, "deepspeed=zero0", f"run.dir={tmp_path}"]
     check_killed_run_resumes(arguments, tmp_path, reference)
