@@ -20,6 +20,8 @@ from ds_train.data.transforms import IMAGENET_MEAN, IMAGENET_STD
 from ds_train.recipe import load_recipe
 from ds_train.runtime.ds_config import PRESETS
 
+_MEAN, _STD = np.array([IMAGENET_MEAN, IMAGENET_STD], np.float32)
+
 
 def example(encoded: bytes, label: int, size: int) -> dict[str, Any]:
     """The example's crop, made with Pillow."""
@@ -27,7 +29,7 @@ def example(encoded: bytes, label: int, size: int) -> dict[str, Any]:
     side = min(image.size)
     left, top = (random.randint(0, length - side) for length in image.size)
     crop = image.resize((size, size), Image.Resampling.BILINEAR, (left, top, left + side, top + side))
-    pixels = (np.asarray(crop, np.float32) / 255 - np.float32(IMAGENET_MEAN)) / np.float32(IMAGENET_STD)
+    pixels = (np.asarray(crop, np.float32) / 255 - _MEAN) / _STD
     return {"pixel_values": torch.from_numpy(pixels).permute(2, 0, 1), "labels": label}
 
 

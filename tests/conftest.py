@@ -2,7 +2,7 @@ import os
 from pathlib import Path
 
 import pytest
-from hypothesis import settings
+from hypothesis import HealthCheck, settings
 
 from data_tools.generators import buildings, labelled_shapes, moving_shapes, presses, referred_shapes
 from data_tools.packing.writer import PackOptions, write_dataset
@@ -16,7 +16,15 @@ os.environ["no_proxy"] = ",".join(
     filter(None, [os.environ.get("no_proxy") or os.environ.get("NO_PROXY"), "127.0.0.1"])
 )
 
-settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
+# A test may be kept waiting by others, so time is no sign of anything.
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    max_examples=60,
+    deadline=None,
+    database=None,
+    suppress_health_check=[HealthCheck.too_slow],
+)
 settings.load_profile("seeded")
 
 

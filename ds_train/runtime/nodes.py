@@ -2,14 +2,15 @@
 
 import os
 import re
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from data_tools.errors import UserError
 
 DEFAULT_PORT = 29500
 
 
-class Nodes(NamedTuple):
+@dataclass(frozen=True)
+class Nodes:
     count: int = 1
     rank: int = 0
     # Where the ranks meet. On one machine, any free port serves.

@@ -1,12 +1,14 @@
 """Where a rank's time and memory go. Nothing here waits for the device."""
 
-import resource
+import re
 import time
 from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
+import psutil
 import torch
 
 Item = TypeVar("Item")
@@ -49,14 +51,16 @@ class Meter:
         while self._events and self._events[0][1].query():
             first, last = self._events.popleft()
             self._forward += first.elapsed_time(last) / 1000
-        reading = Reading(self._data_wait, self._forward, self._peak_bytes())
+        peak = torch.cuda.max_memory_allocated() if self._on_gpu else peak_host_bytes()
+        reading = Reading(self._data_wait, self._forward, peak)
         self._data_wait = self._forward = 0.0
         return reading
 
-    def _peak_bytes(self) -> int:
-        if self._on_gpu:
-            return torch.cuda.max_memory_allocated()
-        return 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+def peak_host_bytes() -> int:
+    """Of this process alone. getrusage would start from the peak of the one that launched it."""
+    found = re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
+    return 1024 * int(found[1]) if found else psutil.Process().memory_info().rss
 
 
 def _recorded() -> Any:

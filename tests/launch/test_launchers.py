@@ -129,8 +129,8 @@ def test_a_wrong_place_is_refused(options, message):
 
 
 def test_addresses_and_host_lists_are_read():
-    assert Nodes.from_options(4, 3, "gpu-1.lab") == (4, 3, "gpu-1.lab", 29500)
-    assert Nodes.from_options(2, 0, "[::1]:7") == (2, 0, "::1", 7)
+    assert Nodes.from_options(4, 3, "gpu-1.lab") == Nodes(4, 3, "gpu-1.lab", 29500)
+    assert Nodes.from_options(2, 0, "[::1]:7") == Nodes(2, 0, "::1", 7)
     lists = ["a", "a,b", "gpu[07-09,12],spare", "r[1-2]n[03,05]"]
     assert list(map(first_host, lists)) == ["a", "a", "gpu07", "r1n03"]
 
@@ -147,7 +147,7 @@ def test_sruns_tasks_are_nodes_or_ranks(monkeypatch):
     monkeypatch.setattr(os, "environ", {f"SLURM_{name}": str(value) for name, value in step.items()})
     os.environ.update(SLURM_LOCALID="1", SLURM_STEP_NUM_TASKS="2")
     adopt_slurm_task()
-    assert not launch.is_rank() and Nodes.from_slurm()[:3] == (2, 1, "n3")
+    assert not launch.is_rank() and Nodes.from_slurm() == Nodes(2, 1, "n3", 15153)
 
     os.environ.update(SLURM_STEP_NUM_TASKS="8", SLURM_PTY_PORT="1")
     adopt_slurm_task()

@@ -36,14 +36,14 @@ def plan(*arguments):
 
 def test_d30_on_1024_gpus_needs_no_data_weights_or_memory():
     script = (
-        "import atexit, resource, sys; from ds_train.cli import main; "
-        "atexit.register(lambda: print(resource.getrusage(0).ru_maxrss, 'deepspeed' in sys.modules)); main()"
+        "import atexit, sys; from ds_train.cli import main; from ds_train.tracking import meter; "
+        "atexit.register(lambda: print(meter.peak_host_bytes(), 'deepspeed' in sys.modules)); main()"
     )
     arguments = ["plan", "masked-image/d30", "--gpus=1024", "--memory=80GB"]
     *text, peak, has_deepspeed = command("python", "-c", script, *arguments).stdout.split()
     assert "Filler waste 88% 88%" in " ".join(text) and "train.micro_batch=1" in text
     assert int(text[0].replace(",", "")) == pytest.approx(2.01e9, rel=0.002)
-    assert int(peak) * 1024 < 1.5e9 and has_deepspeed == "False"  # Its weights alone are 4 GB.
+    assert 1e8 < int(peak) < 1.5e9 and has_deepspeed == "False"  # Its weights alone are 4 GB.
 
 
 @pytest.fixture(scope="module")
