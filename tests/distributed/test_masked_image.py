@@ -85,6 +85,7 @@ def test_every_layout_gives_the_same_curve(runs, tmp_path, ranks, layouts):
         assert_same_run(recipe.run.dir, runs.folder / recipe.objective.phase)
 
 
+@pytest.mark.full
 def test_every_phase_resumes_bit_for_bit(runs, tmp_path):
     stops = ("run.stop_after=7", "run.stop_after=null")
     train(

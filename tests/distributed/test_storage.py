@@ -37,6 +37,7 @@ def served(tmp_path_factory):
         yield server
 
 
+@pytest.mark.full
 def test_remote_and_local_runs_give_the_same_losses(served, s3, tmp_path):
     for file in (served.folder / "d").iterdir():
         locate(f"{s3}/videos/{file.name}").write_bytes(file.read_bytes())

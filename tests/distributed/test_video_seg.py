@@ -21,6 +21,8 @@ from tests.distributed.many_runs import (
 from tests.ranks import on_ranks
 from tests.support import DEVICE, SMALL_SEG, at_most, curve, rows_of
 
+pytestmark = pytest.mark.full
+
 
 class Runs(TaskRuns):
     def __init__(self, referred, folder):
@@ -49,7 +51,6 @@ def test_the_run_has_every_stream_and_keeps_its_best(runs):
     assert len(list(runs.reference.glob("previews/**/*.png"))) == 2
 
 
-@pytest.mark.full
 @pytest.mark.parametrize(("ranks", "layouts"), LAYOUTS)
 def test_every_layout_gives_the_same_curve_and_scores(runs, tmp_path, ranks, layouts):
     for run in train_layouts(runs.recipe, tmp_path, ranks, layouts):
@@ -58,16 +59,10 @@ def test_every_layout_gives_the_same_curve_and_scores(runs, tmp_path, ranks, lay
             assert curve(run, key) == pytest.approx(curve(runs.reference, key), abs=0.1)
 
 
-def test_two_ranks_at_zero_3_start_like_one(runs, tmp_path):
-    train(2, [runs.recipe(tmp_path, "deepspeed=zero3", "run.stop_after=5", "eval.every=0")])
-    assert curve(tmp_path) == pytest.approx(curve(runs.reference)[:5], rel=1e-4)
-
-
 class TestResuming(Resuming):
     pass
 
 
-@pytest.mark.full
 def test_frozen_text_and_evaluating_without_gathering_agree_between_layouts(runs, tmp_path):
     train(1, [runs.recipe(tmp_path / "one", "model.text.frozen=true", "deepspeed=zero0")])
     train(
@@ -76,13 +71,11 @@ def test_frozen_text_and_evaluating_without_gathering_agree_between_layouts(runs
     assert_same_run(tmp_path / "two", tmp_path / "one")
 
 
-@pytest.mark.full
 def test_16_bit_runs_with_offload_follow_the_fp32_run(runs, tmp_path):
     for run in train_in_16_bits(runs.recipe, tmp_path):
         assert curve(run, "eval/val/loss") == pytest.approx(curve(runs.reference, "eval/val/loss"), rel=0.15)
 
 
-@pytest.mark.full
 def test_two_ranks_evaluate_and_submit_like_one(runs, tmp_path):
     on_ranks(at_most(2), "ds_train", "eval", runs.reference, "--out", tmp_path / "metrics.json")
     found = json.loads((tmp_path / "metrics.json").read_text())

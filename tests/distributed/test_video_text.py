@@ -138,6 +138,7 @@ def test_an_export_evaluates_and_predicts_like_its_run(reference, clips, tmp_pat
     assert (loaded.assets / "tokenizer.json").is_file() and not loaded.model.training
 
 
+@pytest.mark.full
 def test_a_refusal_gives_the_branch_command_that_goes_on(settings, reference, tmp_path):
     changes = ["train.steps=22", "train.micro_batch=2", "optim.betas=[0.8,0.9]", "optim.cooldown=2"]
     refused = command(

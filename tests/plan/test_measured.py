@@ -133,5 +133,5 @@ def test_activations_are_within_20_percent(task, precision, recomputes, data_of,
     for batch in (one.on(DEVICE) for one in batches):
         backpropagate(engine, model, batch)  # Creates the gradients, and reads frozen networks.
         peaks.append(with_peak_bytes(lambda batch=batch: backpropagate(engine, model, batch), DEVICE)[1])
-    print(task, precision, recomputes, round(planned.activation_bytes / max(peaks), 3))
+    print(f"{task} {precision} {recomputes=}: {planned.activation_bytes / max(peaks):.3f}")
     assert planned.activation_bytes == pytest.approx(max(peaks), rel=0.2)
