@@ -34,6 +34,11 @@ def describe(error: UserError | OSError) -> str:
     return f"error: {error}"
 
 
+def first_line(error: BaseException) -> str:
+    """Libraries' messages often run to a page."""
+    return next(iter(str(error).strip().splitlines()), "")
+
+
 def run_command(command: Callable[[], object]) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # Names need not fit the terminal's encoding.

@@ -6,7 +6,7 @@ from typing import Any
 
 from huggingface_hub import errors, hf_hub_download
 
-from data_tools.errors import UserError
+from data_tools.errors import UserError, first_line
 from data_tools.files import read_settings
 
 _WEIGHTS = (
@@ -42,7 +42,7 @@ def find_file(key: str, model: str, *names: str) -> Path | None:
         except errors.RemoteEntryNotFoundError:
             continue
         except (OSError, ValueError, errors.HfHubHTTPError) as error:
-            cause = str(error).strip().splitlines()[0]
+            cause = first_line(error)
             raise UserError(f"{key}: cannot fetch {name} of {model!r}: {cause}") from None
     return None
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from data_tools.errors import UserError
 from data_tools.parallel import threaded_map
 from ds_train.assets import write_assets
+from ds_train.checkpoint.saved import CHECKPOINTS, saved_checkpoints
 from ds_train.config import Recipe
 from ds_train.doctor.findings import Finding, attempt
 from ds_train.plan.layouts import Planner
@@ -102,7 +103,7 @@ class Inputs:
             raise UserError(f"{folder}: is not a folder that can be written to")
         # One more is written before the oldest is removed.
         count = policy.keep + 1 + len(policy.keep_lowest) + len(policy.keep_highest)
-        held = len(list(self._recipe.run.dir.glob("checkpoints/step-*")))
+        held = len(saved_checkpoints(self._recipe.run.dir / CHECKPOINTS))
         free, needed = shutil.disk_usage(folder).free, max(count - held, 1) * self._checkpoint_bytes
         text = f"{bytes_text(free)} free in {folder}" + (
             f"; checkpoints need {bytes_text(needed)}" * bool(needed)

@@ -12,6 +12,7 @@ from pathlib import Path
 import torch
 from packaging.requirements import Requirement
 
+from data_tools.errors import first_line
 from data_tools.parallel import available_cores
 from data_tools.storage.shards import MAX_OPEN_FILES
 from ds_train.advice import SHARED_MEMORY_REMEDY
@@ -72,7 +73,7 @@ def check_devices(recipe: Recipe | None) -> Iterator[Finding]:
         torch.ones(1, device="cuda").add(1).item()
     except RuntimeError as error:
         remedy = "see whether another job holds it (nvidia-smi), or install a torch that is built for it"
-        yield Finding("FAILED", "devices", f"the GPU runs nothing: {str(error).splitlines()[0]}", remedy)
+        yield Finding("FAILED", "devices", f"the GPU runs nothing: {first_line(error)}", remedy)
 
 
 def check_compiler(recipe: Recipe | None) -> Iterator[Finding]:

@@ -11,7 +11,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from data_tools.errors import UserError
+from data_tools.errors import UserError, first_line
 from ds_train.config import Recipe
 from ds_train.data.mixture import Mixture
 from ds_train.plan.footprint import Footprint, footprint
@@ -75,7 +75,7 @@ class Planner:
         try:
             return self.workload.demand(self.own.micro_batch, self.own.checkpoint_activations)
         except (RuntimeError, TypeError) as error:
-            cause = str(error).strip().partition("\n")[0]
+            cause = first_line(error)
             log.warning("activations are left out, as this task does not run on the meta device: %s", cause)
             return None
 

@@ -14,7 +14,7 @@ import torch
 import torch.utils.deterministic
 from torch import Tensor, distributed
 
-from data_tools.errors import UserError
+from data_tools.errors import UserError, first_line
 from data_tools.parallel import available_cores
 from ds_train.runtime import launch
 from ds_train.runtime.pulse import Pulse
@@ -149,7 +149,7 @@ def _meet() -> tuple[Any, int, int]:
         store, rank, world = next(distributed.rendezvous("env://", timeout=_TIME_TO_MEET))
     except (distributed.DistError, ValueError) as error:
         place = ":".join(os.environ.get(name, "?") for name in ("MASTER_ADDR", "MASTER_PORT"))
-        cause = str(error).strip().partition("\n")[0]
+        cause = first_line(error)
         raise UserError(f"the ranks could not meet at {place}: {cause}\nRemedy: {NETWORK_REMEDY}") from None
     # torchrun's store outlives the ranks that it restarts.
     return distributed.PrefixStore(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"), store), rank, world

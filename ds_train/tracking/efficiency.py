@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from data_tools.errors import first_line
 from data_tools.parallel import available_cores
 from ds_train.config import Recipe
 from ds_train.data.loader import MicroBatch
@@ -63,7 +64,7 @@ class Efficiency:
             engine = self._new_engine()
             return dry_run(engine, meta_model(engine), micro_batch.batch).flops
         except Exception as error:  # A task need not run on the meta device to train.
-            cause = str(error).strip().partition("\n")[0]
+            cause = first_line(error)
             log.info("FLOPs are not logged, because this task does not run on the meta device: %s", cause)
             return 0
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from data_tools.errors import UserError
+from data_tools.errors import UserError, first_line
 from ds_train.data.transforms import IMAGENET_MEAN, IMAGENET_STD
 from ds_train.engines.masked_image.config import DEFAULT_FEATURES, Quality
 from ds_train.engines.masked_image.distances import NEIGHBOURS, frechet_distance, share_within
@@ -90,7 +90,7 @@ def _load(name: str) -> tuple[Any, bool, dict[str, Any]]:
             source, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
         )
     except (OSError, ValueError, RuntimeError) as error:
-        cause = str(error).strip().splitlines()[0].split(". ")[0]
+        cause = first_line(error).split(". ")[0]
         raise UserError(f"quality.features: cannot load {name!r} as a vision model: {cause}") from None
     # A classifier's checkpoint may lack the pooler, which would then be random.
     has_trained_pooler = not any("pooler" in key for key in report["missing_keys"])
