@@ -32,10 +32,8 @@ def plain_loss(model: VideoText, batch: Batch, length: int, temperature: float) 
     labels = torch.full_like(batch["tokens"], -1).repeat_interleave(count, 0)
     labels.view(-1)[batch["masked_at"]] = batch["mlm_labels"]
     padding = (0, length - labels.shape[1])
-    labels, mask = (
-        functional.pad(labels[::count], padding, value=-1),
-        functional.pad(batch["text_mask"], padding),
-    )
+    labels = functional.pad(labels[::count], padding, value=-1)
+    mask = functional.pad(batch["text_mask"], padding)
     video, text = model.video(batch["frames"]), model.text(functional.pad(batch["tokens"], padding))
 
     assert model.mlm_head is not None
@@ -55,10 +53,8 @@ def training_step(corpus: Corpus, folder: Path, device: torch.device) -> Iterato
     ]
     recipe: Any = load_recipe("video-text/base", [*batches, "data.workers=0"])
     write_assets(VideoTextEngine, recipe, [corpus.dataset], folder)
-    engine, mixture = (
-        VideoTextEngine(recipe, folder),
-        Mixture(recipe, dict.fromkeys(recipe.data.train, corpus.dataset)),
-    )
+    engine = VideoTextEngine(recipe, folder)
+    mixture = Mixture(recipe, dict.fromkeys(recipe.data.train, corpus.dataset))
     ((part,),) = training_batches(engine, mixture, range(1, 2), Ranks())
     model: Any = whole_model(engine, {}).to(device)
     batch, adamw = part.on(device), torch.optim.AdamW(model.parameters(), 1e-6, fused=True)

@@ -97,11 +97,9 @@ def _endless(loader: DataLoader[Any]) -> Batches:
 class Tsv(torch.utils.data.Dataset[Any]):
     def __init__(self, corpus: Corpus, transform: Callable[[bytes], Any]) -> None:
         # A large buffer saves it many small reads per row.
-        self._corpus, self._transform, self._file = (
-            corpus,
-            transform,
-            corpus.tsv.open("rb", buffering=1 << 16),
-        )
+        self._corpus = corpus
+        self._transform = transform
+        self._file = corpus.tsv.open("rb", buffering=1 << 16)
 
     def __len__(self) -> int:
         return len(self._corpus.offsets)

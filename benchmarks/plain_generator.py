@@ -37,10 +37,8 @@ def plain_loss(engine: GeneratorEngine, model: Any, batch: Batch) -> Tensor:
     if hidden is None:
         branch, embedded = model.next_scale, model.embed(coarser, later)
     else:
-        branch, embedded = (
-            model.masked,
-            model.embed_masked(coarser, quantizer.own_inputs(tokens), hidden - 1, later),
-        )
+        branch = model.masked
+        embedded = model.embed_masked(coarser, quantizer.own_inputs(tokens), hidden - 1, later)
     sizes = torch.tensor(scales.sizes)
     scale_of = torch.arange(len(scales)).repeat_interleave(sizes)
     mask = (scale_of[:, None] == scale_of).to(tokens.device)
@@ -58,12 +56,10 @@ def plain_loss(engine: GeneratorEngine, model: Any, batch: Batch) -> Tensor:
 def plain_sample(sampler: Sampler, wanted: Sequence[tuple[int, int]]) -> Tensor:
     """Every pass runs the doubled batch. The draws are ours, so the tokens are too."""
     model: Any = sampler.model
-    scales, quantizer, count, rngs = (
-        sampler.scales,
-        sampler.quantizer,
-        len(wanted),
-        sampler.generators(wanted),
-    )
+    scales = sampler.scales
+    quantizer = sampler.quantizer
+    count = len(wanted)
+    rngs = sampler.generators(wanted)
     labels = [label for label, _ in wanted] + [model.classes.num_embeddings - 1] * count
     condition = model.classes(torch.tensor(labels, device=model.start.device))
 

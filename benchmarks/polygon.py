@@ -75,11 +75,9 @@ def measure(folder: Path, device: torch.device) -> Iterator[str]:
     write_dataset(buildings.source("train", size, 0), folder / "tiles", PackOptions())
     recipe: Any = load_recipe("polygon/vit-s8", ["model.encoder.pretrained=null"])
     write_assets(PolygonEngine, recipe, [], folder / "polygon")
-    engine, rng, context = (
-        PolygonEngine(recipe, folder / "polygon"),
-        np.random.default_rng(0),
-        Context(True, "stills"),
-    )
+    engine = PolygonEngine(recipe, folder / "polygon")
+    rng = np.random.default_rng(0)
+    context = Context(True, "stills")
     tiles = Dataset(folder / "tiles")
     batch = engine.collate([engine.prepare(tiles[row], rng, context) for row in range(size)], rng, context)
     batch = {name: one.to(device) if isinstance(one, Tensor) else one for name, one in batch.items()}

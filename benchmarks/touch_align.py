@@ -51,11 +51,9 @@ def plain_outcome(engine: TouchAlignEngine, model: Any, batch: Batch) -> Outcome
 
     present, real = batch["touches_with_photo"], engine.aligned_inputs(batch)["photos"]
     photos = real.new_zeros(len(patches), *real.shape[1:]).index_copy(0, present, real)
-    touch, vision, scale = (
-        embed(model.touch, seen, sensors),
-        embed(model.vision, photos)[present],
-        model.log_scale.exp(),
-    )
+    touch = embed(model.touch, seen, sensors)
+    vision = embed(model.vision, photos)[present]
+    scale = model.log_scale.exp()
     ids = torch.stack([functional.pad(torch.tensor(one), (0, 77 - len(one))) for one in batch["tokens"]])
     with torch.no_grad():
         text = unit(engine.captions.tower.on(touch.device)(input_ids=ids.to(touch.device)).text_embeds)

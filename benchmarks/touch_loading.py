@@ -51,10 +51,8 @@ def measure(folder: Path) -> Iterator[str]:
     dataset, rng = Dataset(folder / "resized"), np.random.default_rng(0)
     recipe: Any = load_recipe("touch-align/vit-l14-stage1", ["model.clip=null"])
     write_assets(TouchAlignEngine, recipe, [dataset], folder / "stage1")
-    engine, batches = (
-        TouchAlignEngine(recipe, folder / "stage1"),
-        rng.permutation(_FRAMES - 3).reshape(-1, _BATCH).tolist(),
-    )
+    engine = TouchAlignEngine(recipe, folder / "stage1")
+    batches = rng.permutation(_FRAMES - 3).reshape(-1, _BATCH).tolist()
     jobs = [Job([Pick(0, row) for row in rows], Context(True, "clips"), 0, 0) for rows in batches]
 
     def ours(augmenting: bool) -> None:

@@ -48,10 +48,8 @@ class Run:
         if (recipe.checkpoint.keep_lowest or recipe.checkpoint.keep_highest) and not recipe.data.val:
             raise UserError("the best checkpoints are chosen by evaluation: pass data.val=DATASET")
         self.recipe, self.folder = recipe, recipe.run.dir
-        self.train, self.val = (
-            open_datasets(recipe.data.train, recipe),
-            open_datasets(recipe.data.val, recipe),
-        )
+        self.train = open_datasets(recipe.data.train, recipe)
+        self.val = open_datasets(recipe.data.val, recipe)
         fingerprints = [dataset.manifest.fingerprint for dataset in self.train.values()]
         if len(set(fingerprints)) < len(fingerprints):
             raise UserError("data.train names the same data twice; list it once and give it a weight")

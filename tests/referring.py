@@ -80,10 +80,8 @@ def a2d(root):
         for frame in (2, 15, 23):
             masks = [(objects_at(frame - 1, (64, 48)) == 1).T, np.eye(64, 48)][: len(instances)]
             with h5py.File(folder / f"{frame:05d}.h5", "w") as file:
-                file["instance"], file["reMask"] = (
-                    np.array(instances, float),
-                    np.squeeze(masks).astype(np.uint8),
-                )
+                file["instance"] = np.array(instances, float)
+                file["reMask"] = np.squeeze(masks).astype(np.uint8)
     said = ["one,0,a bar", 'one,1,"a line, thin"', "one,1 (copy),again", "two,0,the bar", "missed,0,nothing"]
     return write(texts / "a2d_annotation.txt", "\n".join(["video_id,instance_id,query", *said, ""]))
 

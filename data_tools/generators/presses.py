@@ -62,10 +62,8 @@ class Stamp:
         self.texture, grain, size, self.outline = (
             rng.choice(list(kinds)) for kinds in (TEXTURES, _GRAINS, _SIZES, _OUTLINES)
         )
-        self.period, self.radius = (
-            _GRAINS[grain] * rng.uniform(0.9, 1.1),
-            _SIZES[size] * rng.uniform(0.9, 1.1),
-        )
+        self.period = _GRAINS[grain] * rng.uniform(0.9, 1.1)
+        self.radius = _SIZES[size] * rng.uniform(0.9, 1.1)
         self.colour = np.array(drawing.shade(rng.choice(list(drawing.COLOURS)), rng)) / 255
         self.caption = f"a {size} {self.outline} with {grain} {self.texture}"
 

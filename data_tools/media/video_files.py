@@ -41,11 +41,9 @@ class VideoWriter:
         import av
 
         self._container: Any = av.open(str(path.absolute()), "w", format="mp4")
-        self._frame_of, self._rate, self._stream = (
-            av.VideoFrame.from_ndarray,
-            rate.limit_denominator(1001),
-            None,
-        )
+        self._frame_of = av.VideoFrame.from_ndarray
+        self._rate = rate.limit_denominator(1001)
+        self._stream = None
 
     def add(self, pixels: np.ndarray) -> None:
         pixels = np.pad(pixels, ((0, pixels.shape[0] % 2), (0, pixels.shape[1] % 2), (0, 0)), "edge")

@@ -88,8 +88,6 @@ def pack_command(
         one.replace(kind=inspect.Parameter.KEYWORD_ONLY) for one in (*own.values(), *shared.values())
     ]
     command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    command.__annotations__, command.__doc__ = (
-        {one.name: one.annotation for one in parameters},
-        layout.__doc__,
-    )
+    command.__annotations__ = {one.name: one.annotation for one in parameters}
+    command.__doc__ = layout.__doc__
     return command

@@ -88,10 +88,8 @@ class Mixture:
             for group, rows in recipe.kinds_in(self.datasets[at]).items():
                 kinds.setdefault(group, []).extend([(at, rows)] * repeat)
         for group, parts in kinds.items():
-            size, count = (
-                recipe.micro_batch_of(group, recipe.train.micro_batch),
-                sum(len(rows) for _, rows in parts),
-            )
+            size = recipe.micro_batch_of(group, recipe.train.micro_batch)
+            count = sum(len(rows) for _, rows in parts)
             batch = size * recipe.train.micro_batches
             if batch % recipe.lanes:
                 raise UserError(f"data.lanes ({recipe.lanes}) must divide the batch of {group} ({batch})")

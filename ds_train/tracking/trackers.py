@@ -38,10 +38,8 @@ class TensorBoard:
         from tensorboard.compat.proto import event_pb2
         from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
-        self._event, self._writer = (
-            event_pb2.Event,
-            EventFileWriter(str(recipe.run.dir / "tensorboard"), flush_secs=30),
-        )
+        self._event = event_pb2.Event
+        self._writer = EventFileWriter(str(recipe.run.dir / "tensorboard"), flush_secs=30)
         # A restart mark hides what a killed job logged after its last checkpoint.
         self._write(first_step, session_log={"status": event_pb2.SessionLog.START})
         # TensorBoard reads text as Markdown, in which an indented block stays as it is.

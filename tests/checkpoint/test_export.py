@@ -29,10 +29,8 @@ def test_every_layout_gives_the_masters_buffers_and_frozen_and_tied_weights(fore
     "case", [name for name in CASES if CASES[name]["stage"] and name != "bf16-optimizer"]
 )
 def test_it_has_all_that_zero_to_fp32_gives(foreign, tmp_path, case):
-    theirs, ours = (
-        zero_to_fp32(foreign / case),
-        exported(foreign / case, tmp_path),
-    )
+    theirs = zero_to_fp32(foreign / case)
+    ours = exported(foreign / case, tmp_path)
     assert_same({name: ours[name] for name in theirs}, theirs)
 
 

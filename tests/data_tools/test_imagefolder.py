@@ -72,10 +72,8 @@ def test_captions_beside_the_files():
 
 def test_videos_are_kept_or_become_frames():
     write("in/run/a.MP4", video())
-    (kept,), (cut,) = (
-        pack("imagefolder", "in"),
-        pack("imagefolder", "in", "--frames=3", "--resize=24", out="cut"),
-    )
+    (kept,) = pack("imagefolder", "in")
+    (cut,) = pack("imagefolder", "in", "--frames=3", "--resize=24", out="cut")
     assert kept.read(["video.mp4"]) == [video()] and kept.frame_count == 24
     assert (kept.group, cut.group, cut.frame_count) == ("clips", "clips", 3)
     for small, whole in zip(cut.pictures(range(3)), kept.pictures([4, 12, 20]), strict=True):

@@ -281,10 +281,8 @@ def test_a_bad_row_is_named_and_can_be_skipped(row, cause):
 
 def test_columns_take_other_names():
     files("a.jpg")
-    table, names = (
-        write("lab.csv", "img,sensor,thing,kind\na.jpg,digit,cup,metal\n"),
-        ["--field=touch=img", "--field=item=Thing"],
-    )
+    table = write("lab.csv", "img,sensor,thing,kind\na.jpg,digit,cup,metal\n")
+    names = ["--field=touch=img", "--field=item=Thing"]
     assert by_id(pack("touch", table, *names, "--field=class=kind"), "item", "class") == {
         "a.jpg": ("cup", "metal")
     }

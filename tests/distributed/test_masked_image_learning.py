@@ -93,10 +93,8 @@ def test_real_pictures_are_learnt(shared, tmp_path):
 def shape_classifier():
     """Has seen only drawn pictures of its own, and nothing from the generator."""
     torch.manual_seed(0)
-    rng, records = (
-        np.random.default_rng(0),
-        [labelled_shapes.make_picture(f"judge-{at}") for at in range(4608)],
-    )
+    rng = np.random.default_rng(0)
+    records = [labelled_shapes.make_picture(f"judge-{at}") for at in range(4608)]
     squares = [resized_crop(pictures.decode(one.frames[0][1]), 32, 36, rng.random(2), 1) for one in records]
     images, labels = to_images(torch.stack(squares)), torch.tensor([one.fields["label"] for one in records])
     layers = [

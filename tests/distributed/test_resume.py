@@ -58,10 +58,8 @@ def run_matrix(clips, root, moves):
         )
         plans[0, before[0]].append(recipe(precision, before, name_of("whole", precision, before)))
     for precision, before, after in moves:
-        half, resumed = (
-            root / name_of("half", precision, before),
-            name_of("resumed", precision, before, after),
-        )
+        half = root / name_of("half", precision, before)
+        resumed = name_of("resumed", precision, before, after)
         plans[after[0] < before[0], after[0]] += [
             partial(shutil.copytree, half, root / resumed),
             recipe(precision, after, resumed),
@@ -87,10 +85,8 @@ def everything(clips, tmp_path_factory):
 
 
 def assert_same_run(root, precision, before, after):
-    whole, resumed = (
-        root / name_of("whole", precision, before),
-        root / name_of("resumed", precision, before, after),
-    )
+    whole = root / name_of("whole", precision, before)
+    resumed = root / name_of("resumed", precision, before, after)
     for key in ("step", "lr/rare", "loss_scale"):
         assert curve(resumed, key) == curve(whole, key), key
     keys = ("loss", "grad_norm", "epoch_mean/loss", "eval/val/loss")

@@ -52,10 +52,8 @@ def test_two_nodes_lose_one_and_the_other_finishes(clips, reference, tmp_path):
 @pytest.mark.full
 def test_a_signal_to_one_node_saves_on_both(clips, reference, tmp_path):
     need_ranks(2)
-    port, arguments = (
-        free_port(),
-        ["train", recipe_file(toy_recipe(clips, tmp_path / "run", step_seconds=0.5))],
-    )
+    port = free_port()
+    arguments = ["train", recipe_file(toy_recipe(clips, tmp_path / "run", step_seconds=0.5))]
     with node(0, 2, port, *arguments) as first, node(1, 2, port, *arguments) as second:
         first.reach("step 1/20")
         second.process.send_signal(signal.SIGUSR1)
@@ -65,10 +63,8 @@ def test_a_signal_to_one_node_saves_on_both(clips, reference, tmp_path):
 @pytest.mark.full
 def test_torchrun_restarts_a_lost_rank(clips, reference, tmp_path):
     need_ranks(2)
-    run, options = (
-        tmp_path / "run",
-        ["--nproc-per-node=2", "--max-restarts=1", f"--master-port={free_port()}"],
-    )
+    run = tmp_path / "run"
+    options = ["--nproc-per-node=2", "--max-restarts=1", f"--master-port={free_port()}"]
     recipe = toy_recipe(clips, run, step_seconds=0.3, checkpoint={"every": 5})
     with Started("torchrun", *options, "-m", "ds_train", "train", recipe_file(recipe)) as job:
         wait_until((run / "checkpoints" / "latest").exists)

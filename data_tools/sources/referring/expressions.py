@@ -95,10 +95,8 @@ class _Split:
     def _entries(self, labels: dict[str, int], window: int) -> Iterator[Entry[Any] | Skip]:
         file, tests = self._sentences_file(self.name), self._sentences_file("test")
         has_tests = self.benchmark == YOUTUBE and self.name == "valid" and tests.is_file()
-        tested, categories = (
-            {name for name, _ in _videos(tests)} if has_tests else (),
-            self._categories(self.name),
-        )
+        tested = {name for name, _ in _videos(tests)} if has_tests else ()
+        categories = self._categories(self.name)
         for name, video in _videos(file):
             place = f"{file}, video {name!r}"
             if name in tested:

@@ -47,10 +47,8 @@ def _entries(root: Path, window: int) -> Iterator[Entry[_Ticket] | Skip]:
         try:
             if name not in folders:
                 raise BadSample(f"no action in {root / 'Rename_Images'} has a video {name[:100]!r}")
-            fields, frames = (
-                {"id": name, "action": folders[name].parent.name},
-                media_files.find(str(folders[name])),
-            )
+            fields = {"id": name, "action": folders[name].parent.name}
+            frames = media_files.find(str(folders[name]))
             masks, stamp = media_files.find(f"{root}/puppet_mask/{fields['action']}/{name}/puppet_mask.mat")[
                 0
             ]

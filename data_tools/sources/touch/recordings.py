@@ -64,10 +64,8 @@ class _Table:
     def _parse(self, row: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
         """The cells that this layout gives a meaning, and the rest."""
         self.seen.update(row)
-        fields, own = (
-            {name: value for name, value in row.items() if value not in ("", None, [])},
-            dict[str, Any](),
-        )
+        fields = {name: value for name, value in row.items() if value not in ("", None, [])}
+        own = dict[str, Any]()
         for name, columns in self.columns.items():
             if column := next((one for one in columns if one in fields), None):
                 (own if name in _COLUMNS else fields)[name] = fields.pop(column)

@@ -115,10 +115,8 @@ def record_of(moments: Sequence[Moment], frame_files: list[Encoded], photo_files
         windows += [Window(at, list(map(frames.index, sample)), photo) for sample in moment.samples]
         places = {"window": windows[-1].frames, **({} if photo is None else {"photo": photo})}
         annotations.append({**moment.fields, "id": moment.id, **places})
-    fields, tags = (
-        {"id": first.id, "item": first.item, "sensor": first.sensor},
-        (tag_of(first.item), tag_of(first.sensor)),
-    )
+    fields = {"id": first.id, "item": first.item, "sensor": first.sensor}
+    tags = (tag_of(first.item), tag_of(first.sensor))
     return Record(fields, frame_files, annotations, photos=photo_files, windows=windows, tags=tags)
 
 

@@ -32,11 +32,9 @@ class Residual(nn.Module):
 class GridAttention(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.norm, self.qkv, self.out = (
-            _norm(width),
-            nn.Conv2d(width, 3 * width, 1),
-            nn.Conv2d(width, width, 1),
-        )
+        self.norm = _norm(width)
+        self.qkv = nn.Conv2d(width, 3 * width, 1)
+        self.out = nn.Conv2d(width, width, 1)
 
     def forward(self, grid: Tensor) -> Tensor:
         cells = self.qkv(self.norm(grid)).flatten(2).transpose(1, 2).contiguous()

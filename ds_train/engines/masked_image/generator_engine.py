@@ -123,10 +123,8 @@ class GeneratorEngine(Engine[MaskedImageRecipe]):
         kind, read = (
             ("tokens", token_cache.read) if token_cache.is_cache(sample.dataset) else ("pixels", crops.crop)
         )
-        content, label = (
-            read(sample, self.recipe.inputs, rng.random(2), context.training),
-            self.classes.row_of(sample),
-        )
+        content = read(sample, self.recipe.inputs, rng.random(2), context.training)
+        label = self.classes.row_of(sample)
         if context.training and rng.random() < self.recipe.objective.label_dropout:
             label = self.classes.count
         return Example(kind, content, label, rng.random(self.scales.length * self.is_masked))

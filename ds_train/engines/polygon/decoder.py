@@ -66,10 +66,8 @@ class CornerDecoder(nn.Module):
 class _Positions(nn.Module):
     def __init__(self, length: int, config: Model) -> None:
         super().__init__()
-        self.table, self.dropout = (
-            nn.Parameter(torch.empty(1, length, config.width)),
-            nn.Dropout(config.dropout / 2),
-        )
+        self.table = nn.Parameter(torch.empty(1, length, config.width))
+        self.dropout = nn.Dropout(config.dropout / 2)
 
     def forward(self, hidden: Tensor, first: int = 0) -> Tensor:
         return self.dropout(hidden + self.table[:, first : first + hidden.shape[1]])

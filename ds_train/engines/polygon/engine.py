@@ -101,11 +101,9 @@ class PolygonEngine(Engine[PolygonRecipe]):
         }
 
     def losses(self, model: Callable[..., Any], batch: Batch) -> Outcome:
-        output, targets, successors = (
-            model(batch["pixels"], batch["tokens"]),
-            batch["tokens"][:, 1:],
-            batch["successors"],
-        )
+        output = model(batch["pixels"], batch["tokens"])
+        targets = batch["tokens"][:, 1:]
+        successors = batch["successors"]
         objective = self.recipe.objective
         chances = losses.log_matching(output.scores, output.dustbin, objective.sinkhorn_rounds)
         is_real, is_used = targets != self.coding.pad, targets[:, 1::2] < self.coding.size

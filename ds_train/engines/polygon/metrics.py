@@ -28,10 +28,8 @@ def measures(
         sum(len(ring) + extra for one in side for ring in rings_of(one))
         for side, extra in zip((found, true), closings, strict=True)
     )
-    iou, lines = (
-        _iou(coco.mask_of(found, size), coco.mask_of(true, size)),
-        (_lines(found, size), _lines(true, size)),
-    )
+    iou = _iou(coco.mask_of(found, size), coco.mask_of(true, size))
+    lines = (_lines(found, size), _lines(true, size))
     distances = _polis(found, true, closings)
     return {
         "iou": [iou],

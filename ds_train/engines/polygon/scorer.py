@@ -78,10 +78,8 @@ class _PairNorm(_Affine):
             between, mean = torch.var_mean(centres.sum(dim=0), dim=0, correction=0)
             variance = within.sum(dim=0).mean(dim=0) + between
         scale = self.weight * (variance + _EPSILON).rsqrt()
-        rows, columns = (
-            ((parts[0] - mean) * scale + self.bias).to(first.dtype),
-            (parts[1] * scale).to(first.dtype),
-        )
+        rows = ((parts[0] - mean) * scale + self.bias).to(first.dtype)
+        columns = (parts[1] * scale).to(first.dtype)
         return (rows[:, :, None] + columns[:, None]).relu_().flatten(0, 2), _moments(mean, variance)
 
 

@@ -153,11 +153,9 @@ class VideoTextEngine(Engine[VideoTextRecipe]):
             accuracy = (losses.correct(logits, answers), len(answers))
             return Outcome({"qa": losses.cross_entropy_sum(logits, answers)}, {"accuracy": accuracy})
 
-        scores, own, temperature = (
-            self._scores(outputs["match"]),
-            batch["own"],
-            self.recipe.objective.temperature,
-        )
+        scores = self._scores(outputs["match"])
+        own = batch["own"]
+        temperature = self.recipe.objective.temperature
         if self.unified:
             matching = losses.verdict_sum(outputs["match"], own, *self.verdicts)
         else:

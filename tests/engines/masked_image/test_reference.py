@@ -115,10 +115,8 @@ def test_files_with_one_list_of_blocks_import(combined, tmp_path, wrapped):
     content = {"epoch": 3, "trainer": {"config": {"label_smooth": 0.0}, "transformer_wo_ddp": flat}}
     torch.save(content if wrapped else flat, tmp_path / "file.pth")
     ds_ckpt("import", "masked-image/d16", tmp_path / "file.pth", tmp_path / "export", *DEPTH_NINE)
-    imported, expected = (
-        SavedModel.find(tmp_path / "export").weights(),
-        SavedModel.find(combined[1]).weights(),
-    )
+    imported = SavedModel.find(tmp_path / "export").weights()
+    expected = SavedModel.find(combined[1]).weights()
     assert imported.keys() == {name for name in expected if not name.startswith("mask")}
     assert all((tensor.whole() == expected[name].whole()).all() for name, tensor in imported.items())
 
@@ -138,10 +136,8 @@ def count(parameters):
 )
 @pytest.mark.parametrize(("size", "positions"), [(256, 680), (512, 2240)])
 def test_parameter_counts(depth, first, trained, both, size, positions):
-    recipe, extra = (
-        load_recipe(f"masked-image/d{depth}-masked", [f"inputs.size={size}"]),
-        (positions - 680) * 64 * depth,
-    )
+    recipe = load_recipe(f"masked-image/d{depth}-masked", [f"inputs.size={size}"])
+    extra = (positions - 680) * 64 * depth
     with torch.device("meta"):
         one, two = (
             Generator(recipe.model, Scales(recipe.inputs.sides), 1000, 4096, 32, flag)

@@ -23,10 +23,8 @@ WANTED = [(0, 0), (0, 1), (5, 0)]
 @pytest.fixture
 def make_sampler(make_masked):
     engine = make_masked()
-    model, quantizer = (
-        lively_model(engine).requires_grad_(False),
-        engine.tokenizer.quantizer(torch.device("cpu")),
-    )
+    model = lively_model(engine).requires_grad_(False)
+    quantizer = engine.tokenizer.quantizer(torch.device("cpu"))
     return lambda **settings: Sampler(model, quantizer, Sampling(**settings), seal_hidden=False)
 
 

@@ -35,10 +35,8 @@ def test_cached_tokens_are_those_of_the_fixed_crops(make_masked, shapes, tmp_pat
 
 def test_a_cache_made_another_way_is_refused(make_engine, shapes, tmp_path):
     cache(make_engine(), shapes / "val", tmp_path / "tokens")
-    tokens, other = (
-        Dataset(tmp_path / "tokens"),
-        export_of(make_engine(recipe="tiny-tokenizer"), tmp_path / "other"),
-    )
+    tokens = Dataset(tmp_path / "tokens")
+    other = export_of(make_engine(recipe="tiny-tokenizer"), tmp_path / "other")
     make_engine("run.seed=5", "model.depth=2").check_dataset(tokens)
     refusals = {
         f"tokenizer.weights={other}": "made by another tokenizer",

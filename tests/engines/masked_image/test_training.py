@@ -90,11 +90,9 @@ def test_weights_and_smoothing_shape_the_training_loss_alone(make_masked):
 @pytest.mark.parametrize("sealed", [False, True])
 def test_hidden_tokens_leak_unless_they_are_sealed(make_masked, sealed):
     engine = make_masked(f"model.seal_hidden={sealed}")
-    model, tokens, hidden = (
-        lively_model(engine),
-        torch.zeros(2, 30, dtype=torch.long),
-        torch.tensor([[19]] * 2),
-    )
+    model = lively_model(engine)
+    tokens = torch.zeros(2, 30, dtype=torch.long)
+    hidden = torch.tensor([[19]] * 2)
     tokens[1, 19] = 7
     first, second = engine.logits(model, torch.zeros(2, dtype=torch.long), tokens, hidden)
     assert torch.allclose(first, second, atol=1e-5) == sealed

@@ -36,11 +36,9 @@ def test_outputs_and_losses_match_the_original(shared, tmp_path):
     case = Case(shared / "parity" / "polygon")
     loaded, weights = imported(case.weights(), tmp_path), case.weights()
     engine, model = PolygonEngine(loaded.recipe, loaded.assets), loaded.model
-    pixels, tokens, successors = (
-        case.inputs()["image"].permute(0, 2, 3, 1),
-        case.given("tokens"),
-        case.given("successors"),
-    )
+    pixels = case.inputs()["image"].permute(0, 2, 3, 1)
+    tokens = case.given("tokens")
+    successors = case.given("successors")
     for at, (corners, rings) in enumerate(zip(case.arrays["corners"], case.arrays["rings"], strict=True)):
         target = engine.coding.target([corners[rings == ring]] for ring in range(rings.max() + 1))
         assert (target.tokens.tolist(), target.successors.tolist()) == (
@@ -165,18 +163,14 @@ def test_the_worked_matching():
 @pytest.mark.parametrize("rounds", [1, 30])
 def test_sinkhorn_s_gradients_equal_those_of_stored_steps(rounds):
     torch.manual_seed(0)
-    leaves, successors = (
-        (3 * torch.randn(2, 5, 5, requires_grad=True), torch.ones(1, requires_grad=True)),
-        torch.rand(2, 5).argsort(),
-    )
-    plan, totals = (
-        torch.where(
-            functional.pad(torch.ones(5, 5), (0, 1, 0, 1)) > 0,
-            functional.pad(leaves[0], (0, 1, 0, 1)),
-            leaves[1],
-        ).exp(),
-        torch.tensor([1, 1, 1, 1, 1, 5]),
-    )
+    leaves = (3 * torch.randn(2, 5, 5, requires_grad=True), torch.ones(1, requires_grad=True))
+    successors = torch.rand(2, 5).argsort()
+    plan = torch.where(
+        functional.pad(torch.ones(5, 5), (0, 1, 0, 1)) > 0,
+        functional.pad(leaves[0], (0, 1, 0, 1)),
+        leaves[1],
+    ).exp()
+    totals = torch.tensor([1, 1, 1, 1, 1, 5])
     for _ in range(rounds):
         plan = plan * (totals / plan.sum(dim=2))[..., None]
         plan = plan * (totals / plan.sum(dim=1))[:, None]
@@ -215,10 +209,8 @@ def test_a_scorer_equals_batch_norm_on_concatenated_pairs():
     plain = nn.Sequential(*layers)
     for training in (True, False):
         pairs = torch.cat(torch.broadcast_tensors(slots[:, :, None], slots[:, None]), dim=-1)
-        (ours, moments), theirs = (
-            scorer.train(training)(slots),
-            plain.train(training)(pairs.flatten(0, 2)).view(3, 5, 5),
-        )
+        ours, moments = scorer.train(training)(slots)
+        theirs = plain.train(training)(pairs.flatten(0, 2)).view(3, 5, 5)
         torch.testing.assert_close(
             *((one, *torch.autograd.grad(one.sin().sum(), slots)) for one in (ours, theirs)),
             atol=1e-4,

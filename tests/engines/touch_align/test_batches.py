@@ -146,10 +146,8 @@ def plain_jitter(frame, amounts, order):
 
 def test_batched_jitter_equals_one_frame_at_a_time():
     rng = np.random.default_rng(0)
-    pixels, jitters = (
-        rng.integers(0, 256, (12, 2, 4, 4, 3), np.uint8),
-        [colours.draw("full", rng) for _ in range(12)],
-    )
+    pixels = rng.integers(0, 256, (12, 2, 4, 4, 3), np.uint8)
+    jitters = [colours.draw("full", rng) for _ in range(12)]
     pixels[:, :, 0, 0], pixels[:, :, 0, 1] = 0, 77
     images = colours.jittered(colours.to_images(torch.from_numpy(pixels)), colours.collate(jitters))
     expected = [
@@ -163,11 +161,9 @@ def test_batched_jitter_equals_one_frame_at_a_time():
     ("photos", "texts"), [("0000", "0000"), ("0110", "0000"), ("0000", "1001"), ("1100", "0110")]
 )
 def test_missing_modalities_cost_nothing_and_every_module_still_runs(make_engine, touches, photos, texts):
-    engine, context, dataset = (
-        make_engine("objective.mae=false"),
-        Context(False, "stills"),
-        Dataset(touches / "train"),
-    )
+    engine = make_engine("objective.mae=false")
+    context = Context(False, "stills")
+    dataset = Dataset(touches / "train")
     whole = (
         sample for sample in dataset if sample.photo and "caption" in sample.fields and sample.row % 5 == 0
     )

@@ -93,10 +93,8 @@ def test_outputs_and_losses_match_the_original(case, tmp_path, monkeypatch):
             for at in range(5)
         ]
         context = Context(False, f"{kind}s")
-        terms, weights = (
-            means(engine, model, engine.collate(examples, None, context)),
-            engine.weights(context),
-        )
+        terms = means(engine, model, engine.collate(examples, None, context))
+        weights = engine.weights(context)
         case.check(f"{kind}.mae_latent", seen["touch"])
         case.check(f"{kind}.mae_predictions", seen["pixels"].squeeze(2))
         case.check(f"{kind}.mae_targets", patches.squeeze(2))
@@ -106,10 +104,8 @@ def test_outputs_and_losses_match_the_original(case, tmp_path, monkeypatch):
         case.check(f"{kind}.alignment_terms", torch.stack([terms[term] for term in TERMS]))
         case.check(f"{kind}.alignment_loss", sum(weights[term] * terms[term] for term in TERMS))
 
-        triplets, sensors = (
-            inputs[f"{kind}_triplets"],
-            rows(case.given(f"{kind}.triplet_sensors")).view(3, -1),
-        )
+        triplets = inputs[f"{kind}_triplets"]
+        sensors = rows(case.given(f"{kind}.triplet_sensors")).view(3, -1)
         triplets = triplets[:, :, None] if kind == "still" else triplets
         examples = [
             data.Example([data.Touch(triplets[role, at], int(sensors[role, at]), None) for role in range(3)])
@@ -148,14 +144,10 @@ def test_worked_alignment(make_engine):
         "vision": torch.tensor([[0.8, 0.6], [0.6, 0.8], [0, 1]]),
         "scale": engine.fresh_value("log_scale", ()).exp(),
     }
-    sums, counts = (
-        with_contrasts(Outcome({}, pairs=engine.pairs_in(outputs, batch))).sums,
-        engine.counts(batch | {"fields": []}),
-    )
-    terms, weights = (
-        [float(sums[term] / counts[term]) for term in TERMS],
-        engine.weights(Context(True, "stills")),
-    )
+    sums = with_contrasts(Outcome({}, pairs=engine.pairs_in(outputs, batch))).sums
+    counts = engine.counts(batch | {"fields": []})
+    terms = [float(sums[term] / counts[term]) for term in TERMS]
+    weights = engine.weights(Context(True, "stills"))
     assert terms == pytest.approx([2.421633, 0.998447, 0.742255], abs=2e-6)
     assert np.dot(terms, [weights[term] for term in TERMS]) == pytest.approx(4.105833, abs=5e-6)
 

@@ -187,10 +187,8 @@ def test_predict_ranks_captions_for_any_dataset_of_pictures(make_engine, touches
     engine = make_engine()
     loaded = ds_train.load(export_of(engine, tmp_path / "export"))
     write(tmp_path / "files" / "press.png", picture(0, kind="PNG"))
-    plain, texts = (
-        pack("imagefolder", tmp_path / "files", out=tmp_path / "plain").path,
-        ["fine rings", "a large disc", "pits"],
-    )
+    plain = pack("imagefolder", tmp_path / "files", out=tmp_path / "plain").path
+    texts = ["fine rings", "a large disc", "pits"]
     file = write(tmp_path / "captions.txt", "\ufeff" + "\r\n\r\n".join(texts))
     _, row = loaded.predict(data=plain, captions=file, top=2, out=tmp_path / "e.npz")
     embeddings = engine.captions.embeddings(list(map(engine.captions.encode, texts)), torch.device("cpu"))

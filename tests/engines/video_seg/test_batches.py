@@ -102,11 +102,9 @@ def test_each_kind_of_sample_makes_its_batch(referred, tmp_path):
 
 @torch.no_grad()
 def test_a_clip_does_not_depend_on_its_neighbours(engine):
-    model, small, large = (
-        lively_model(engine),
-        example(0, (40, 50), "the star"),
-        example(1, (70, 66), "the red star"),
-    )
+    model = lively_model(engine)
+    small = example(0, (40, 50), "the star")
+    large = example(1, (70, 66), "the red star")
     others = [
         example(2, (70, 66), "a long one: the blue thing that goes up", (0, 1, 0)),
         example(3, (33, 60), "the", (0, 0, 0)),

@@ -34,10 +34,8 @@ def all_masks(tracks):
 
 @torch.no_grad()
 def test_outputs_and_losses_match_the_original(shared, engine, tmp_path):
-    case, roberta = (
-        Case(shared / "parity" / "video-seg"),
-        shutil.copytree(engine.folder, tmp_path / "roberta"),
-    )
+    case = Case(shared / "parity" / "video-seg")
+    roberta = shutil.copytree(engine.folder, tmp_path / "roberta")
     (roberta / "config.json").write_text(
         json.dumps(case.spec["model"]["roberta"] | {"model_type": "roberta"})
     )
@@ -174,11 +172,9 @@ def test_the_worked_sample():
 def test_samples_and_their_gradients_equal_those_of_transformers():
     torch.manual_seed(0)
     shapes = [(5, 7), (3, 4), (1, 2)]
-    values, places, weights = (
-        torch.randn(2, 49, 3, 4),
-        torch.rand(2, 6, 3, 3, 2, 2) * 1.6 - 0.3,
-        torch.rand(2, 6, 3, 3, 2),
-    )
+    values = torch.randn(2, 49, 3, 4)
+    places = torch.rand(2, 6, 3, 3, 2, 2) * 1.6 - 0.3
+    weights = torch.rand(2, 6, 3, 3, 2)
     leaves = [one.requires_grad_() for one in (values, places, weights)]
     ours = weighted_samples(values, shapes, places, weights).flatten(2)
     theirs = MultiScaleDeformableAttention()(values, torch.tensor(shapes), shapes, None, places, weights, 64)

@@ -229,10 +229,8 @@ def test_bad_requests_write_nothing(export, tmp_path, arguments, message):
 
 @torch.no_grad()
 def test_a_sentence_s_masks_do_not_depend_on_the_others(engine):
-    segmenter, frames = (
-        engine.segmenter(lively_model(engine)),
-        np.random.default_rng(0).integers(0, 256, (3, 42, 56, 3), np.uint8),
-    )
+    segmenter = engine.segmenter(lively_model(engine))
+    frames = np.random.default_rng(0).integers(0, 256, (3, 42, 56, 3), np.uint8)
     alone, among = (
         torch.stack(list(segmenter.logits(frames, said, (9, 7))))
         for said in (["the star"], ["red", "the star"])

@@ -76,11 +76,9 @@ def test_a_caption_is_only_text(make_engine):
 def test_the_unified_variant_equals_its_padded_definition(make_engine, tmp_path):
     engine = make_engine("model.variant=unified", "objective.mask_probability=0.4")
     dataset = dataset_of(tmp_path / "d", [record(at, 2, caption="a red star " * (at + 1)) for at in range(3)])
-    model, batch, length = (
-        whole_model(engine, {}).eval(),
-        batch_of(engine, dataset, range(3)),
-        engine.texts.length,
-    )
+    model = whole_model(engine, {}).eval()
+    batch = batch_of(engine, dataset, range(3))
+    length = engine.texts.length
     tokens = functional.pad(batch["tokens"][:, :-1], (0, length + 2 - batch["tokens"].shape[1]))
     tokens[:, length] = engine.texts.mask
     video, text, expected = model.video(batch["frames"]), model.text(tokens), 0
@@ -168,10 +166,8 @@ def test_predict_takes_frames_without_captions(make_engine, tmp_path):
 def test_qa_accuracy_counts_an_unlisted_answer_as_wrong(make_engine, tmp_path):
     engine = make_engine("objective.kind=qa")
     records = [record(at, 2, question="what?", answer=answer) for at, answer in enumerate([3, 3, 5, -1])]
-    dataset, model = (
-        dataset_of(tmp_path / "d", records, {"answers": engine.answers}),
-        whole_model(engine, {}).eval(),
-    )
+    dataset = dataset_of(tmp_path / "d", records, {"answers": engine.answers})
+    model = whole_model(engine, {}).eval()
     model.match_head.output.weight.zero_()
     model.match_head.output.bias[3] = 1
     metrics = engine.evaluate(model, pass_over(engine, model, dataset))
