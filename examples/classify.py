@@ -9,6 +9,7 @@ import torch
 from torch.nn import functional
 from transformers import AutoModelForImageClassification as Classifier
 
+from data_tools.errors import UserError
 from data_tools.reader import Sample
 from ds_train import pretrained
 from ds_train.config import Recipe
@@ -24,7 +25,8 @@ class ClassifyRecipe(Recipe):
 class ClassifyEngine(Engine[ClassifyRecipe]):
     @classmethod
     def write_assets(cls, recipe: ClassifyRecipe, origins: Origins, folder: Path) -> None:
-        classes = origins.datasets[0].manifest.attributes["classes"]
+        if not (classes := origins.datasets[0].manifest.attributes.get("classes")):
+            raise UserError("data.train has no classes; pack it with `ds-shard pack imagefolder`")
         pretrained.write_config("model", recipe.model, folder, id2label=dict(enumerate(classes)))
 
     def build_model(self) -> torch.nn.Module:

@@ -72,6 +72,12 @@ def test_the_example_is_planned_and_examined(run):
     assert examine(recipe, 1)
 
 
+def test_the_example_refuses_data_without_classes(keys, clips):
+    recipe = load_recipe(EXAMPLE, [*keys, f"data.train={clips / 'train'}"])
+    with pytest.raises(UserError, match="has no classes"), open_workload(recipe):
+        pass
+
+
 def test_a_saved_file_does_not_choose_what_code_runs(run, monkeypatch):
     monkeypatch.delitem(sys.modules, "examples.classify")
     for use in (ds_train.load, lambda path: training_arguments(path, Path("new"), None, [])):
