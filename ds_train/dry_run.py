@@ -44,9 +44,17 @@ def meta_model(engine: Engine[Any], recomputes: bool = False) -> nn.Module:
     return model.train()
 
 
-def dry_run(engine: Engine[Any], model: nn.Module, batch: Batch, on_gpu: bool = True) -> Cost:
-    """Raises if the engine reads a tensor's values, as `item` and boolean indexing do."""
+def dry_run(
+    engine: Engine[Any], model: nn.Module, batch: Batch, on_gpu: bool = True, embeds_first: bool = False
+) -> Cost:
+    """Raises if the engine reads a tensor's values, as `item` and boolean indexing do.
+
+    `embeds_first` adds the pass that negatives from a whole step need.
+    """
     with kernels_of(on_gpu), _Accountant() as accountant:
+        if embeds_first:
+            with torch.no_grad():
+                engine.pairs(model, moved(batch, META))
         backpropagate(engine, model, moved(batch, META))
     return Cost(accountant.flops, accountant.peak)
 

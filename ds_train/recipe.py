@@ -13,15 +13,14 @@ from pydantic_core import ErrorDetails
 import ds_configs
 from data_tools.errors import UserError
 from data_tools.files import parse_yaml, read_settings
+from ds_train.checkpoint.header import HEADER, RECIPE, RUN_HEADER
 from ds_train.config import DatasetEntry, Recipe, name_datasets
 from ds_train.registry import is_trusted, recipe_type, suggest, task_names
 
 Model = TypeVar("Model", bound=BaseModel)
 
 BUILT_IN = Path(ds_configs.__file__).with_name("recipes")
-# Beside one of these, a recipe is part of a run, a checkpoint or an export.
-_HEADERS = ("run.json", "ds-train.json")
-# Marks a tree whose task such a recipe chose. No file can hold this key.
+# Marks a tree whose task was chosen by a run, a checkpoint or an export. No file can hold this key.
 _SAVED: Any = object()
 _DATASET_KEYS = ("data.train", "data.val")
 _ALTERNATIVE = {"train.steps": "epochs", "train.epochs": "steps"}
@@ -149,7 +148,7 @@ def _read(path: Path, children: tuple[Path, ...]) -> dict[str, Any]:
     for key, value in own.items():
         if value is not None or "." in key:  # A section with nothing under it changes nothing.
             _assign(tree, key, value)
-    if path.name == "recipe.yaml" and any(path.with_name(name).exists() for name in _HEADERS):
+    if path.name == RECIPE and any(path.with_name(name).exists() for name in (HEADER, RUN_HEADER)):
         tree[_SAVED] = path
     elif "task" in own:
         tree.pop(_SAVED, None)

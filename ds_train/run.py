@@ -14,7 +14,7 @@ from data_tools.errors import UserError
 from data_tools.files import check_format, read_settings, write_atomically
 from data_tools.reader import Dataset
 from ds_train import branch, identity
-from ds_train.checkpoint.header import ASSETS, RECIPE, DamagedHeader, copy_assets
+from ds_train.checkpoint.header import ASSETS, RECIPE, RUN_HEADER, DamagedHeader, copy_assets
 from ds_train.checkpoint.saved import CHECKPOINTS, SavedModel, saved_checkpoints
 from ds_train.config import DatasetEntry, Recipe
 from ds_train.data.mixture import Mixture
@@ -22,7 +22,7 @@ from ds_train.recipe import dump_recipe, run_identity
 from ds_train.runtime.ds_config import resolve_deepspeed
 from ds_train.state import RunState
 
-HEADER, METRICS, PREVIEWS, PROFILES = "run.json", "metrics.jsonl", "previews", "profiles"
+METRICS, PREVIEWS, PROFILES = "metrics.jsonl", "previews", "profiles"
 FORMAT, VERSION = "ds-train run", 1
 _PACKAGES = (
     "ds-train",
@@ -60,22 +60,23 @@ class Run:
             "data.train (repeats)": [entry.repeat for entry in recipe.data.train.values()],
         }
 
-    def check(self, world: int) -> None:
-        """Everything that can be checked without building a model."""
+    def check(self, world: int) -> dict[str, Any]:
+        """Everything that can be checked without building a model. Returns DeepSpeed's settings."""
         mixture, init = Mixture(self.recipe, self.train), self.recipe.init
-        resolve_deepspeed(self.recipe, world, mixture.total_steps)
+        config = resolve_deepspeed(self.recipe, world, mixture.total_steps)
         if self.checkpoints():
-            return
+            return config
         if init.branch:
             mixture.check_steps_remain(
                 branch.first_state(branch.find_parent(init.branch), self.recipe, self.identity).step
             )
         elif init.weights:
             SavedModel.find(init.weights)
+        return config
 
     def checkpoints(self) -> list[Path]:
         """Newest first. Refuses a folder that holds anything but this run."""
-        if not (self.folder / HEADER).is_file():
+        if not (self.folder / RUN_HEADER).is_file():
             if taken := [
                 name for name in (RECIPE, ASSETS, CHECKPOINTS, METRICS) if (self.folder / name).exists()
             ]:
@@ -83,7 +84,7 @@ class Run:
                     f"{self.folder}: is not a run folder, but holds {taken[0]}; choose another run.dir"
                 )
             return []
-        check_format(read_settings(self.folder / HEADER), FORMAT, VERSION, self.folder / HEADER)
+        check_format(read_settings(self.folder / RUN_HEADER), FORMAT, VERSION, self.folder / RUN_HEADER)
         found = saved_checkpoints(self.folder / CHECKPOINTS)[::-1]
         for path in found:
             with suppress(DamagedHeader):
@@ -126,7 +127,7 @@ class Run:
                 **{name: metadata.version(name) for name in _PACKAGES},
             },
         }
-        write_atomically(self.folder / HEADER, json.dumps(header, indent=1) + "\n")
+        write_atomically(self.folder / RUN_HEADER, json.dumps(header, indent=1) + "\n")
         write_atomically(self.folder / RECIPE, dump_recipe(self.recipe))
         shutil.rmtree(self.assets, ignore_errors=True)
         if saved:
@@ -138,4 +139,4 @@ class Run:
 
     @property
     def id(self) -> str:
-        return read_settings(self.folder / HEADER)["id"]
+        return read_settings(self.folder / RUN_HEADER)["id"]

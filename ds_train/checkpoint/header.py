@@ -13,6 +13,8 @@ from data_tools.files import check_format, naming, read_settings, write_atomical
 from ds_train.checkpoint.checksums import Checksum, checksum_of
 
 HEADER, RECIPE, ASSETS = "ds-train.json", "recipe.yaml", "assets"
+# A run folder has a recipe and assets too, beside a header of its own.
+RUN_HEADER = "run.json"
 CHECKPOINT_FORMAT, EXPORT_FORMAT = "ds-train checkpoint", "ds-train export"
 VERSIONS = {CHECKPOINT_FORMAT: 1, EXPORT_FORMAT: 1}
 

@@ -5,6 +5,7 @@ import shutil
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from data_tools.errors import UserError
 from data_tools.parallel import threaded_map
@@ -12,10 +13,9 @@ from ds_train.assets import write_assets
 from ds_train.checkpoint.saved import CHECKPOINTS, saved_checkpoints
 from ds_train.config import Recipe
 from ds_train.doctor.findings import Finding, attempt
-from ds_train.plan.layouts import Planner
 from ds_train.plan.workload import open_workload
 from ds_train.registry import engine_type
-from ds_train.run import Run, open_datasets
+from ds_train.run import Run
 from ds_train.units import bytes_text
 from ds_train.weights import starting_weights
 
@@ -34,6 +34,7 @@ class Inputs:
     def __init__(self, recipe: Recipe, world: int) -> None:
         self._recipe, self._world = recipe, world
         self._run: Run | None = None
+        self._deepspeed: dict[str, Any] | None = None
         self.shard_counts: list[int] = []
         self.loader_bytes: float | None = None
         self._checkpoint_bytes = 0.0
@@ -63,7 +64,7 @@ class Inputs:
 
     def _recipe_fits(self) -> str:
         assert self._run
-        self._run.check(self._world)
+        self._deepspeed = self._run.check(self._world)
         saved = self._run.checkpoints()
         return f"would resume from {saved[0]}" if saved else f"would start a run in {self._run.folder}"
 
@@ -72,25 +73,23 @@ class Inputs:
         if recipe.init.branch or (self._run and self._run.checkpoints()):
             return "come from the checkpoint"
         with tempfile.TemporaryDirectory() as assets:
-            write_assets(kind, recipe, open_datasets(recipe.data.train, recipe).values(), Path(assets))
+            write_assets(kind, recipe, self._run.train.values() if self._run else (), Path(assets))
             found = starting_weights(kind(recipe, Path(assets)))
         return f"{len(found):,} pretrained tensors fit the model" if found else "the model starts at random"
 
     def _samples(self) -> str:
         assert self._run
-        with open_workload(self._recipe) as workload:
+        with open_workload(self._recipe, opened=self._run.train) as workload:
             for dataset in self._run.val.values():
                 workload.engine.check_dataset(dataset)
-            planner, batches = (
-                Planner(workload, self._world, 0),
-                workload.micro_batches(self._recipe.train.micro_batch),
-            )
-            self._checkpoint_bytes = planner.footprint(planner.own).checkpoint
+            batches = workload.micro_batches(self._recipe.train.micro_batch)
+            if self._deepspeed:
+                self._checkpoint_bytes = workload.footprint(
+                    self._deepspeed, self._recipe, self._world
+                ).checkpoint
             self.loader_bytes = workload.loader_bytes(self._world) if self._recipe.data.workers else 0
-        good, bad = (
-            sum(len(one.rows) for one in batches),
-            [one for batch in batches for one in batch.bad_samples],
-        )
+        good = sum(len(batch.rows) for batch in batches)
+        bad = [one for batch in batches for one in batch.bad_samples]
         if len(bad) > max(good // 10, 1):
             raise UserError(
                 f"{len(bad)} of {good + len(bad)} are unusable; {bad[0]['key']}: {bad[0]['error']}"

@@ -3,9 +3,7 @@
 import logging
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import asdict, dataclass
-from functools import cached_property
 from itertools import product
 from typing import Any
 
@@ -13,12 +11,9 @@ from pydantic import ValidationError
 
 from data_tools.errors import UserError, first_line
 from ds_train.config import Recipe
-from ds_train.data.mixture import Mixture
-from ds_train.plan.footprint import Footprint, footprint
+from ds_train.plan.footprint import Footprint
 from ds_train.plan.workload import Demand, Workload
-from ds_train.run import open_datasets
 from ds_train.runtime.ds_config import resolve_deepspeed
-from ds_train.runtime.tuning import tuned
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +39,7 @@ class Planner:
 
     def plan(self) -> dict[str, Any]:
         recipe, own, sizes = self.recipe, self.own, self.workload.sizes
-        demand, steps = self._demand(), self._steps
+        demand, steps = self._demand(), self.workload.steps
         flops = demand and demand.flops * recipe.train.micro_batches
         best = self._recommend() if demand else None
         return {
@@ -66,10 +61,9 @@ class Planner:
         }
 
     def footprint(self, layout: Layout) -> Footprint:
-        recipe, sizes = self._changed(layout), self.workload.sizes
-        with _quiet():  # A warning about a preset would repeat for every layout.
-            config = resolve_deepspeed(recipe, self.gpus, self._steps or 1)
-        return footprint(tuned(config, sizes.trained, self.workload.on_gpu), sizes, recipe, self.gpus)
+        recipe = self._changed(layout)
+        config = resolve_deepspeed(recipe, self.gpus, self.workload.steps or 1, warns=False)
+        return self.workload.footprint(config, recipe, self.gpus)
 
     def _demand(self) -> Demand | None:
         try:
@@ -78,12 +72,6 @@ class Planner:
             cause = first_line(error)
             log.warning("activations are left out, as this task does not run on the meta device: %s", cause)
             return None
-
-    @cached_property
-    def _steps(self) -> int | None:
-        if not self.recipe.data.train:
-            return self.recipe.train.steps
-        return Mixture(self.recipe, open_datasets(self.recipe.data.train, self.recipe)).total_steps
 
     def _describe(self, layout: Layout, demand: Demand | None) -> dict[str, Any]:
         kept, train = self.footprint(layout), self._changed(layout).train
@@ -143,12 +131,3 @@ class Planner:
         values = self.recipe.model_dump()
         values["train"]["micro_batch"] = layout.micro_batch
         return type(self.recipe).model_validate(values | {"deepspeed": layout.deepspeed})
-
-
-@contextmanager
-def _quiet() -> Iterator[None]:
-    logging.disable(logging.WARNING)
-    try:
-        yield
-    finally:
-        logging.disable(logging.NOTSET)

@@ -1,9 +1,9 @@
 """A recipe's model on the meta device, and real micro-batches to try on it."""
 
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,13 +16,14 @@ from data_tools.reader import Dataset
 from ds_train.assets import write_assets
 from ds_train.config import Recipe
 from ds_train.data.loader import Job, MicroBatch, load
-from ds_train.data.mixture import Pick
+from ds_train.data.mixture import Mixture, Pick
 from ds_train.dry_run import META, dry_run, meta_model
 from ds_train.optim import group_parameters
-from ds_train.plan.footprint import ModelSizes
+from ds_train.plan.footprint import Footprint, ModelSizes, footprint
 from ds_train.registry import engine_type
 from ds_train.run import open_datasets
 from ds_train.runtime.ranks import Ranks
+from ds_train.runtime.tuning import tuned
 from ds_train.task import Context, Engine
 
 _GENERATED_RECORDS = 9
@@ -36,20 +37,27 @@ class Demand(NamedTuple):
 
 
 class Workload:
-    def __init__(self, engine: Engine[Any], datasets: Sequence[Dataset], on_gpu: bool = True) -> None:
-        self.engine, self.recipe, self.on_gpu = engine, engine.recipe, on_gpu
+    def __init__(self, engine: Engine[Any], datasets: Mapping[str, Dataset], on_gpu: bool = True) -> None:
+        self.engine, self.recipe, self.on_gpu, self._datasets = engine, engine.recipe, on_gpu, datasets
         # For each kind of sample, the datasets that have it and their rows.
         self._kinds: dict[str, list[tuple[Dataset, Sequence[int]]]] = {}
-        for dataset in datasets:
+        for dataset in datasets.values():
             engine.check_dataset(dataset)
             for kind, rows in self.recipe.kinds_in(dataset).items():
                 self._kinds.setdefault(kind, []).append((dataset, rows))
         if not self._kinds:
             raise UserError("data.train has no kind of sample that this recipe uses")
-        engine.start_training(datasets)
+        engine.start_training(list(datasets.values()))
         self._model = cache(lambda recomputes: meta_model(engine, recomputes))
         self.sizes = self._sizes(self._model(self.recipe.train.checkpoint_activations))
         self.micro_batches, self.demand = cache(self._micro_batches), cache(self._demand)
+
+    @cached_property
+    def steps(self) -> int | None:
+        """Generated samples say nothing about the length of an epoch."""
+        if not self.recipe.data.train:
+            return self.recipe.train.steps
+        return Mixture(self.recipe, self._datasets).total_steps
 
     def _sizes(self, model: nn.Module) -> ModelSizes:
         frozen = [network.on(META) for network in self.engine.frozen()]
@@ -73,13 +81,22 @@ class Workload:
 
     def _demand(self, size: int, recomputes: bool) -> Demand:
         model = self._model(recomputes)
-        costs = [dry_run(self.engine, model, one.batch, self.on_gpu) for one in self.micro_batches(size)]
+        costs = [
+            dry_run(
+                self.engine, model, one.batch, self.on_gpu, self.engine.negatives_span_step(one.job.context)
+            )
+            for one in self.micro_batches(size)
+        ]
         steps = [
             sum(len(rows) for _, rows in parts) / self.recipe.micro_batch_of(kind, size)
             for kind, parts in self._kinds.items()
         ]
         flops = sum(cost.flops * share for cost, share in zip(costs, steps, strict=True)) / sum(steps)
         return Demand(max(cost.activation_bytes for cost in costs), flops)
+
+    def footprint(self, config: dict[str, Any], recipe: Recipe, gpus: int) -> Footprint:
+        """`config` is DeepSpeed's for `recipe`, which may differ from the engine's in its layout."""
+        return footprint(tuned(config, self.sizes.trained, self.on_gpu), self.sizes, recipe, gpus)
 
     def loader_bytes(self, gpus: int) -> int:
         """What one rank's loader holds: a step in use, and what its workers have ready."""
@@ -91,16 +108,18 @@ class Workload:
 
 
 @contextmanager
-def open_workload(recipe: Recipe, on_gpu: bool = True) -> Iterator[Workload]:
-    """Without `data.train`, a built-in task's generated samples stand in."""
+def open_workload(
+    recipe: Recipe, on_gpu: bool = True, opened: Mapping[str, Dataset] | None = None
+) -> Iterator[Workload]:
+    """`opened` is `data.train`, if the caller has it. Without that key, generated samples stand in."""
     with tempfile.TemporaryDirectory() as temporary:
         assets, shards = Path(temporary, "assets"), Path(temporary, "data")
-        datasets = list(open_datasets(recipe.data.train, recipe).values())
+        datasets = opened or open_datasets(recipe.data.train, recipe)
         if not datasets:
             if recipe.task not in GENERATORS:
                 raise UserError("no training data: pass data.train=DATASET")
             write_dataset(GENERATORS[recipe.task]("train", _GENERATED_RECORDS, 0), shards, PackOptions())
-            datasets = [Dataset(shards)]
+            datasets = {"generated": Dataset(shards)}
         kind = engine_type(recipe)
-        write_assets(kind, recipe, datasets, assets, shapes_only=True)
+        write_assets(kind, recipe, datasets.values(), assets, shapes_only=True)
         yield Workload(kind(recipe, assets), datasets, on_gpu)

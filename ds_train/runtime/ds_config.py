@@ -32,7 +32,8 @@ _UNSUPPORTED = {
 }
 
 
-def resolve_deepspeed(recipe: Recipe, world: int, total_steps: int) -> dict[str, Any]:
+def resolve_deepspeed(recipe: Recipe, world: int, total_steps: int, warns: bool = True) -> dict[str, Any]:
+    warn = log.warning if warns else log.debug
     path = PRESETS.get(recipe.deepspeed, Path(recipe.deepspeed).expanduser())
     if not path.is_file():
         hint = suggest(recipe.deepspeed, PRESETS)
@@ -54,13 +55,11 @@ def resolve_deepspeed(recipe: Recipe, world: int, total_steps: int) -> dict[str,
     if stage not in (0, 1, 2, 3):
         raise UserError(f"{path}: zero_optimization.stage must be 0, 1, 2 or 3, not {stage!r}")
     if stage == 0 and recipe.precision != "fp32":
-        log.warning(
-            "running ZeRO stage 1, because DeepSpeed gets %s gradients wrong at stage 0", recipe.precision
-        )
+        warn("running ZeRO stage 1, because DeepSpeed gets %s gradients wrong at stage 0", recipe.precision)
         stage = 1
     config.set("zero_optimization.stage", int(stage))
     if config.get("zero_optimization.round_robin_gradients"):
-        log.warning("ignoring round_robin_gradients, under which DeepSpeed mislocates master weights")
+        warn("ignoring round_robin_gradients, under which DeepSpeed mislocates master weights")
         config.set("zero_optimization.round_robin_gradients", False)
     if stage == 0:
         config.set("gradient_clipping", 0.0)  # ZeroEngine clips here, because it must see the norm first.

@@ -113,6 +113,15 @@ def test_flops_are_those_that_torch_counts_on_real_tensors(small):
     assert dry_run(engine, meta_model(engine), one.batch).flops == pytest.approx(1e9 * counted, rel=0.01)
 
 
+def test_negatives_from_a_whole_step_cost_one_more_forward_pass(data_of):
+    def flops(negatives):
+        keys = [*SMALL_OF["touch-align"], data_of("touch-align")[0], f"objective.negatives={negatives}"]
+        with open_workload(load_recipe("touch-align/tiny", keys)) as workload:
+            return workload.demand(2, False).flops
+
+    assert 1.02 < flops("global") / flops("micro-batch") < 4 / 3
+
+
 class Waits(TorchDispatchMode):
     """Notes copies that would make the host wait for a GPU. Reading a value fails here by itself."""
 
