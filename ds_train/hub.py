@@ -72,8 +72,14 @@ def pretrained_weights(key: str, model: str) -> Path:
 
 def new_encoder_sizes(vocabulary: int, section: Any, **others: int) -> str:
     """As JSON, for one that starts from scratch with a recipe's width, layers and heads."""
-    sizes = (vocabulary, section.width, section.layers, section.heads, 4 * section.width)
-    return json.dumps(dict(zip(_ENCODER_KEYS, sizes, strict=False)) | others, indent=1) + "\n"
+    sizes = {
+        "vocab_size": vocabulary,
+        "hidden_size": section.width,
+        "num_hidden_layers": section.layers,
+        "num_attention_heads": section.heads,
+        "intermediate_size": 4 * section.width,
+    }
+    return json.dumps(sizes | others, indent=1) + "\n"
 
 
 def encoder_sizes(path: Path, dropout: float) -> dict[str, Any]:

@@ -39,8 +39,10 @@ class VideoSwin(nn.Module):
         self.norm = nn.LayerNorm(self.channels) if has_final_norm else nn.Identity()
 
     def forward(self, video: Tensor) -> Tensor:
-        *_, last = self.pyramid(video)
-        return self.norm(last)
+        features = self.patch_embed(video)
+        for stage in self.layers:
+            features = stage(features)[1]
+        return self.norm(features)
 
     def pyramid(self, video: Tensor) -> list[Tensor]:
         """Each stage's output before its merge, at strides 4, 8, 16 and 32."""
