@@ -1,5 +1,6 @@
 """The transformer that writes a tile's corners, with a key/value cache for decoding."""
 
+import math
 from collections.abc import Iterator
 
 import torch
@@ -73,11 +74,23 @@ class _Positions(nn.Module):
         return self.dropout(hidden + self.table[:, first : first + hidden.shape[1]])
 
 
+class _Linear(nn.Linear):
+    """A CPU may leave a single token's product to one core, but shares out a batch of its parts."""
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        parts = math.gcd(self.out_features, torch.get_num_threads())
+        if hidden.shape[1] > 1 or parts == 1 or not hidden.is_cpu:
+            return super().forward(hidden)
+        weights, biases = self.weight.view(parts, -1, self.in_features), self.bias.view(parts, -1, 1)
+        products = torch.baddbmm(biases, weights, hidden[:, 0].T.expand(parts, -1, -1))
+        return products.view(-1, 1, len(hidden)).permute(2, 1, 0).contiguous()
+
+
 class Layer(nn.Module):
     def __init__(self, config: Model) -> None:
         super().__init__()
         self.attention, self.cross = _Attention(config), _Attention(config)
-        self.linear1, self.linear2 = nn.Linear(config.width, config.mlp), nn.Linear(config.mlp, config.width)
+        self.linear1, self.linear2 = _Linear(config.width, config.mlp), _Linear(config.mlp, config.width)
         self.norm1, self.norm2, self.norm3 = (nn.LayerNorm(config.width) for _ in range(3))
         self.dropout = nn.Dropout(config.dropout)
 
@@ -97,7 +110,7 @@ class _Attention(nn.Module):
         super().__init__()
         self.heads, self.dropout = config.heads, config.dropout
         self.q_proj, self.k_proj, self.v_proj, self.o_proj = (
-            nn.Linear(config.width, config.width) for _ in "qkvo"
+            _Linear(config.width, config.width) for _ in "qkvo"
         )
 
     def keys_values(self, source: Tensor) -> KeysValues:
