@@ -3,7 +3,9 @@
 import argparse
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 
 import torch
@@ -25,84 +27,83 @@ from benchmarks import (
     touch_loading,
     video_seg,
 )
-from benchmarks.corpus import build_corpus, clips, photos
+from benchmarks.corpus import Corpus, build_corpus, clips, photos
 from benchmarks.launcher import launch
 from benchmarks.timing import HEADER, SECONDS_HEADER, Comparison
 from data_tools.parallel import available_cores
 
-PARTS = (
-    "reading",
-    "loading",
-    "packing",
-    "remote",
-    "scaling",
-    "mixing",
-    "trainer",
-    "step",
-    "masked-image",
-    "touch-loading",
-    "touch-align",
-    "video-seg",
-    "polygon",
-    "checkpoints",
-    "agreement",
-    "rival",
-    "steadiness",
-)
+
+@dataclass
+class Bench:
+    """What one part has to work with. Its folder is its own."""
+
+    folder: Path
+    tsv: Path | None
+    jpegs: Path | None
+
+    def clips(self) -> Corpus:
+        return build_corpus(self.folder / "clips", 1000, clips(self.tsv))
+
+    def photos(self, count: int) -> Corpus:
+        return build_corpus(self.folder / "photos", count, photos(self.jpegs))
+
+    def use_device(self) -> torch.device:
+        """Models get every core, and all else one."""
+        torch.set_num_threads(available_cores())
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
-def measure(parts: list[str], folder: Path, tsv: Path | None, jpegs: Path | None) -> Iterator[str]:
-    corpus = build_corpus(folder / "clips", 1000, clips(tsv))
-    torch.set_num_threads(1)
-    if "reading" in parts:
-        yield from map(Comparison.row, data.reading(corpus))
-    if "loading" in parts:
-        yield from data.loading(corpus, "clips")
-        yield from data.loading(build_corpus(folder / "photos", 2000, photos(jpegs)), "photos")
-    if "touch-loading" in parts:
-        yield from touch_loading.measure(folder)
-    if "packing" in parts:
-        yield from map(Comparison.row, packing.speed(folder, photos(jpegs)))
-    if "remote" in parts:
-        yield from remote.measure(build_corpus(folder / "store", 20_000, photos(jpegs)))
-    if "scaling" in parts:
-        yield from packing.scaling(folder)
-    if "mixing" in parts:
-        yield from mixing.table(folder)
-    if "trainer" in parts:
-        launch("benchmarks.overhead", folder, 2)
-        yield (folder / "overhead.txt").read_text()
-    torch.set_num_threads(available_cores())
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    if "step" in parts:
-        yield from map(Comparison.row, formulation.training_step(corpus, folder, device))
-    if "masked-image" in parts:
-        yield from masked_image.measure(folder, device)
-    if "touch-align" in parts:
-        yield from touch_align.measure(folder, device)
-    if "video-seg" in parts:
-        yield from video_seg.measure(folder, device)
-    if "polygon" in parts:
-        yield from polygon.measure(folder, device)
-    if "checkpoints" in parts:
-        yield f"\n{SECONDS_HEADER}"
-        for stage in (2, 3):
-            launch("benchmarks.saving", folder, 2, str(stage))
-            yield (folder / "saving.txt").read_text()
-            yield from conversion.exporting(folder / "large", stage, folder)
-            yield from conversion.resharding(folder / "large", stage, folder)
-            shutil.rmtree(folder / "large")
-        yield position.compare().row()
-    if "agreement" in parts and torch.cuda.device_count() != 1:  # It needs two ranks.
-        agreement.generate_data(folder)
-        for ranks in (1, 2):
-            launch("benchmarks.agreement", folder, ranks)
-        yield from agreement.table(folder)
-    if "rival" in parts:
-        yield f"\n{HEADER}"
-        yield from rival.measure(folder)
-    if "steadiness" in parts:
-        yield from steadiness.measure(folder)
+def _loading(bench: Bench) -> Iterator[str]:
+    yield from data.loading(bench.clips(), "clips")
+    yield from data.loading(bench.photos(2000), "photos")
+
+
+def _trainer(bench: Bench) -> Iterator[str]:
+    folder = bench.clips().folder
+    launch("benchmarks.overhead", folder, 2)
+    yield (folder / "overhead.txt").read_text()
+
+
+def _checkpoints(bench: Bench) -> Iterator[str]:
+    folder = bench.clips().folder
+    yield f"\n{SECONDS_HEADER}"
+    for stage in (2, 3):
+        launch("benchmarks.saving", folder, 2, str(stage))
+        yield (folder / "saving.txt").read_text()
+        yield from conversion.exporting(folder / "large", stage, folder)
+        yield from conversion.resharding(folder / "large", stage, folder)
+        shutil.rmtree(folder / "large")
+    yield position.compare().row()
+
+
+def _agreement(bench: Bench) -> Iterator[str]:
+    if torch.cuda.device_count() == 1:  # It needs two ranks.
+        return
+    agreement.generate_data(bench.folder)
+    for ranks in (1, 2):
+        launch("benchmarks.agreement", bench.folder, ranks)
+    yield from agreement.table(bench.folder)
+
+
+PARTS: dict[str, Callable[[Bench], Iterable[str | Comparison]]] = {
+    "reading": lambda bench: data.reading(bench.clips()),
+    "loading": _loading,
+    "touch-loading": lambda bench: touch_loading.measure(bench.folder),
+    "packing": lambda bench: packing.speed(bench.folder, photos(bench.jpegs)),
+    "remote": lambda bench: remote.measure(bench.photos(20_000)),
+    "scaling": lambda bench: packing.scaling(bench.folder),
+    "mixing": lambda bench: mixing.table(bench.folder),
+    "trainer": _trainer,
+    "step": lambda bench: formulation.training_step(bench.clips(), bench.folder, bench.use_device()),
+    "masked-image": lambda bench: masked_image.measure(bench.folder, bench.use_device()),
+    "touch-align": lambda bench: touch_align.measure(bench.folder, bench.use_device()),
+    "video-seg": lambda bench: video_seg.measure(bench.folder, bench.use_device()),
+    "polygon": lambda bench: polygon.measure(bench.folder, bench.use_device()),
+    "checkpoints": _checkpoints,
+    "agreement": _agreement,
+    "rival": lambda bench: chain([f"\n{HEADER}"], rival.measure(bench.folder)),
+    "steadiness": lambda bench: steadiness.measure(bench.folder),
+}
 
 
 def main() -> None:
@@ -115,9 +116,11 @@ def main() -> None:
     )
     options = parser.parse_args()
     print(HEADER)
-    with tempfile.TemporaryDirectory(dir=options.scratch) as folder:
-        for row in measure(options.only, Path(folder), options.tsv, options.photos):
-            print(row, flush=True)
+    for part in (part for name, part in PARTS.items() if name in options.only):
+        torch.set_num_threads(1)
+        with tempfile.TemporaryDirectory(dir=options.scratch) as folder:
+            for row in part(Bench(Path(folder), options.tsv, options.photos)):
+                print(row if isinstance(row, str) else row.row(), flush=True)
 
 
 if __name__ == "__main__":
