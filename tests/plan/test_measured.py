@@ -52,11 +52,18 @@ def tensor_bytes():
 
 
 def measure(recipe, ranks):
-    """The most that is held between two micro-batches of a second step, or before its update."""
+    """The most that is held after a micro-batch, in a step of any stream: each has its own gradients."""
     run, kind, held = Run(recipe), engine_type(recipe), []
     begin(run, kind, ranks)
     engine = kind(recipe, run.assets)
-    steps = list(training_batches(engine, Mixture(recipe, run.train), range(1, 3), ranks))
+    mixture = Mixture(recipe, run.train)
+    by_stream = {mixture.draw(step)[0].name: step for step in range(1, mixture.total_steps + 1)}
+    assert len(by_stream) == len(mixture.streams)
+    steps = [
+        batches
+        for step in (1, *by_stream.values())
+        for batches in training_batches(engine, mixture, range(step, step + 1), ranks)
+    ]
     set_precision(model := whole_model(engine, {}).to(ranks.device), recipe.precision)
     engine.losses(model, steps[0][0].on(ranks.device))  # Fills caches, such as those of attention masks.
     ranks.gather(None)
@@ -71,6 +78,7 @@ def measure(recipe, ranks):
             method = getattr(trainer.zero, name)
             setattr(trainer.zero, name, lambda *given, own=method: held.append(tensor_bytes()) or own(*given))
         trainer.take_steps(steps[1:])
+        trainer.saver.save(trainer.state)
     (saved,) = (recipe.run.dir / "checkpoints").glob("step-*")
     files = sum(path.stat().st_size for path in saved.rglob("*") if path.is_file())
     return {"states": max(ranks.gather(max(held) - others)), "checkpoint": files}
@@ -82,12 +90,10 @@ def recipe_of(task, layout, folder, data):
     # What ZeRO-3 keeps gathered counts among the plan's buffers.
     config["zero_optimization"] |= {"reduce_bucket_size": BUCKET, "stage3_param_persistence_threshold": 0}
     (path := folder / f"{task} {layout}.json").write_text(json.dumps(config))
-    batch = ["train.steps=2", "train.global_batch=8", "train.micro_batch=2", "checkpoint.background=false"]
+    batch = ["train.steps=100", "train.global_batch=8", "train.micro_batch=2"]
     own = [f"deepspeed={path}", f"precision={precision}", f"run.dir={path.with_suffix('')}"]
-    return load_recipe(
-        f"{task}/tiny",
-        [data[0], *batch, *own, "log.tensorboard=false", "checkpoint={keep_lowest: [], keep_highest: []}"],
-    )
+    saving = "checkpoint={every: 0, background: false, keep_lowest: [], keep_highest: []}"
+    return load_recipe(f"{task}/tiny", [data[0], *batch, *own, "log.tensorboard=false", saving])
 
 
 @pytest.mark.parametrize(
