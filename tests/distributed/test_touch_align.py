@@ -18,6 +18,7 @@ from tests.distributed.many_runs import (
     TaskRuns,
     assert_same_run,
     train,
+    train_in_16_bits,
     train_layouts,
 )
 from tests.ranks import on_ranks
@@ -196,21 +197,14 @@ def test_stage_1_and_stage_2_without_mae_agree_between_layouts(runs, tmp_path, s
 
 
 @pytest.mark.full
-def test_16_bit_runs_with_offload_learn(runs, tmp_path):
-    layouts = {"bf16": "zero3-offload", "fp16": "zero2-offload"}
-    train(
-        2,
-        [
-            runs.recipe(
-                tmp_path / name, f"precision={name}", f"deepspeed={one}", "objective.negatives=global"
-            )
-            for name, one in layouts.items()
-        ],
-    )
-    for name in layouts:
-        assert curve(tmp_path / name, "eval/val/loss") == pytest.approx(
-            curve(runs.reference, "eval/val/loss"), rel=0.15
-        )
+def test_16_bit_runs_with_offload_and_global_negatives_follow_the_fp32_run(runs, tmp_path):
+    def recipe(run, *changes):
+        return runs.recipe(run, "objective.negatives=global", *changes)
+
+    train(1, [recipe(tmp_path / "fp32")])
+    for run in train_in_16_bits(recipe, tmp_path):
+        for key in ("loss", "eval/val/loss"):
+            assert curve(run, key) == pytest.approx(curve(tmp_path / "fp32", key), rel=0.05), (run.name, key)
 
 
 def test_two_ranks_evaluate_and_embed_like_one(runs, tmp_path):
