@@ -22,6 +22,8 @@ from ds_train.recipe import load_recipe
 from ds_train.task import Batch, Context
 from ds_train.weights import whole_model
 
+_TILES = 8
+
 
 def uncached_tokens(model: Any, features: Callable[[], Tensor], is_padded: bool) -> Tensor:
     """The decoder reruns for each token: on the whole padded sequence, or only on the tokens so far."""
@@ -94,27 +96,32 @@ def measure(folder: Path, device: torch.device) -> Iterator[str]:
     torch.testing.assert_close(ours, plain, rtol=1e-4, atol=0)
     times = race(rivals, rounds, warm_up=0)
     yield Comparison("Training step", times["ours"], "plain", times["plain"], size, "1.2×").row()
-    yield from _decoding(model.eval(), batch["pixels"][:1])
+    yield from _decoding(model.eval(), batch["pixels"][torch.arange(_TILES) % size])
     yield f"\nPeak tensor memory of a step: {our_peak / 1e6:,.0f} MB, against {plain_peak / 1e6:,.0f}."
 
 
 @torch.no_grad()
 def _decoding(model: Any, pixels: Tensor) -> list[str]:
     model.decoder.output.bias[model.coding.size :] = -100  # So that the sequence takes its full length.
-    found, look = [], partial(model.look, pixels)
-    rivals = {
-        "ours": lambda: model.decoder.generate(look())[:, :-1],
-        "encoded once": lambda: uncached_tokens(model, partial(Tensor.detach, look()), is_padded=False),
-        "plain": lambda: uncached_tokens(model, look, is_padded=True),
-    }
-    rivals["ours"]()
-    times = race(
-        {name: partial(lambda one: found.append(one().cpu()), one) for name, one in rivals.items()},
-        1,
-        warm_up=0,
+    look = partial(model.look, pixels[:1])
+
+    def cached(tiles: int = 1) -> Tensor:
+        return model.decoder.generate(model.look(pixels[:tiles]))[:, :-1].cpu()
+
+    def decode(features: Callable[[], Tensor], is_padded: bool) -> None:
+        assert torch.equal(uncached_tokens(model, features, is_padded).cpu(), expected)
+
+    expected, rows = cached(), []
+    rivals = (
+        ("plain", lambda: decode(look, is_padded=True), 1, "50×"),
+        ("encoded once", lambda: decode(look().detach, is_padded=False), 5, "10×"),
     )
-    assert all(torch.equal(tokens, found[0]) for tokens in found)
+    for name, rival, rounds, target in rivals:
+        times = race({"ours": cached, name: rival}, rounds, warm_up=0)
+        rows.append(Comparison("Decoding 384 tokens", times["ours"], name, times[name], 1, target).row())
+    times = race({"together": partial(cached, _TILES), "alone": cached}, 2, warm_up=0)
+    alone = [_TILES * seconds for seconds in times["alone"]]
     return [
-        Comparison("Decoding 384 tokens", times["ours"], name, times[name], 1, target).row()
-        for name, target in (("plain", "50×"), ("encoded once", "10×"))
+        *rows,
+        Comparison(f"… {_TILES} tiles at once", times["together"], "one by one", alone, _TILES).row(),
     ]
