@@ -1,7 +1,8 @@
 """The transformer that writes a tile's corners, with a key/value cache for decoding."""
 
-import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -51,17 +52,12 @@ class CornerDecoder(nn.Module):
     def steps(self, tokens: Tensor, features: Tensor) -> Iterator[Tensor]:
         """The logits after each token, which is read only when they are asked for."""
         features = self.patch_positions(features)
-        layers = [module for module in self.layers if isinstance(module, Layer)]
-        seen = [layer.cross.keys_values(features) for layer in layers]
-        seen = [(keys.contiguous(), values.contiguous()) for keys, values in seen]
-        count, heads, _, channels = seen[0][0].shape
-        cache = features.new_empty(len(layers), 2, count, heads, tokens.shape[1], channels)
+        layers = [_CachedLayer(one, features, tokens.shape[1]) for one in self.layers]
         for at in range(tokens.shape[1]):
-            hidden = self.token_positions(self.embedding(tokens[:, at, None]), at)
-            for layer, (keys, values), picture in zip(layers, cache[..., : at + 1, :], seen, strict=True):
-                keys[:, :, at:], values[:, :, at:] = layer.attention.keys_values(hidden)
-                hidden = layer.attend(hidden, (keys, values), None, picture)
-            yield self.output(hidden[:, 0])
+            hidden = self.embedding(tokens[:, at]) + self.token_positions.table[0, at]
+            for layer in layers:
+                hidden = layer.step(hidden, at)
+            yield self.output(hidden)
 
 
 class _Positions(nn.Module):
@@ -70,38 +66,21 @@ class _Positions(nn.Module):
         self.table = nn.Parameter(torch.empty(1, length, config.width))
         self.dropout = nn.Dropout(config.dropout / 2)
 
-    def forward(self, hidden: Tensor, first: int = 0) -> Tensor:
-        return self.dropout(hidden + self.table[:, first : first + hidden.shape[1]])
-
-
-class _Linear(nn.Linear):
-    """A CPU may leave a single token's product to one core, but shares out a batch of its parts."""
-
     def forward(self, hidden: Tensor) -> Tensor:
-        parts = math.gcd(self.out_features, torch.get_num_threads())
-        if hidden.shape[1] > 1 or parts == 1 or not hidden.is_cpu:
-            return super().forward(hidden)
-        weights, biases = self.weight.view(parts, -1, self.in_features), self.bias.view(parts, -1, 1)
-        products = torch.baddbmm(biases, weights, hidden[:, 0].T.expand(parts, -1, -1))
-        return products.view(-1, 1, len(hidden)).permute(2, 1, 0).contiguous()
+        return self.dropout(hidden + self.table[:, : hidden.shape[1]])
 
 
 class Layer(nn.Module):
     def __init__(self, config: Model) -> None:
         super().__init__()
         self.attention, self.cross = _Attention(config), _Attention(config)
-        self.linear1, self.linear2 = _Linear(config.width, config.mlp), _Linear(config.mlp, config.width)
+        self.linear1, self.linear2 = nn.Linear(config.width, config.mlp), nn.Linear(config.mlp, config.width)
         self.norm1, self.norm2, self.norm3 = (nn.LayerNorm(config.width) for _ in range(3))
         self.dropout = nn.Dropout(config.dropout)
 
     def forward(self, hidden: Tensor, allowed: Tensor, features: Tensor) -> Tensor:
-        return self.attend(
-            hidden, self.attention.keys_values(hidden), allowed, self.cross.keys_values(features)
-        )
-
-    def attend(self, hidden: Tensor, own: KeysValues, allowed: Tensor | None, picture: KeysValues) -> Tensor:
-        hidden = self.norm1(hidden + self.dropout(self.attention(hidden, own, allowed)))
-        hidden = self.norm2(hidden + self.dropout(self.cross(hidden, picture)))
+        hidden = self.norm1(hidden + self.dropout(self.attention(hidden, hidden, allowed)))
+        hidden = self.norm2(hidden + self.dropout(self.cross(hidden, features)))
         return self.norm3(hidden + self.dropout(self.linear2(self.dropout(self.linear1(hidden).relu()))))
 
 
@@ -110,16 +89,55 @@ class _Attention(nn.Module):
         super().__init__()
         self.heads, self.dropout = config.heads, config.dropout
         self.q_proj, self.k_proj, self.v_proj, self.o_proj = (
-            _Linear(config.width, config.width) for _ in "qkvo"
+            nn.Linear(config.width, config.width) for _ in "qkvo"
         )
 
     def keys_values(self, source: Tensor) -> KeysValues:
         return self._by_head(self.k_proj(source)), self._by_head(self.v_proj(source))
 
-    def forward(self, hidden: Tensor, source: KeysValues, allowed: Tensor | None = None) -> Tensor:
+    def forward(self, hidden: Tensor, source: Tensor, allowed: Tensor | None = None) -> Tensor:
         queries, dropout = self._by_head(self.q_proj(hidden)), self.dropout * self.training
-        attended = functional.scaled_dot_product_attention(queries, *source, allowed, dropout)
+        attended = functional.scaled_dot_product_attention(
+            queries, *self.keys_values(source), allowed, dropout
+        )
         return self.o_proj(attended.transpose(1, 2).flatten(2))
 
     def _by_head(self, hidden: Tensor) -> Tensor:
         return hidden.unflatten(-1, (self.heads, -1)).transpose(1, 2)
+
+
+class _CachedLayer:
+    """A layer for one token at a time. Calls cost as much as arithmetic there, so it makes few of them."""
+
+    def __init__(self, layer: Any, features: Tensor, length: int) -> None:
+        own, cross = layer.attention, layer.cross
+        self.project, self.own_out = _joined(own.q_proj, own.k_proj, own.v_proj), _joined(own.o_proj)
+        self.ask, self.cross_out = _joined(cross.q_proj), _joined(cross.o_proj)
+        self.widen, self.narrow = _joined(layer.linear1), _joined(layer.linear2)
+        self.norm1, self.norm2, self.norm3 = (
+            partial(
+                functional.layer_norm, normalized_shape=one.normalized_shape, weight=one.weight, bias=one.bias
+            )
+            for one in (layer.norm1, layer.norm2, layer.norm3)
+        )
+        self.picture = [one.contiguous() for one in cross.keys_values(features)]
+        count, heads, _, channels = self.picture[0].shape
+        self.by_head = (count, heads, 1, channels)
+        # Queries, keys and values.
+        self.cache = features.new_empty(count, 3, heads, length, channels)
+
+    def step(self, hidden: Tensor, at: int) -> Tensor:
+        count, heads, _, channels = self.by_head
+        self.cache[:, :, :, at] = self.project(hidden).view(count, 3, heads, channels)
+        queries, keys, values = self.cache[:, :, :, : at + 1].unbind(1)
+        seen = functional.scaled_dot_product_attention(queries[:, :, at:], keys, values)
+        hidden = self.norm1(hidden + self.own_out(seen.reshape_as(hidden)))
+        seen = functional.scaled_dot_product_attention(self.ask(hidden).view(self.by_head), *self.picture)
+        hidden = self.norm2(hidden + self.cross_out(seen.reshape_as(hidden)))
+        return self.norm3(hidden + self.narrow(self.widen(hidden).relu_()))
+
+
+def _joined(*layers: nn.Linear) -> Callable[[Tensor], Tensor]:
+    """One product that gives all of their outputs."""
+    weight, bias = torch.cat([one.weight for one in layers]), torch.cat([one.bias for one in layers])
+    return partial(torch.addmm, bias, mat2=weight.T)

@@ -147,9 +147,8 @@ def test_matching_waits_for_its_epoch_in_training_only(tmp_path):
 
 
 @torch.no_grad()
-@pytest.mark.parametrize(("ending", "cores"), [(-9, 1), (-9, 4), (0.5, 2), (1.5, 3)])
-def test_cached_decoding_gives_the_uncached_tokens(engine, tiles, ending, cores, monkeypatch):
-    monkeypatch.setattr(torch, "get_num_threads", lambda: cores)
+@pytest.mark.parametrize("ending", [-9, 0.5, 1.5])
+def test_cached_decoding_gives_the_uncached_tokens(engine, tiles, ending):
     model, coding = lively_model(engine), engine.coding
     model.decoder.output.bias[coding.size :] += ending
     features, steps = model.look(batch_of(engine, tiles / "val", range(8))["pixels"]), []
