@@ -111,9 +111,9 @@ class _CachedLayer:
 
     def __init__(self, layer: Any, features: Tensor, length: int) -> None:
         own, cross = layer.attention, layer.cross
-        self.project, self.own_out = _joined(own.q_proj, own.k_proj, own.v_proj), _joined(own.o_proj)
-        self.ask, self.cross_out = _joined(cross.q_proj), _joined(cross.o_proj)
-        self.widen, self.narrow = _joined(layer.linear1), _joined(layer.linear2)
+        self.project, self.own_out = _joined(own.q_proj, own.k_proj, own.v_proj), _bare(own.o_proj)
+        self.ask, self.cross_out = _bare(cross.q_proj), _bare(cross.o_proj)
+        self.widen, self.narrow = _bare(layer.linear1), _bare(layer.linear2)
         self.norm1, self.norm2, self.norm3 = (
             partial(
                 functional.layer_norm, normalized_shape=one.normalized_shape, weight=one.weight, bias=one.bias
@@ -123,18 +123,23 @@ class _CachedLayer:
         self.picture = [one.contiguous() for one in cross.keys_values(features)]
         count, heads, _, channels = self.picture[0].shape
         self.by_head = (count, heads, 1, channels)
-        # Queries, keys and values.
-        self.cache = features.new_empty(count, 3, heads, length, channels)
+        # Keys and values.
+        self.cache = features.new_empty(count, 2, heads, length, channels)
 
     def step(self, hidden: Tensor, at: int) -> Tensor:
         count, heads, _, channels = self.by_head
-        self.cache[:, :, :, at] = self.project(hidden).view(count, 3, heads, channels)
-        queries, keys, values = self.cache[:, :, :, : at + 1].unbind(1)
-        seen = functional.scaled_dot_product_attention(queries[:, :, at:], keys, values)
+        projected = self.project(hidden).view(count, 3, heads, channels)
+        self.cache[:, :, :, at] = projected[:, 1:]
+        keys, values = self.cache[:, :, :, : at + 1].unbind(1)
+        seen = functional.scaled_dot_product_attention(projected[:, 0, :, None], keys, values)
         hidden = self.norm1(hidden + self.own_out(seen.reshape_as(hidden)))
         seen = functional.scaled_dot_product_attention(self.ask(hidden).view(self.by_head), *self.picture)
         hidden = self.norm2(hidden + self.cross_out(seen.reshape_as(hidden)))
         return self.norm3(hidden + self.narrow(self.widen(hidden).relu_()))
+
+
+def _bare(layer: nn.Linear) -> Callable[[Tensor], Tensor]:
+    return partial(torch.addmm, layer.bias, mat2=layer.weight.T)
 
 
 def _joined(*layers: nn.Linear) -> Callable[[Tensor], Tensor]:
