@@ -209,6 +209,7 @@ class Optim(Section):
     betas: tuple[Probability, Probability] = (0.9, 0.999)
     eps: PositiveFloat = 1e-8
     weight_decay: NonNegativeFloat = 0.0
+    no_decay: Annotated[tuple[str, ...], OneOrMore] = ()
     final_weight_decay: NonNegativeFloat | None = None
     clip: NonNegativeFloat = 0.0
     schedule: Literal["linear", "cosine", "step", "constant"] = "linear"
@@ -266,7 +267,8 @@ class Checkpoint(Section):
 class Eval(Section):
     every: Interval = "epoch"
     micro_batch: PositiveInt | None = None
-    gather: bool = True
+    # None gathers a ZeRO-3 model if it fits.
+    gather: bool | None = None
     previews: int = Field(default=8, ge=0, le=256)
     hang_seconds: PositiveFloat = 3600
 

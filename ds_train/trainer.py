@@ -30,7 +30,7 @@ from ds_train.tracking.efficiency import Efficiency
 from ds_train.tracking.journal import Journal
 from ds_train.tracking.meter import Meter
 from ds_train.tracking.profiler import Profiler
-from ds_train.weights import model_shapes, starting_weights
+from ds_train.weights import first_model, model_shapes
 
 log = logging.getLogger(__name__)
 
@@ -72,9 +72,8 @@ class Trainer:
         checkpoint = ZeroCheckpoint(self.start.saved.path, never) if self.start.saved else None
         if checkpoint:
             check_fit(checkpoint.folder, checkpoint.weights, model_shapes(self.engine))
-        weights = checkpoint.weights if checkpoint else starting_weights(self.engine)
-        zero = ZeroEngine(self.engine, self.ranks, self.mixture.total_steps)
-        zero.load_weights(weights)
+        first = first_model(self.engine, checkpoint.weights if checkpoint else None)
+        zero = ZeroEngine(self.engine, first, self.ranks, self.mixture.total_steps)
         if checkpoint:
             zero.load_optimizer(checkpoint.optimizer, self.state.loss_scaler, self.state.step)
         return zero
@@ -140,7 +139,7 @@ class Trainer:
 
     def _evaluate(self) -> bool:
         """Returns whether the step is a new best. A stop does not wait: the next job evaluates instead."""
-        in_step, report, is_best = not self.recipe.eval.gather, self.faults.note_bad_samples, False
+        in_step, report, is_best = not self.zero.gathers, self.faults.note_bad_samples, False
         interrupted = self.interrupts.agree if in_step else self.interrupts.is_wanted_here
         with self._pause(), advising(self.recipe, training=False):
             with suppress(Interrupted), self.zero.evaluating(gather=not in_step) as model:

@@ -1,7 +1,8 @@
 """Decide where each parameter's first value comes from: a file, or the seed and its name."""
 
 import logging
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,34 @@ log = logging.getLogger(__name__)
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _REPLACE = "To start some of them afresh, such as a new head, list them in init.replace."
+
+
+@dataclass(frozen=True)
+class FirstModel:
+    """A model as a job starts, before its parameters take any memory."""
+
+    # On the CPU. Its buffers and plain tensors hold their first values; its parameters hold none yet.
+    module: nn.Module
+    # Computes the whole first value of a parameter, by name, in fp32.
+    value: Callable[[str], torch.Tensor]
+
+
+def first_model(engine: Engine[Any], checkpoint: Mapping[str, StoredTensor] | None = None) -> FirstModel:
+    """Build the model that a job starts from: a checkpoint's, or else a new run's."""
+    shapes = model_shapes(engine)
+    stored = starting_weights(engine) if checkpoint is None else checkpoint
+    module = engine.build_model()
+    load_buffers(module, stored)
+    return FirstModel(module, lambda name: initial_value(engine, stored, name, shapes[name]))
+
+
+def empty_model(engine: Engine[Any]) -> nn.Module:
+    """Build the model with its parameters on the meta device, and everything else on the CPU."""
+    model = engine.build_model()
+    for parameter in model.parameters():
+        empty = nn.Parameter(parameter.to("meta"), requires_grad=parameter.requires_grad)
+        torch.utils.swap_tensors(parameter, empty)
+    return model
 
 
 def starting_weights(

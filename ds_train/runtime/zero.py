@@ -29,8 +29,7 @@ from ds_train.runtime.ds_config import resolve_deepspeed
 from ds_train.runtime.ranks import Ranks
 from ds_train.runtime.tuning import tuned
 from ds_train.task import Engine
-from ds_train.tensors import StoredTensor
-from ds_train.weights import DTYPES, initial_value, load_buffers
+from ds_train.weights import DTYPES, FirstModel
 
 log = logging.getLogger(__name__)
 
@@ -46,10 +45,12 @@ class Update:
 
 
 class ZeroEngine:
-    def __init__(self, engine: Engine[Any], ranks: Ranks, total_steps: int) -> None:
+    def __init__(self, engine: Engine[Any], first: FirstModel, ranks: Ranks, total_steps: int) -> None:
         self._engine, self._recipe = engine, engine.recipe
         config = resolve_deepspeed(self._recipe, ranks.world, total_steps)
         self.stage: int = config["zero_optimization"]["stage"]
+        # Whether evaluation gets a whole model, which each rank may call as often as it likes.
+        self.gathers = self._recipe.eval.gather is not False
 
         internals.prepare_deepspeed(ranks.device)
         deepspeed.init_distributed(torch.distributed.get_backend(), verbose=False)
@@ -72,6 +73,7 @@ class ZeroEngine:
         for _, tensor in internals.optimized_tensors(self.model, self.optimizer.adamw):
             moments = {name: torch.zeros_like(tensor) for name in ("exp_avg", "exp_avg_sq")}
             self.optimizer.adamw.state[tensor] = {"step": torch.zeros((), device=tensor.device), **moments}
+        self._load_weights(first)
         log.info(
             "%s parameters in %s, ZeRO-%d on %d × %s",
             f"{sum(sizes.values()):,}",
@@ -101,17 +103,18 @@ class ZeroEngine:
             recompute_blocks(self._engine.blocks(module))
         return module.train()
 
-    def load_weights(self, stored: Mapping[str, StoredTensor]) -> None:
+    def _load_weights(self, first: FirstModel) -> None:
         """Set every parameter, one at a time, so that no rank holds a second copy of the model.
 
         Masters get the fp32 values themselves; DeepSpeed would have started them from 16-bit weights.
         """
         for name, parameter in self.module.named_parameters():
-            value = initial_value(self._engine, stored, name, internals.full_shape(parameter))
+            value = first.value(name)
             internals.set_working_copy(parameter, value)
             if owned := internals.owned_fragment(self.model, self.optimizer.adamw, parameter):
                 owned.of(owned.flat).copy_(value.view(-1)[owned.start : owned.start + owned.size])
-        load_buffers(self.module, stored)
+        for name, buffer in self.module.named_buffers():
+            buffer.copy_(first.module.get_buffer(name))
 
     def load_optimizer(
         self, saved: Mapping[str, ParameterState], loss_scaler: dict[str, float], step: int
