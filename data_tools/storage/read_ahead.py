@@ -5,12 +5,14 @@ requested once they are within an eighth of that. A request takes in every neigh
 job needs, so shuffled rows of one block come together, and nothing is fetched that is not used.
 """
 
+import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from multiprocessing.pool import AsyncResult, ThreadPool
 from typing import Any, Generic, TypeVar
 
+from data_tools.storage import waiting
 from data_tools.storage.remote import RemoteOptions
 from data_tools.storage.shards import ShardFiles
 from data_tools.storage.spans import Span, Stretch
@@ -54,13 +56,24 @@ class _Queue(Generic[Job]):
 def read_ahead(
     jobs: Iterable[Job], wants: Wants[Job], options: RemoteOptions
 ) -> Generator[tuple[Job, list[Stretch]], None, None]:
-    """Each job, in order, with the content of the spans that it wants."""
+    """Each job, in order, with the content of the spans that it wants.
+
+    Inside `waiting.giving_up_when`, a wait for a job's bytes can be broken off, which ends the generator.
+    Closing it waits for no request, and ends their retries.
+    """
+    closed = threading.Event()
     with ThreadPool(options.requests) as pool:  # Unlike an executor's, its threads never hold up an exit.
-        yield from _ReadAhead(iter(jobs), wants, options.read_ahead_mb * 2**20, pool).run()
+        try:
+            yield from _ReadAhead(iter(jobs), wants, options.read_ahead_mb * 2**20, pool, closed).run()
+        finally:
+            closed.set()
 
 
 class _ReadAhead(Generic[Job]):
-    def __init__(self, jobs: Iterator[Job], wants: Wants[Job], budget: float, pool: ThreadPool) -> None:
+    def __init__(
+        self, jobs: Iterator[Job], wants: Wants[Job], budget: float, pool: ThreadPool, closed: threading.Event
+    ) -> None:
+        self._closed = closed
         self._jobs, self._wants, self._budget, self._pool = jobs, wants, budget, pool
         self._planned, self._requested = _Queue[Job](), _Queue[Job]()
         self._needs: dict[tuple[ShardFiles, Span], _Need] = {}
@@ -114,12 +127,16 @@ class _ReadAhead(Generic[Job]):
                 run.appendleft(before)
             else:
                 break
-        request = self._pool.apply_async(_fill, [list(run)])
+        request = self._pool.apply_async(_fill, [list(run), self._closed])
         for member in run:
             member.request = request
 
     def _take(self, need: _Need) -> Stretch:
         assert need.request is not None
+        need.request.wait(waiting.POLL_SECONDS)
+        while not need.request.ready():
+            waiting.check()
+            need.request.wait(waiting.POLL_SECONDS)
         need.request.get()
         files, span = need.files, need.span
         need.users -= 1
@@ -130,6 +147,8 @@ class _ReadAhead(Generic[Job]):
         return span.shard, span.start, need.content
 
 
-def _fill(run: list[_Need]) -> None:
-    for need, content in zip(run, run[0].files.fetch([need.span for need in run]), strict=True):
+def _fill(run: list[_Need], closed: threading.Event) -> None:
+    with waiting.giving_up_when(closed.is_set):
+        contents = run[0].files.fetch([need.span for need in run])
+    for need, content in zip(run, contents, strict=True):
         need.content = content

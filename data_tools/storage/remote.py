@@ -16,6 +16,7 @@ from typing import IO, Any, TypeVar
 from urllib.parse import quote, urlsplit
 
 from data_tools.errors import UserError
+from data_tools.storage import waiting
 
 log = logging.getLogger(__name__)
 
@@ -147,7 +148,9 @@ class Url:
         pause, has_warned = _FIRST_PAUSE, False
         while True:
             try:
-                return action(store)
+                return waiting.wait_for(lambda: action(store))
+            except waiting.GaveUp:
+                raise
             except FileNotFoundError:
                 raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), self.text) from None
             except Exception as error:  # Every back end has errors of its own for a lost connection.
@@ -162,7 +165,7 @@ class Url:
                 has_warned = True
                 _warn_of_outage(self.parent.text, int(time.monotonic() // 60))
             # Jitter keeps the ranks of a cluster from coming back all at once.
-            time.sleep(min(pause * (0.5 + _jitter.random()), options.patience_seconds - waited))
+            waiting.sleep(min(pause * (0.5 + _jitter.random()), options.patience_seconds - waited))
             pause = min(2 * pause, _LONGEST_PAUSE)
 
 
