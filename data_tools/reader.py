@@ -48,6 +48,13 @@ class Dataset:
     def __reduce__(self) -> tuple[Any, ...]:
         return Dataset, (self.path, self.remote)
 
+    def check_shards(self) -> None:
+        """Raise UserError if a shard is missing or cut. It reads no samples, so call it before long work.
+
+        Every local shard is checked. In a store, where each costs a request, at most 256 are.
+        """
+        self.files.check_all()
+
     @cached_property
     def groups(self) -> dict[str, range]:
         """The rows of each kind of sample."""

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from data_tools.errors import UserError
 from data_tools.manifest import StoredFile
+from data_tools.parallel import threaded_map
 from data_tools.storage.cache import ShardCache
 from data_tools.storage.location import Location, follow, size_of
 from data_tools.storage.remote import RemoteOptions, Url
@@ -13,6 +14,7 @@ from data_tools.storage.spans import Span
 
 MAX_OPEN_FILES = 64
 _TRANSFERS = 5
+MAX_REMOTE_CHECKS = 256
 
 
 class ShardFiles:
@@ -35,6 +37,14 @@ class ShardFiles:
             raise UserError(f"{path}: this shard is missing") from None
         if size != expected:
             raise UserError(f"{path}: has {size:,} bytes, but the manifest says {expected:,}; copy it again")
+
+    def check_all(self) -> None:
+        """Check the size of every local shard, or of up to MAX_REMOTE_CHECKS evenly spaced remote ones."""
+        count = len(self.shards)
+        step = -(-count // MAX_REMOTE_CHECKS) if self.is_remote else 1
+        # Counted from the end, which is what an interrupted copy lacks.
+        chosen = sorted(range(count - 1, -1, -max(step, 1)))
+        list(threaded_map(self.check, chosen, self.options.requests if self.is_remote else 1))
 
     def read(self, shard: int, offset: int, size: int) -> bytes:
         """From a local shard. Reads are positional, so forked loader workers can share the descriptors."""
