@@ -1,6 +1,7 @@
 """Every use of DeepSpeed's private names. tests/runtime/test_internals.py checks each assumption."""
 
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,20 @@ def prepare_deepspeed(device: torch.device) -> None:
         deepspeed.ops.__compatible_ops__ = {}
         # torch runs fp16 on any CPU, if slowly; DeepSpeed only allows it where oneDNN does.
         deepspeed.get_accelerator().is_fp16_supported = lambda: True
+
+
+def partitioner(config: dict[str, Any], dtype: torch.dtype) -> Callable[[nn.Parameter], None]:
+    """Return a function that turns one parameter into a ZeRO-3 parameter, and keeps only this rank's part.
+
+    Given a whole model, `zero.Init` would need all of it in memory, and would broadcast every parameter.
+    """
+    converter = deepspeed.zero.Init(module=nn.Module(), config_dict_or_path=config, dtype=dtype)
+
+    def partition(parameter: Any) -> None:
+        converter._convert_to_deepspeed_param(parameter)
+        parameter.partition()
+
+    return partition
 
 
 def gradient_norm(engine: Any) -> Tensor | float:
@@ -86,7 +101,7 @@ def set_working_copy(parameter: nn.Parameter, value: Tensor) -> None:
         parameter.data.copy_(value)
         return
     start, size = _partition(parameter)
-    part.data[:size].copy_(value.view(-1)[start : start + size])
+    part.data[:size].copy_(value.reshape(-1)[start : start + size])
     part.data[size:].zero_()
 
 

@@ -5,7 +5,7 @@ import logging
 import math
 import os
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext, redirect_stdout
+from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -23,13 +23,14 @@ from torch import Tensor, nn
 from data_tools.errors import UserError
 from ds_train.blocks import compile_blocks, recompute_blocks
 from ds_train.checkpoint.zero.state import ParameterState
+from ds_train.constants import move_constants, share_constants
 from ds_train.optim import Optimizer
 from ds_train.runtime import internals
 from ds_train.runtime.ds_config import resolve_deepspeed
 from ds_train.runtime.ranks import Ranks
 from ds_train.runtime.tuning import tuned
 from ds_train.task import Engine
-from ds_train.weights import DTYPES, FirstModel
+from ds_train.weights import DTYPES, FirstModel, empty_model
 
 log = logging.getLogger(__name__)
 
@@ -55,7 +56,7 @@ class ZeroEngine:
         internals.prepare_deepspeed(ranks.device)
         deepspeed.init_distributed(torch.distributed.get_backend(), verbose=False)
         self._validate(config)
-        self.module = self._build(config)
+        self.module = self._prepare(first.module, config, ranks.device)
         sizes = {one: math.prod(internals.full_shape(one)) for one in self.module.parameters()}
         config = tuned(
             config, [sizes[one] for one in sizes if one.requires_grad], ranks.device.type == "cuda"
@@ -94,9 +95,15 @@ class ZeroEngine:
         except (AssertionError, ValueError, TypeError) as error:
             raise UserError(f"{self._recipe.deepspeed}: DeepSpeed refuses it: {error}") from None
 
-    def _build(self, config: dict[str, Any]) -> nn.Module:
-        with _partitioning(config, DTYPES[self._recipe.precision]) if self.stage == 3 else nullcontext():
-            module = self._engine.build_model()
+    def _prepare(self, module: nn.Module, config: dict[str, Any], device: torch.device) -> nn.Module:
+        """Put the model on the device, with memory for its parameters but no values in them yet."""
+        dtype = DTYPES[self._recipe.precision]
+        partition = internals.partitioner(config, dtype) if self.stage == 3 else None
+        for parameter in module.parameters():
+            parameter.data = torch.empty(parameter.shape, dtype=dtype, device=device)
+            if partition:
+                partition(parameter)
+        move_constants(module, device)
         if self._recipe.train.compile:
             compile_blocks(self._engine.blocks(module))
         if self._recipe.train.checkpoint_activations:
@@ -112,9 +119,8 @@ class ZeroEngine:
             value = first.value(name)
             internals.set_working_copy(parameter, value)
             if owned := internals.owned_fragment(self.model, self.optimizer.adamw, parameter):
-                owned.of(owned.flat).copy_(value.view(-1)[owned.start : owned.start + owned.size])
-        for name, buffer in self.module.named_buffers():
-            buffer.copy_(first.module.get_buffer(name))
+                owned.of(owned.flat).copy_(value.reshape(-1)[owned.start : owned.start + owned.size])
+            del value  # Before the next one is computed.
 
     def load_optimizer(
         self, saved: Mapping[str, ParameterState], loss_scaler: dict[str, float], step: int
@@ -188,17 +194,14 @@ class ZeroEngine:
 
     def _gathered_copy(self) -> nn.Module:
         """A plain module without ZeRO's hooks, so that each rank can call it as often as it likes."""
-        with torch.device("meta"):
-            copy = self._engine.build_model()
+        copy = empty_model(self._engine)
         self.model.empty_partition_cache()
         for (_, original), (_, twin) in zip(
             self.module.named_parameters(), copy.named_parameters(), strict=True
         ):
             with deepspeed.zero.GatheredParameters(original):
                 torch.utils.swap_tensors(twin, nn.Parameter(original.detach().clone(), requires_grad=False))
-        for name, buffer in self.module.named_buffers(remove_duplicate=False):
-            owner, _, attribute = name.rpartition(".")
-            setattr(copy.get_submodule(owner), attribute, buffer)
+        share_constants(self.module, copy)
         return copy.eval()
 
     def checkpoint_files(self) -> dict[str, Any]:
@@ -220,18 +223,3 @@ def _read(
 def conversion_script() -> Path:
     """DeepSpeed puts a copy of this beside its checkpoints, and users look for it there."""
     return Path(deepspeed.__file__).parent / "utils" / "zero_to_fp32.py"
-
-
-@contextmanager
-def _partitioning(config: dict[str, Any], dtype: torch.dtype) -> Iterator[None]:
-    """Partition parameters as they are made. Left to set dtypes, zero.Init would round buffers too."""
-
-    def cast(module: nn.Module, name: str, parameter: nn.Parameter) -> None:
-        parameter.data = parameter.data.to(dtype)
-
-    only_devices = [deepspeed.zero.DeepSpeedTensorOverride.device]
-    with (
-        nn.modules.module.register_module_parameter_registration_hook(cast),
-        deepspeed.zero.Init(config_dict_or_path=config, dtype=dtype, tensor_overrides=only_devices),
-    ):
-        yield

@@ -123,7 +123,7 @@ def assert_same_run(run, reference, tolerance=1e-4):
 def _train(recipe, ranks):
     try:
         with open_trainer(recipe, ranks) as trainer:
-            built_with = getattr(trainer.engine, "built_with", None)
+            built_with = sum(parameter.numel() for parameter in trainer.zero.module.parameters())
             if path := getattr(recipe, "loads_natively", None):
                 trainer.zero.model.load_checkpoint(path.parent, path.name)
                 trainer.state.step = trainer.zero.model.global_steps

@@ -39,7 +39,6 @@ class ToyEngine(Engine):
         model = ToyModel()
         if self.recipe.ballast:
             model.register_buffer("ballast", torch.zeros(self.recipe.ballast))
-        self.built_with = sum(parameter.numel() for parameter in model.parameters())
         return model
 
     def initialize(self, name, tensor, generator):
