@@ -1,6 +1,7 @@
 """Read files as people save them, and write files that appear whole or not at all."""
 
 import codecs
+import io
 import json
 import os
 import re
@@ -15,31 +16,65 @@ import yaml
 from data_tools.errors import UserError
 
 MAX_SETTINGS_BYTES = 16 << 20
+# YAML and Hjson are parsed in Python, at seconds per megabyte.
+MAX_YAML_BYTES = 1 << 20
+MAX_LINE_LENGTH = 16 << 20
 MAX_NESTING = 32
 MAX_SETTINGS_VALUES = 1_000_000
 _MAX_NAME_BYTES = 100
+_UTF16_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 
 
 def is_utf16(path: Path) -> bool:
     with path.open("rb") as file:
-        return file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+        return file.read(2) in _UTF16_MARKS
+
+
+def too_large(file: object, limit: int) -> UserError:
+    return UserError(f"{file}: larger than the {limit >> 20:,} MiB limit for such a file")
+
+
+def read_limited(path: Path, limit: int) -> bytes:
+    """Read a whole file, refusing one of more than `limit` bytes."""
+    if path.stat().st_size > limit:
+        raise too_large(path, limit)
+    with path.open("rb") as file:
+        content = file.read(limit + 1)  # A pipe has no size.
+    if len(content) > limit:
+        raise too_large(path, limit)
+    return content
 
 
 @contextmanager
 def open_text(path: Path) -> Iterator[TextIO]:
     """Open UTF-8 or UTF-16 text with any line ending, with or without a byte-order mark."""
     try:
-        with path.open(encoding="utf-16" if is_utf16(path) else "utf-8-sig") as file:
-            yield file
+        with path.open("rb") as raw:  # Only once, or a pipe would lose its start.
+            encoding = "utf-16" if raw.peek(2).startswith(_UTF16_MARKS) else "utf-8-sig"
+            with io.TextIOWrapper(raw, encoding) as file:
+                yield file
     except UnicodeDecodeError as error:
         near = error.object[max(0, error.start - 20) : error.end + 20]
         raise UserError(f"{path}: not UTF-8 text near {near!r}; save the file as UTF-8") from None
 
 
-def text_lines(path: Path) -> Iterator[tuple[int, str]]:
-    """Each line that is not blank, with its number from 1."""
+def read_text(path: Path, limit: int) -> str:
+    """Read a whole text file as `open_text` does, refusing one of more than `limit` bytes."""
+    if path.stat().st_size > limit:
+        raise too_large(path, limit)
     with open_text(path) as file:
-        for number, line in enumerate(file, 1):
+        text = file.read(limit + 1)  # A pipe has no size.
+    if len(text) > limit:
+        raise too_large(path, limit)
+    return text
+
+
+def text_lines(path: Path, longest: int = MAX_LINE_LENGTH) -> Iterator[tuple[int, str]]:
+    """Each line that is not blank, with its number from 1. One of over `longest` characters is refused."""
+    with open_text(path) as file:
+        for number, line in enumerate(iter(lambda: file.readline(longest + 1), ""), 1):
+            if len(line) > longest and not line.endswith("\n"):
+                raise UserError(f"{path}, line {number}: longer than the limit of {longest:,} characters")
             if line.strip():
                 yield number, line.rstrip().lstrip(" ")  # A leading tab marks an empty first cell.
 
@@ -55,6 +90,8 @@ class _UniqueKeyLoader(yaml.SafeLoader):
 
 
 def parse_yaml(text: str, origin: object) -> Any:
+    if len(text) > MAX_YAML_BYTES:
+        raise too_large(origin, MAX_YAML_BYTES)
     try:
         value = yaml.load(text, _UniqueKeyLoader)
     except yaml.MarkedYAMLError as error:
@@ -104,10 +141,7 @@ def check_nesting(value: Any, origin: object) -> None:
 
 def read_settings(path: Path, parse: Callable[[str, Path], Any] | None = None) -> dict[str, Any]:
     """A small file of keys and values. It is JSON or YAML, by its name, unless `parse` is given."""
-    if path.stat().st_size > MAX_SETTINGS_BYTES:
-        raise UserError(f"{path}: larger than the {MAX_SETTINGS_BYTES >> 20} MiB limit for a settings file")
-    with open_text(path) as file:
-        text = file.read()
+    text = read_text(path, MAX_SETTINGS_BYTES)
     settings = (parse or (parse_json if path.suffix.lower() == ".json" else parse_yaml))(text, path)
     if not isinstance(settings, dict):
         raise UserError(f"{path}: expected keys and values at the top level")

@@ -5,7 +5,7 @@ from typing import Any
 
 import hjson
 
-from data_tools.files import check_nesting, parse_json, read_settings
+from data_tools.files import MAX_YAML_BYTES, check_nesting, parse_json, read_settings, too_large
 
 
 def read_deepspeed(path: Path) -> dict[str, Any]:
@@ -14,6 +14,8 @@ def read_deepspeed(path: Path) -> dict[str, Any]:
 
 def _parse(text: str, path: Path) -> Any:
     """DeepSpeed reads its JSON as Hjson, so users' files have comments and trailing commas."""
+    if len(text) > MAX_YAML_BYTES:
+        raise too_large(path, MAX_YAML_BYTES)
     try:
         tree = hjson.loads(text, object_pairs_hook=dict)
     except (hjson.HjsonDecodeError, RecursionError):
