@@ -2,12 +2,19 @@
 
 import io
 import sys
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from types import TracebackType
+
+from data_tools.secrets import hide
 
 
 class UserError(Exception):
     """A problem that the user can fix. The message names the file, the place and the cause."""
+
+    def __init__(self, *arguments: object) -> None:
+        super().__init__(*(hide(one) if isinstance(one, str) else one for one in arguments))
 
 
 class BadSample(UserError):
@@ -30,18 +37,23 @@ def placed(place: object) -> Iterator[None]:
 
 def describe(error: UserError | OSError) -> str:
     if isinstance(error, OSError) and error.filename:
-        return f"error: {error.filename}: {error.strerror}"
-    return f"error: {error}"
+        return hide(f"error: {error.filename}: {error.strerror}")
+    return hide(f"error: {error}")
 
 
 def first_line(error: BaseException) -> str:
     """Libraries' messages often run to a page."""
-    return next(iter(str(error).strip().splitlines()), "")
+    return hide(next(iter(str(error).strip().splitlines()), ""))
+
+
+def _print_traceback(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+    print(hide("".join(traceback.format_exception(kind, error, trace))), end="", file=sys.stderr)
 
 
 def run_command(command: Callable[[], object]) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # Names need not fit the terminal's encoding.
+    sys.excepthook = _print_traceback
     try:
         command()
     except (UserError, OSError) as error:

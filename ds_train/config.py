@@ -17,6 +17,7 @@ from pydantic import (
     Field,
     NonNegativeFloat,
     NonNegativeInt,
+    PlainSerializer,
     PlainValidator,
     PositiveFloat,
     PositiveInt,
@@ -25,8 +26,9 @@ from pydantic import (
 
 from data_tools.errors import UserError
 from data_tools.reader import Dataset
-from data_tools.storage.location import locate
+from data_tools.storage.location import Location, locate
 from data_tools.storage.remote import RemoteOptions, Url
+from ds_train.dataset_names import name_datasets
 
 
 class Section(BaseModel):
@@ -41,12 +43,12 @@ def _absolute(path: Any) -> Path:
     return Path(os.path.abspath(Path(str(path)).expanduser()))  # noqa: PTH100 (links stay unresolved)
 
 
-def _path_or_url(place: Any) -> Path | str:
+def _path_or_url(place: Any) -> Location:
     try:
         found = locate(place) if isinstance(place, str) and place.strip() else place
     except UserError:
         raise ValueError("must be a path or a plain URL; commands and chained URLs are never run") from None
-    return str(found) if isinstance(found, Url) else _absolute(found)
+    return found if isinstance(found, Url) else _absolute(found)
 
 
 def _interval(value: Any) -> int | str:
@@ -78,23 +80,6 @@ def _steps_or_share(value: float) -> float:
     return value
 
 
-def name_datasets(value: Any) -> Any:
-    """Write a path, a list of paths or a mapping from names as `{name: {"path": ...}}`."""
-    if isinstance(value, dict) and not isinstance(value.get("path"), str | Path):
-        return {
-            str(name): entry if isinstance(entry, dict) else {"path": entry} for name, entry in value.items()
-        }
-    entries = [] if value is None else value if isinstance(value, list) else [value]
-    entries = [dict(entry) if isinstance(entry, dict) else {"path": entry} for entry in entries]
-    paths = [Path(str(entry.get("path"))).absolute() for entry in entries]
-    short = [path.name for path in paths]
-    named: dict[str, Any] = {}
-    for position, (entry, path) in enumerate(zip(entries, paths, strict=True), 1):
-        name = str(entry.pop("name", path.name if short.count(path.name) == 1 else "-".join(path.parts[-2:])))
-        named[f"{name}-{position}" if name in named else name] = entry
-    return named
-
-
 def split_list(value: Any) -> Any:
     """`1,2,3` and `[1, 2, 3]` are both lists. Items stay text, so a class may be called `no` or `007`."""
     if not isinstance(value, str):
@@ -112,7 +97,8 @@ def _listed(value: Any) -> Any:
 
 
 LocalPath = Annotated[Path, BeforeValidator(_absolute)]
-DatasetPath = Annotated[Path | str, BeforeValidator(_path_or_url)]
+# A Url keeps its secrets to itself, and is saved without them.
+DatasetPath = Annotated[Location, PlainValidator(_path_or_url), PlainSerializer(str)]
 StepRange = Annotated[str, PlainValidator(_step_range)]
 Interval = Annotated[int | str, PlainValidator(_interval)]
 Probability = Annotated[float, Field(ge=0, lt=1)]

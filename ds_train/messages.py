@@ -3,12 +3,14 @@
 import logging
 import sys
 
+from data_tools.secrets import hide
+
 
 class _Messages(logging.StreamHandler):
     def emit(self, record: logging.LogRecord) -> None:
         # sys.stderr is looked up each time, because the progress bar redirects it.
         prefix = "warning: " if record.levelno == logging.WARNING else ""
-        print(prefix + record.getMessage(), file=sys.stderr, flush=True)
+        print(prefix + hide(record.getMessage()), file=sys.stderr, flush=True)
 
 
 def show_messages(level: int = logging.INFO) -> None:

@@ -12,9 +12,11 @@ from pydantic_core import ErrorDetails
 
 import ds_configs
 from data_tools.errors import UserError
-from data_tools.files import parse_yaml, read_settings
+from data_tools.files import MAX_NESTING, parse_yaml, read_settings
+from data_tools.secrets import hide_all
 from ds_train.checkpoint.header import HEADER, RECIPE, RUN_HEADER
-from ds_train.config import DatasetEntry, Recipe, name_datasets
+from ds_train.config import DatasetEntry, Recipe
+from ds_train.dataset_names import name_datasets, renamed, safe_names
 from ds_train.registry import is_trusted, recipe_type, suggest, task_names
 
 Model = TypeVar("Model", bound=BaseModel)
@@ -51,13 +53,18 @@ def load_recipe(source: str | Path, overrides: Sequence[str] = ()) -> Recipe:
     return validate(recipe_type(tree["task"]), tree, str(source), origins)
 
 
+def recipe_values(recipe: Recipe) -> dict[str, Any]:
+    """Every key as plain values, to be saved or shown. No URL has its secrets, whatever its key's type."""
+    return hide_all(recipe.model_dump(mode="json"))
+
+
 def dump_recipe(recipe: Recipe) -> str:
-    return yaml.safe_dump(recipe.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
+    return yaml.safe_dump(recipe_values(recipe), sort_keys=False, allow_unicode=True)
 
 
 def run_identity(recipe: Recipe) -> dict[str, Any]:
     """The keys that fix the loss curve."""
-    values = {**dict(_leaves(recipe.model_dump(mode="json"))), "data.lanes": recipe.lanes}
+    values = {**dict(_leaves(recipe_values(recipe))), "data.lanes": recipe.lanes}
     return {
         key: value
         for key, value in values.items()
@@ -139,7 +146,10 @@ def _find(name: str, beside: Path) -> Path:
 def _read(path: Path, children: tuple[Path, ...]) -> dict[str, Any]:
     if path.resolve() in children:
         raise UserError(f"{path}: 'extends' leads back to this file")
+    if len(children) > MAX_NESTING:
+        raise UserError(f"{children[0]}: 'extends' leads through more than {MAX_NESTING} files")
     settings = read_settings(path)
+    settings = renamed(settings, safe_names(settings))
     parent = settings.pop("extends", None)
     tree = _read(_find(str(parent), path.parent), (*children, path.resolve())) if parent else {}
     own = dict(_leaves(settings))
@@ -168,6 +178,8 @@ def _assign(tree: dict[str, Any], key: str, value: Any) -> None:
             _assign(tree, *leaf)
         return
     *sections, name = key.split(".")
+    if len(sections) > MAX_NESTING:
+        raise UserError(f"{key[:60]}…: nested more than {MAX_NESTING} levels deep")
     for section in sections:
         if not isinstance(tree.get(section), dict):
             tree[section] = {}

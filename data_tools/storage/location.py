@@ -3,10 +3,13 @@
 import os
 import posixpath
 import re
+from dataclasses import replace
 from pathlib import Path
 from urllib.parse import unquote
 
+from data_tools import secrets
 from data_tools.errors import UserError
+from data_tools.files import read_limited, too_large
 from data_tools.storage.remote import WEB, RemoteOptions, Url
 
 Location = Path | Url
@@ -25,7 +28,19 @@ def locate(place: str | os.PathLike[str] | Url, options: RemoteOptions | None = 
         return Path(text)
     if url[1].lower() == "file":
         return Path(unquote(url[2]))
-    return Url(f"{url[1].lower()}://{url[2].rstrip('/')}", options or RemoteOptions())
+    parts = secrets.UrlParts.of(f"{url[1].lower()}://{url[2]}")
+    text = str(replace(parts, place=parts.place.rstrip("/")))
+    secrets.remember(text)
+    return Url(text, options or RemoteOptions())
+
+
+def read_whole(file: Location, limit: int) -> bytes:
+    """Read a small local or remote file, refusing one of more than `limit` bytes."""
+    if isinstance(file, Path):
+        return read_limited(file, limit)
+    if file.size() > limit:
+        raise too_large(file, limit)
+    return file.read_bytes()
 
 
 def size_of(file: Location) -> int:
@@ -45,7 +60,10 @@ def names_in(folder: Location) -> list[str]:
 
 
 def reference(file: Location, folder: Location) -> str:
-    """How a manifest in `folder` names `file`: relatively if they are neighbours, to move as one."""
+    """How a manifest in `folder` names `file`: relatively if they are neighbours, to move as one.
+
+    The name of a URL has no secret in it.
+    """
     if isinstance(file, Path):
         if isinstance(folder, Url):
             raise UserError(f"{folder}: a remote index cannot use local tars such as {file}")

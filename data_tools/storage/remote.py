@@ -13,9 +13,11 @@ from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
 from typing import IO, Any, TypeVar
-from urllib.parse import quote, urlsplit
+from urllib.parse import quote
 
+from data_tools import secrets
 from data_tools.errors import UserError
+from data_tools.secrets import UrlParts
 from data_tools.storage import waiting
 
 log = logging.getLogger(__name__)
@@ -44,13 +46,19 @@ class RemoteOptions:
 
 @dataclass(frozen=True)
 class Url:
-    """Has the few methods of Path that datasets need. A missing file is a FileNotFoundError, as there."""
+    """Has the few methods of Path that datasets need. A missing file is a FileNotFoundError, as there.
+
+    Only `text` has its password and signature: `str` and `repr` hide them.
+    """
 
     text: str
     options: RemoteOptions = field(default_factory=RemoteOptions, compare=False)
 
     def __str__(self) -> str:
-        return self.text
+        return str(UrlParts.of(self.text).hidden())
+
+    def __repr__(self) -> str:
+        return f"Url({str(self)!r})"
 
     @property
     def protocol(self) -> str:
@@ -58,18 +66,20 @@ class Url:
 
     @property
     def name(self) -> str:
-        return self.text.rpartition("/")[2]
+        return UrlParts.of(self.text).place.rpartition("/")[2]
 
     @property
     def parent(self) -> "Url":
         return self / ".."
 
     def __truediv__(self, name: str) -> "Url":
+        parts = UrlParts.of(self.text)
         if self.protocol in WEB:
-            parts = urlsplit(self.text)
-            path = posixpath.normpath(f"{parts.path.rstrip('/')}/{quote(name)}")
-            return replace(self, text=parts._replace(path=path).geturl())
-        return replace(self, text=f"{self.protocol}://{posixpath.normpath(f'{self._path}/{name}')}")
+            host, _, folder = parts.place.partition("/")
+            place = host + posixpath.normpath(posixpath.join("/", folder.strip("/"), f"./{quote(name)}"))
+        else:
+            place = posixpath.normpath(f"{parts.place}/{name}")
+        return replace(self, text=str(replace(parts, place=place)))
 
     def impatient(self) -> "Url":
         """For the first request to an address, which may just be mistyped."""
@@ -77,33 +87,33 @@ class Url:
         return replace(self, options=replace(self.options, patience_seconds=patience))
 
     def size(self) -> int:
-        return int(self._call(lambda store: store.size(self.text)))
+        return int(self._call(lambda store: store.size(self._address)))
 
     def is_file(self) -> bool:
         with suppress(FileNotFoundError):
-            return self._call(lambda store: store.info(self.text))["type"] == "file"
+            return self._call(lambda store: store.info(self._address))["type"] == "file"
         return False
 
     def iterdir(self) -> list["Url"]:
         if self.protocol in WEB:
             raise UserError(f"{self}: a web server cannot be listed or written to")
-        names = self._call(lambda store: store.ls(self.text, detail=False))
+        names = self._call(lambda store: store.ls(self._address, detail=False))
         found = (replace(self, text=f"{self.protocol}://{name.rstrip('/')}") for name in names)
         return [url for url in found if url != self]
 
     def glob(self) -> list["Url"]:
         """What this URL matches, as a pattern."""
-        names = self._call(lambda store: store.glob(self.text))
+        names = self._call(lambda store: store.glob(self._address))
         return [replace(self, text=f"{self.protocol}://{name}") for name in names]
 
     def read_bytes(self) -> bytes:
-        return self._call(lambda store: store.cat_file(self.text))
+        return self._call(lambda store: store.cat_file(self._address))
 
     def read_range(self, start: int, stop: int) -> bytes:
         def read(store: Any) -> bytes:
-            data = store.cat_file(self.text, start=start, end=stop)
+            data = store.cat_file(self._address, start=start, end=stop)
             if len(data) != stop - start:
-                if len(data) < stop - start and store.size(self.text) == start + len(data):
+                if len(data) < stop - start and store.size(self._address) == start + len(data):
                     raise ValueError(
                         f"ends at byte {start + len(data):,}, before byte {stop:,}; copy it again"
                     )
@@ -117,26 +127,50 @@ class Url:
 
     def write_bytes(self, data: bytes) -> None:
         try:
-            self._call(lambda store: store.pipe_file(self.text, data))
+            self._call(lambda store: store.pipe_file(self._address, data))
         except FileNotFoundError:
             raise UserError(f"{self}: cannot be written, as its bucket does not exist") from None
 
     def upload(self, file: IO[bytes]) -> None:
         """`file` needs no name, so a killed process leaves nothing of it behind."""
         file.flush()
-        self._call(lambda store: store.put_file(f"/proc/{os.getpid()}/fd/{file.fileno()}", self.text))
+        self._call(lambda store: store.put_file(f"/proc/{os.getpid()}/fd/{file.fileno()}", self._address))
 
     def replace(self, target: "Url") -> None:
-        self._call(lambda store: store.cp_file(self.text, target.text))
+        self._call(lambda store: store.cp_file(self._address, target._address))
         self.unlink()
 
     def unlink(self) -> None:
         with suppress(FileNotFoundError):
-            self._call(lambda store: store.rm_file(self.text))
+            self._call(lambda store: store.rm_file(self._address))
 
     @property
-    def _path(self) -> str:
-        return self.text.partition("://")[2]
+    def _address(self) -> str:
+        """What is requested. A secret that is lacking is left out, as ~/.netrc may supply it."""
+        parts = secrets.restored(self.text)
+        if parts.lacks_login:
+            parts = replace(parts, login="")
+        if parts.lacks_query:
+            parts = replace(parts, query=parts.without_secrets().query)
+        return str(parts)
+
+    @property
+    def _lacks_secret(self) -> bool:
+        parts = secrets.restored(self.text)
+        return parts.lacks_login or parts.lacks_query
+
+    def _failure(self, cause: str) -> UserError:
+        """Libraries quote the URL, or a part of it."""
+        parts = secrets.restored(self.text)
+        for secret in (parts.query, parts.login, parts.login.partition(":")[2]):
+            if len(secret) > len(secrets.HIDDEN):
+                cause = cause.replace(secret, secrets.HIDDEN)
+        if self._lacks_secret:
+            cause += (
+                ". Its password or signature is never saved: give the dataset's whole URL again, "
+                f"in the command (such as data.val=URL) or, for a subset, in {secrets.VARIABLE}=URL"
+            )
+        return UserError(f"{self}: {cause}")
 
     def _call(self, action: Callable[[Any], Result]) -> Result:
         options, started = self.options, time.monotonic()
@@ -152,18 +186,18 @@ class Url:
             except waiting.GaveUp:
                 raise
             except FileNotFoundError:
-                raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), self.text) from None
+                if self._lacks_secret:  # Many servers deny that a protected file is there.
+                    raise self._failure("not found") from None
+                raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(self)) from None
             except Exception as error:  # Every back end has errors of its own for a lost connection.
                 cause, waited = str(error) or type(error).__name__, time.monotonic() - started
                 if _is_final(error):
-                    raise UserError(f"{self}: {cause}") from None
+                    raise self._failure(cause) from None
                 if waited >= options.patience_seconds:
-                    raise UserError(
-                        f"{self}: the storage still fails after {waited:.0f} s: {cause}"
-                    ) from None
+                    raise self._failure(f"the storage still fails after {waited:.0f} s: {cause}") from None
             if waited > _WARN_AFTER_SECONDS and not has_warned:
                 has_warned = True
-                _warn_of_outage(self.parent.text, int(time.monotonic() // 60))
+                _warn_of_outage(str(self.parent), int(time.monotonic() // 60))
             # Jitter keeps the ranks of a cluster from coming back all at once.
             waiting.sleep(min(pause * (0.5 + _jitter.random()), options.patience_seconds - waited))
             pause = min(2 * pause, _LONGEST_PAUSE)

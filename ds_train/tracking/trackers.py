@@ -5,6 +5,7 @@ import logging
 import netrc
 import os
 import queue
+import sys
 import textwrap
 import threading
 import time
@@ -15,8 +16,9 @@ from urllib.parse import urlparse
 
 from PIL import Image
 
+from data_tools.secrets import hide
 from ds_train.config import Recipe
-from ds_train.recipe import dump_recipe
+from ds_train.recipe import dump_recipe, recipe_values
 
 log = logging.getLogger(__name__)
 
@@ -74,6 +76,7 @@ class Wandb:
             online = False
         # wandb's hardware probes query cloud metadata servers, which an offline run must not do.
         probes = dict.fromkeys(("x_disable_stats", "x_disable_meta", "x_disable_machine_info"), not online)
+        sys.argv[:] = map(hide, sys.argv)  # wandb records the command line, and has no setting against that.
         self._run = wandb.init(
             project=recipe.log.wandb_project,
             name=recipe.run.dir.name,
@@ -81,7 +84,7 @@ class Wandb:
             resume="allow" if online else None,
             mode="online" if online else "offline",
             dir=recipe.run.dir,
-            config=recipe.model_dump(mode="json"),
+            config=recipe_values(recipe),
             allow_val_change=True,  # A job may resume with other free keys.
             settings=wandb.Settings(console="off", silent=True, **probes),
         )

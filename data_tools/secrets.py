@@ -1,0 +1,150 @@
+"""Keep the passwords and signatures in URLs out of files and messages.
+
+A URL is shown and saved as `https://***@host/data?***`. To open that form again, the missing parts are taken
+from a URL that this process was given in full, or from one in the environment variable DS_SHARD_URLS.
+"""
+
+import os
+import re
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any
+
+HIDDEN = "***"
+VARIABLE = "DS_SHARD_URLS"
+
+# Parameters that choose the content. Any other may grant access, and so counts as a secret.
+_PUBLIC_PARAMETER = re.compile(
+    r"(alt|dl|download|generation|inline|raw|ref|rev|revision|snapshot|version|versionid)=", re.IGNORECASE
+)
+# Path() leaves a URL with one slash.
+_SCHEME = r"(?:[a-z][a-z0-9+]{1,15}://|https?:/)"
+_URL_IN_TEXT = re.compile(rf"""{_SCHEME}(?:(?!{_SCHEME})\S)*(?<![.,:;'")\]}}>])""", re.IGNORECASE)
+_WHOLE_URL = re.compile(rf"({_SCHEME})(.*)", re.IGNORECASE | re.DOTALL)
+_HOST_AND_PORT = re.compile(r"(\[.*\]|[^:]*)(:\d+)?")
+
+
+@dataclass(frozen=True)
+class UrlParts:
+    """A URL, cut around its secrets. urlsplit would take a password that holds `/` or `#` for a path."""
+
+    # With its slashes.
+    scheme: str
+    # "user:password", or a token in place of both.
+    login: str
+    # The host and the path.
+    place: str
+    query: str
+
+    @classmethod
+    def of(cls, url: str) -> "UrlParts":
+        match = _WHOLE_URL.fullmatch(url)
+        if not match:
+            return cls("", "", url, "")
+        scheme, rest = match.groups()
+        is_web = scheme.lower().startswith("http")
+        authority = re.split(r"[/?#]", rest, maxsplit=1)[0]
+        is_cut_short = not _HOST_AND_PORT.fullmatch(authority.rpartition("@")[2])
+        login = (rest if is_cut_short else authority).rpartition("@")[0]
+        if not is_web and ":" not in login and login != HIDDEN:
+            login = ""  # Azure names a container there.
+        rest = rest.removeprefix(f"{login}@")
+        place, _, query = rest.partition("?")
+        if not is_web and not re.match(r"[\w-]+=|\*\*\*$", query):
+            return cls(scheme, login, rest, "")  # In a store, `?` is a wildcard.
+        return cls(scheme, login, place, query)
+
+    def __str__(self) -> str:
+        login = f"{self.login}@" if self.login else ""
+        query = f"?{self.query}" if self.query else ""
+        return f"{self.scheme}{login}{self.place}{query}"
+
+    def without_secrets(self) -> "UrlParts":
+        public = filter(_PUBLIC_PARAMETER.match, self.query.split("&"))
+        return replace(self, login="", query="&".join(public))
+
+    def hidden(self) -> "UrlParts":
+        """With `***` in place of each secret."""
+        query = self.without_secrets().query
+        if query != self.query:
+            query = f"{query}&{HIDDEN}".lstrip("&")
+        return replace(self, login=HIDDEN if self.login else "", query=query)
+
+    @property
+    def lacks_login(self) -> bool:
+        return self.login == HIDDEN
+
+    @property
+    def lacks_query(self) -> bool:
+        return self.query.endswith(HIDDEN)
+
+
+def hide(text: str) -> str:
+    """Replace the password and signature of every URL in `text` with `***`."""
+    if ":/" not in text:
+        return text
+    for secret in list(_awkward_secrets):
+        text = text.replace(secret, _awkward_secrets[secret])
+    return _URL_IN_TEXT.sub(lambda url: str(UrlParts.of(url[0]).hidden()), text)
+
+
+def hide_all(value: Any) -> Any:
+    """Copy a tree of dicts and lists, with every secret in its keys and values hidden."""
+    if isinstance(value, dict):
+        return {hide_all(key): hide_all(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [hide_all(item) for item in value]
+    return hide(value) if isinstance(value, str) else value
+
+
+# The secrets that this process was given, by the scheme, host and path that they came with.
+_logins: dict[str, str] = {}
+_queries: dict[str, str] = {}
+# Those with a space or a URL inside, whose end cannot be told in running text, and how to show them.
+_awkward_secrets: dict[str, str] = {}
+
+
+def remember(url: str) -> None:
+    """Keep this URL's secrets in memory, for saved URLs that lack them."""
+    parts = UrlParts.of(url)
+    hidden = parts.hidden()
+    address = parts.scheme.lower() + parts.place.rstrip("/")
+    if parts.login and not parts.lacks_login:
+        _logins[address] = parts.login
+        _logins.setdefault(parts.scheme.lower() + parts.place.partition("/")[0], parts.login)
+        if re.search(r"\s|:/", parts.login):
+            _awkward_secrets[f"{parts.login}@"] = f"{HIDDEN}@"
+    if parts.query != hidden.query:
+        _queries[address] = parts.query
+        if re.search(r"\s|:/", parts.query):
+            _awkward_secrets[f"?{parts.query}"] = f"?{hidden.query}"
+
+
+def restored(url: str) -> UrlParts:
+    """Fill in each `***` that is known.
+
+    A password serves its whole host. A signature serves the URL that it came with, and all below that.
+    """
+    parts = UrlParts.of(url)
+    if HIDDEN not in url:
+        return parts
+    _remember_all(os.environ.get(VARIABLE, ""))
+    if parts.lacks_login:
+        parts = replace(parts, login=_nearest(_logins, parts) or HIDDEN)
+    if parts.lacks_query:
+        parts = replace(parts, query=_nearest(_queries, parts) or parts.query)
+    return parts
+
+
+@cache
+def _remember_all(urls: str) -> None:
+    for url in urls.split():
+        remember(url)
+
+
+def _nearest(known: dict[str, str], parts: UrlParts) -> str | None:
+    """The entry for this place, or else for the closest folder above it."""
+    place = parts.place
+    while place and parts.scheme + place not in known:
+        place = place.rpartition("/")[0]
+    return known.get(parts.scheme + place)
