@@ -1,0 +1,37 @@
+"""The first release saved URLs with their secrets. Keep those out of whatever is made from its files."""
+
+import shutil
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from data_tools.errors import UserError
+from data_tools.files import MAX_YAML_BYTES, naming, read_settings, read_text
+from data_tools.secrets import hide
+from ds_train.dataset_names import without_secrets
+
+
+def clean_header(header: dict[str, Any], recipe: Path) -> dict[str, Any]:
+    """Hide the secrets in a header's URLs and metric names. `recipe` is the file beside it."""
+    settings = _settings_with_secrets(recipe)
+    return without_secrets(header, settings) if settings else header
+
+
+def copy_recipe(source: Path, target: Path) -> None:
+    """Copy a saved recipe, unchanged unless it holds a secret."""
+    settings = _settings_with_secrets(source)
+    with naming(target):
+        if settings:
+            text = yaml.safe_dump(without_secrets(settings, settings), sort_keys=False, allow_unicode=True)
+            target.write_text(text, encoding="utf-8")
+        else:
+            shutil.copyfile(source, target)
+
+
+def _settings_with_secrets(recipe: Path) -> dict[str, Any] | None:
+    try:
+        text = read_text(recipe, MAX_YAML_BYTES)
+        return read_settings(recipe) if hide(text) != text else None
+    except (UserError, OSError):
+        return None  # The check of its checksum reports a missing or damaged recipe.
