@@ -6,13 +6,14 @@ import os
 import re
 import shutil
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import IO
 
 from data_tools.checksums import Checksummed
 from data_tools.errors import UserError
-from data_tools.files import naming, sync
+from data_tools.files import sync
 from data_tools.manifest import StoredFile
 from data_tools.storage.remote import Url
 from data_tools.storage.spans import Span
@@ -21,6 +22,10 @@ log = logging.getLogger(__name__)
 
 _IDLE_SECONDS = 600
 _SHARD = re.compile(r"[0-9a-f]{32}\.shard")
+# Checkpoints and logs may share the cache's disk, so it leaves this much free, or else half of the room.
+_SPARE_BYTES = 100 * 10**9
+
+_indexes_in_memory: dict[str, Path] = {}
 
 
 @contextmanager
@@ -37,19 +42,53 @@ def _locked(folder: Path) -> Iterator[None]:
 
 
 def local_index(folder: Url, file: StoredFile) -> Path:
-    """A copy that can be memory-mapped. One process downloads it while the others wait."""
+    """A checked copy that can be memory-mapped. It is kept in memory if the disk will not take it."""
     copies = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "ds-shard"
+    if file.xxh128 in _indexes_in_memory:
+        return _indexes_in_memory[file.xxh128]
+    try:
+        return _index_on_disk(folder / file.name, file, copies)
+    except OSError as error:
+        if error.filename == str(folder / file.name):
+            raise
+        log.warning("%s: cannot be written to (%s); keeping the index in memory", copies, error.strerror)
+    with open(os.memfd_create(file.name), "wb") as memory:  # noqa: PTH123 (it has no path)
+        _download(folder / file.name, file, memory)
+        _indexes_in_memory[file.xxh128] = Path(f"/proc/self/fd/{os.dup(memory.fileno())}")
+    return _indexes_in_memory[file.xxh128]
+
+
+def _index_on_disk(url: Url, file: StoredFile, copies: Path) -> Path:
+    """One process downloads it while the others wait."""
     path = copies / f"{file.xxh128}.npy"
+    if _is_copy_of(path, file):
+        return path
     with _locked(copies):
-        if not path.is_file() or path.stat().st_size != file.bytes:
+        if not _is_copy_of(path, file):
             partial = copies / f".{os.uname().nodename}.partial"
-            with (folder / file.name).open("rb") as remote, naming(partial), partial.open("wb") as local:
-                shutil.copyfileobj(download := Checksummed(remote), local)
-            if download.stored(file.name) != file:
-                raise UserError(f"{folder / file.name}: does not match its checksum; copy it again")
-            sync(partial)
-            partial.replace(path)
+            try:
+                with partial.open("wb") as local:
+                    _download(url, file, local)
+                sync(partial)
+                partial.replace(path)
+            finally:
+                partial.unlink(missing_ok=True)
     return path
+
+
+def _is_copy_of(path: Path, file: StoredFile) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as copy:
+        return Checksummed(copy).read_to_end().stored(file.name) == file
+
+
+def _download(url: Url, file: StoredFile, target: IO[bytes]) -> None:
+    with url.open("rb") as remote:
+        download = Checksummed(remote)
+        shutil.copyfileobj(download, target)
+    if download.stored(file.name) != file:
+        raise UserError(f"{url}: does not match its checksum; copy it again")
 
 
 class ShardCache:
@@ -57,6 +96,7 @@ class ShardCache:
 
     An epoch reads everything once, so evicting the least recently used shard would never give a hit.
     Instead a dataset keeps the shards that got in first, and only the idle ones of others make room.
+    It stops growing before it fills its disk, and at the first write that fails.
     """
 
     def __init__(self, folder: Path, limit: int, shards: Sequence[StoredFile]) -> None:
@@ -80,6 +120,8 @@ class ShardCache:
         }
 
     def write(self, shard: int, parts: Sequence[tuple[int, bytes]]) -> None:
+        if self._has_failed:
+            return
         try:
             if self._path(shard).exists() or self._admit(shard):
                 with self._path(shard).open("r+b", buffering=0) as file:
@@ -106,7 +148,7 @@ class ShardCache:
             idle = [
                 path for path in held if path.stem not in own and now - held[path].st_mtime > _IDLE_SECONDS
             ]
-            excess = sum(status.st_size for status in held.values()) + size - self._limit
+            excess = sum(status.st_size for status in held.values()) + size - self._capacity(held)
             if excess > sum(held[path].st_size for path in idle):
                 self._refused[shard] = now
                 return False
@@ -117,3 +159,9 @@ class ShardCache:
             with self._path(shard).open("xb") as file:
                 file.truncate(size)
         return True
+
+    def _capacity(self, held: Mapping[Path, os.stat_result]) -> int:
+        """The most that the cache may hold now: its limit, or less on a disk that is short of room."""
+        filled = sum(status.st_blocks * 512 for status in held.values())
+        room = shutil.disk_usage(self._folder).free + filled
+        return min(self._limit, room - min(_SPARE_BYTES, room // 2))
