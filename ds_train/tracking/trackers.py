@@ -86,7 +86,7 @@ class Wandb:
             dir=recipe.run.dir,
             config=recipe_values(recipe),
             allow_val_change=True,  # A job may resume with other free keys.
-            settings=wandb.Settings(console="off", silent=True, **probes),
+            settings=wandb.Settings(console="off", silent=True, save_code=False, **probes),
         )
         self._image = wandb.Image
         # wandb's own step cannot go back, as a resumed run's does.
