@@ -84,7 +84,7 @@ def supervise(count: int, arguments: Sequence[str], nodes: Nodes = ONE_NODE) -> 
 
 def _wait(ranks: list[subprocess.Popen[bytes]], first: int) -> int:
     passed_on = 0
-    while all(rank.poll() is None for rank in ranks):
+    while _is_working(ranks, first):
         if signals.received.count(signal.SIGINT) > 1:
             print("interrupted twice; steps since the last checkpoint are lost", file=sys.stderr)
             return 128 + signal.SIGINT
@@ -113,6 +113,14 @@ def _wait(ranks: list[subprocess.Popen[bytes]], first: int) -> int:
     if failures:
         return max(*failures, signals.FAILED)
     return signals.STOPPED if signals.STOPPED in statuses else 0
+
+
+def _is_working(ranks: list[subprocess.Popen[bytes]], first: int) -> bool:
+    """Whether all ranks run, or rank 0 is still writing the results after others have finished well."""
+    statuses = [rank.poll() for rank in ranks]
+    if first == 0 and statuses[0] is None:
+        return set(statuses) <= {None, 0, signals.STOPPED}
+    return set(statuses) == {None}
 
 
 def _wait_for_all(ranks: list[subprocess.Popen[bytes]], seconds: float) -> None:
