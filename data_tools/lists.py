@@ -25,11 +25,14 @@ def read_list(path: Path, limit: int) -> Iterator[Entry]:
     if path.stat().st_size > limit:
         raise too_large(path, limit)
     size = 0
+    padding = None
     for number, line in text_lines(path, MAX_ENTRY_LENGTH):
         size += len(line) + 1
         if size > limit:  # A pipe has no size.
             raise too_large(path, limit)
-        text = line.rstrip(",;").strip()
+        if padding is None:  # Empty cells follow every entry or none. Elsewhere a comma may be a class.
+            padding = ",;" if re.search(r"[^,;][,;]+$", line) else ""
+        text = line.rstrip(padding).strip()
         if len(text) > 1 and text[0] == text[-1] == '"':
             text = text[1:-1].replace('""', '"').strip()
         if text and not text.startswith("```"):
