@@ -17,16 +17,31 @@ from ds_train.state import RunState
 FIXED_KEYS = ("task", "run.seed", "train.global_batch", "data.lanes")
 _MIXTURE_KEYS = ("data.mix", "data.train (content)", "data.train (weights)", "data.train (repeats)")
 
+# A live run does not prune a checkpoint while it is open, and every rank has yet to read its recipe.
+_open_parents: list[SavedModel] = []
+
 
 def training_arguments(parent: Path, out: Path, recipe: str | None, overrides: Sequence[str]) -> list[str]:
     """The recipe and keys for `ds-train train`. A branch that has saved needs its parent no longer."""
-    base = out / RECIPE if saved_checkpoints(out / CHECKPOINTS) else find_parent(parent).recipe
+    base = out / RECIPE if saved_checkpoints(out / CHECKPOINTS) else _open_parent(parent, out).recipe
     # Lanes fix the order of samples, and would otherwise follow the micro-batch.
     named = [one for one in overrides if one.startswith("task=")]
     if recipe:
         load_recipe(recipe, overrides)  # Imports its task, which the parent's recipe may then name too.
     inherited = [f"data.lanes={load_recipe(base, named).lanes}", "run.stop_after=null"]
     return [recipe or str(base), *inherited, *overrides, f"init.branch={parent}", f"run.dir={out}"]
+
+
+def _open_parent(path: Path, out: Path) -> SavedModel:
+    """Find the parent checkpoint, and keep it open until this command ends."""
+    parent = find_parent(path)
+    home = parent.path.resolve()
+    if home.parent.name == CHECKPOINTS:
+        home = home.parent
+    if out.resolve().is_relative_to(home):
+        raise UserError(f"{out}: is inside {home}, which the branch starts from; name a folder elsewhere")
+    _open_parents.append(parent)
+    return parent
 
 
 def find_parent(path: Path) -> SavedModel:
