@@ -43,9 +43,7 @@ class UrlParts:
             return cls("", "", url, "")
         scheme, rest = match.groups()
         is_web = scheme.lower().startswith("http")
-        authority = re.split(r"[/?#]", rest, maxsplit=1)[0]
-        is_cut_short = not _HOST_AND_PORT.fullmatch(authority.rpartition("@")[2])
-        login = (rest if is_cut_short else authority).rpartition("@")[0]
+        login = _login_of(rest)
         if not is_web and ":" not in login and login != HIDDEN:
             login = ""  # Azure names a container there.
         rest = rest.removeprefix(f"{login}@")
@@ -77,6 +75,14 @@ class UrlParts:
     @property
     def lacks_query(self) -> bool:
         return self.query.endswith(HIDDEN)
+
+
+def _login_of(address: str) -> str:
+    """What stands before the host's `@`, even if it holds characters that should have been escaped."""
+    authority = re.split(r"[/?#]", address, maxsplit=1)[0]
+    login, _, host = authority.rpartition("@")
+    is_host = re.search(r"[.:]", host) if ":" in login else _HOST_AND_PORT.fullmatch(host)
+    return login if is_host else address.rpartition("@")[0]
 
 
 def hide(text: str) -> str:
@@ -139,7 +145,7 @@ def restored(url: str) -> UrlParts:
 @cache
 def _remember_all(urls: str) -> None:
     for url in urls.split():
-        remember(url)
+        remember(re.sub(r"/[^/?]*\{[^?]*", "", url, count=1))  # A pattern of tars stands for their folder.
 
 
 def _nearest(known: dict[str, str], parts: UrlParts) -> str | None:
