@@ -1,7 +1,7 @@
 """Add up losses and measures over micro-batches, then over ranks, with one read from the device."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from data_tools.errors import UserError
 from ds_train.data.loader import MicroBatch
 from ds_train.runtime.ranks import Ranks
 from ds_train.task import Outcome
@@ -31,13 +32,21 @@ class Merged:
 
 
 class Tally:
-    def __init__(self) -> None:
+    """One rank's sums for a step or an evaluation. `weights` has the terms that must be returned."""
+
+    def __init__(self, weights: Mapping[str, float] | None = None) -> None:
+        self._weights = weights
+        self._statistics: list[str] = []
+        self._is_empty = True
+        self._ranks_agree = False
         self._pairs: dict[str, list[Any]] = {}
         self._samples = 0
         self._bad_samples: list[dict[str, Any]] = []
         self._not_finite: Any = 0
 
     def add(self, outcome: Outcome, micro_batch: MicroBatch) -> None:
+        """Add one micro-batch, or refuse it if its keys are not those of the others."""
+        self._check_keys(outcome, micro_batch)
         terms = {term: (total, micro_batch.counts[term]) for term, total in outcome.sums.items()}
         for name, (total, count) in {**terms, **outcome.measures}.items():
             pair = self._pairs.setdefault(name, [0, 0])
@@ -45,6 +54,28 @@ class Tally:
                 pair[0], pair[1] = pair[0] + total.detach().double(), pair[1] + count
         self._samples += len(micro_batch.rows)
         self._bad_samples += micro_batch.bad_samples
+
+    def _check_keys(self, outcome: Outcome, micro_batch: MicroBatch) -> None:
+        if self._weights is not None:
+            _require(self._weights, "`weights`", outcome.sums, "the sums that `losses` returns")
+            _require(outcome.sums, "the sums that `losses` returns", self._weights, "`weights`")
+        _require(outcome.sums, "the sums that `losses` returns", micro_batch.counts, "`counts`")
+        for name in outcome.measures:
+            if name in outcome.sums or name == "loss":
+                raise UserError(f"the measure {name!r} would be logged in place of a loss; rename it")
+        if not self._is_empty:
+            _require_same([self._pairs, [*outcome.sums, *outcome.measures]], "micro-batches")
+        self._is_empty = False
+        self._statistics = sorted({*self._statistics, *outcome.statistics})
+
+    def check_ranks(self, ranks: Ranks) -> None:
+        """After the last micro-batch, raise on all ranks if their keys differ or one of them has failed."""
+        if self._ranks_agree:
+            return
+        answers = ranks.roll_call((sorted(self._pairs), self._statistics))
+        _require_same([names for names, _ in answers], "ranks")
+        _require_same([statistics for _, statistics in answers], "ranks")
+        self._ranks_agree = True
 
     def add_finiteness(self, tensors: Iterable[Tensor]) -> None:
         self._not_finite += sum((~tensor.isfinite()).sum() for tensor in tensors)
@@ -57,6 +88,7 @@ class Tally:
         self, ranks: Ranks, votes: Mapping[str, bool], reading: Sequence[float]
     ) -> tuple[Tensor, Callable[[list[float]], Merged]]:
         """The sums, still on the device, and what to call once they have been read."""
+        self.check_ranks(ranks)
         names = sorted(self._pairs)
         values = [self._samples, len(self._bad_samples), self._not_finite]
         values += [value for name in names for value in self._pairs[name]]
@@ -76,6 +108,30 @@ class Tally:
         return ranks.sum(stacked), interpret
 
 
+def check_counts(weights: Mapping[str, float], micro_batches: Iterable[MicroBatch]) -> None:
+    """Refuse a loss term that has a weight and no count."""
+    for micro_batch in micro_batches:
+        _require(weights, "`weights`", micro_batch.counts, "`counts`")
+
+
+def _require(terms: Iterable[str], source: str, others: Collection[str], other_source: str) -> None:
+    for term in terms:
+        if term not in others:
+            found = ", ".join(map(repr, others)) or "nothing"
+            raise UserError(f"the loss term {term!r} is in {source}, but not in {other_source} ({found})")
+
+
+def _require_same(key_lists: Sequence[Iterable[str]], who: str) -> None:
+    keys = [set(names) for names in key_lists]
+    uneven = set.union(*keys) - set.intersection(*keys)
+    if uneven:
+        raise UserError(
+            f"`losses` returns different keys on different {who}: only some have "
+            f"{', '.join(map(repr, sorted(uneven)))}. Return every key each time, "
+            "with zeros where there is nothing to count"
+        )
+
+
 def add_totals(totals: dict[str, Any], more: Mapping[str, tuple[float, float]]) -> None:
     for name, (total, count) in more.items():
         total_before, count_before = totals.get(name, (0.0, 0.0))
@@ -85,8 +141,10 @@ def add_totals(totals: dict[str, Any], more: Mapping[str, tuple[float, float]]) 
 def weighted_means(
     totals: Mapping[str, tuple[float, float]], weights: Mapping[str, float]
 ) -> dict[str, float]:
-    """`loss`, `loss/<term>` and each measure. A term with no count adds nothing and is not reported."""
+    """`loss`, `loss/<term>` and each measure. What has no count is not reported, nor a loss of no terms."""
     means = {name: total / count for name, (total, count) in totals.items() if count}
     terms = {term: means.pop(term) for term in weights if term in means}
+    if not terms:
+        return means
     loss = sum((weights[term] * mean for term, mean in terms.items()), 0.0)
     return {"loss": loss, **{f"loss/{term}": mean for term, mean in terms.items()}, **means}

@@ -6,11 +6,10 @@ from dataclasses import dataclass
 
 from data_tools import progress
 from ds_train.runtime.ranks import Ranks
+from ds_train.runtime.roll_call import Interrupted
 from ds_train.task import Result, Summary, Work
 
-
-class Interrupted(Exception):
-    """Raised on every rank, once any has broken off."""
+__all__ = ["Interrupted", "RankTeam"]
 
 
 @dataclass

@@ -16,8 +16,10 @@ from torch import Tensor, distributed
 
 from data_tools.errors import UserError, first_line
 from data_tools.parallel import available_cores
+from ds_train.generators import seed_globals
 from ds_train.runtime import launch
 from ds_train.runtime.pulse import Pulse
+from ds_train.runtime.roll_call import RollCall
 
 Value = TypeVar("Value")
 
@@ -39,6 +41,7 @@ class Ranks:
     pulse: Pulse = field(default_factory=Pulse)
     # The key-value store at which the ranks met.
     board: Any = None
+    roll_call: RollCall = field(default_factory=RollCall)
 
     @classmethod
     @contextmanager
@@ -67,7 +70,10 @@ class Ranks:
             timeout=_COLLECTIVE_TIMEOUT,
             device_id=device if on_gpu else None,
         )
-        yield cls(rank, world, device, board=distributed.PrefixStore("ds-train", store))
+        pulse = Pulse()
+        # A connection of its own, because waiting on one locks other threads out of it.
+        roll_call = RollCall(rank, world, distributed.PrefixStore("roll-call", store.clone()), pulse.beat)
+        yield cls(rank, world, device, pulse, distributed.PrefixStore("ds-train", store), roll_call)
         distributed.barrier()
         distributed.destroy_process_group()
 
@@ -84,10 +90,16 @@ class Ranks:
             distributed.all_reduce(tensor)
         return tensor
 
+    def expect_all(self) -> None:
+        """Before collectives that follow work which may fail: raise here if it did on any rank."""
+        if self.roll_call.is_sharing:
+            self.roll_call(None)
+
     def gather(self, value: Value) -> list[Value]:
         """Every rank's value, on every rank."""
         values = [value] * self.world
         if self.world > 1:
+            self.expect_all()
             distributed.all_gather_object(values, value)
         return values
 
@@ -108,6 +120,7 @@ class Ranks:
             except (UserError, OSError) as error:
                 outcome[1] = error
         if self.world > 1:
+            self.expect_all()
             distributed.broadcast_object_list(outcome)
         if outcome[1]:
             raise outcome[1]
@@ -138,8 +151,8 @@ class Ranks:
         return value
 
     def seed_torch(self, seed: int) -> None:
-        # torch.manual_seed visits every backend, which costs too much for each micro-batch.
-        torch.default_generator.manual_seed(seed)
+        """Seed every global generator that a forward pass may draw from: torch's, NumPy's and Python's."""
+        seed_globals(seed)
         if self.device.type == "cuda":
             torch.cuda.manual_seed(seed)
 

@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import NoReturn, Self, TypedDict
 
 from data_tools.errors import UserError, describe
+from data_tools.secrets import hide
 from ds_train.runtime import signals
 from ds_train.runtime.presence import Presence, is_alive, this_process
 from ds_train.runtime.ranks import Ranks
@@ -23,7 +24,7 @@ from ds_train.runtime.ranks import Ranks
 _FOLDER = ".watch"
 _REPORTED_RANKS = 4
 _FIRST_RANK_HEAD_START = 10.0
-_COLLECTIVES = ("/torch/distributed/", "/deepspeed/comm/")
+_COLLECTIVES = ("/torch/distributed/", "/deepspeed/comm/", "/runtime/roll_call.py")
 
 
 class _Status(TypedDict):
@@ -151,6 +152,7 @@ class Watchdog:
         except OSError:
             pass  # Several reports are better than none.
         status, report = investigate()
+        report = hide(report)
         print(report, file=sys.stderr, flush=True)
         with suppress(OSError):
             self._failure.write_text(f"{status}\n{report}\n", errors="replace")

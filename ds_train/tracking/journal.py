@@ -65,7 +65,7 @@ class Journal:
             figures = self._efficiency.step(micro_batch, readings, self._speed)
             if result.skipped or mixture.is_due(self._recipe.log.every, state.step):
                 self._write(self._training_row(result, means) | figures)
-            self._display.show(state.step, means["loss"], self._speed)
+            self._display.show(state.step, means.get("loss"), self._speed)
         self._close_epoch()
 
     def skipped_step(self) -> None:

@@ -55,14 +55,15 @@ class ProgressDisplay:
         self._bar = Progress(*columns, console=self._console, auto_refresh=False)
         self._task = self._bar.add_task("", total=total, figures="")
 
-    def show(self, step: int, loss: float, speed: Speed) -> None:
+    def show(self, step: int, loss: float | None, speed: Speed) -> None:
         wait = _SECONDS_PER_REDRAW if self._console.is_terminal else _SECONDS_PER_LINE
         if time.monotonic() - self._shown_at < wait and step < self._total:
             return
         self._shown_at = time.monotonic()
         left = timedelta(seconds=round((self._total - step) * speed.seconds_per_step))
         place = f"step {step}/{self._total}"
-        figures = f"loss {loss:.4f}  {speed.samples_per_second:.1f} samples/s  {left} left"
+        shown = "nothing counted" if loss is None else f"loss {loss:.4f}"
+        figures = f"{shown}  {speed.samples_per_second:.1f} samples/s  {left} left"
         if self._console.is_terminal:
             self._bar.start()
             self._bar.update(self._task, completed=step, description=place, figures=figures, refresh=True)
