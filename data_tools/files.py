@@ -96,13 +96,22 @@ def parse_yaml(text: str, origin: object) -> Any:
         value = yaml.load(text, _UniqueKeyLoader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise UserError(f"{origin}{line}: invalid YAML: {error.problem}") from None
+        raise UserError(f"{origin}{line}: invalid YAML: {error.problem}{_odd_space(text, error)}") from None
     except (yaml.YAMLError, ValueError) as error:
         raise UserError(f"{origin}: invalid YAML: {error}") from None
     except RecursionError:
         raise UserError(f"{origin}: nested more than {MAX_NESTING} levels deep") from None
     check_nesting(value, origin)
     return value
+
+
+def _odd_space(text: str, error: yaml.MarkedYAMLError) -> str:
+    """Name a cause that cannot be seen, on the line of the error or the one before."""
+    stop = error.problem_mark.line + 1 if error.problem_mark else 0
+    near = "".join(text.split("\n")[max(0, stop - 2) : stop])
+    if "\xa0" in near:
+        return "; there is a no-break space on this line or the one before, where YAML needs a plain one"
+    return "; YAML takes spaces, not tabs" if "\t" in near else ""
 
 
 def parse_json(text: str, origin: object) -> Any:
