@@ -57,6 +57,7 @@ setup(
             "import-linter>=2",
             "moto[s3]>=5,<6",
             "mypy>=1.15",
+            "peft>=0.18,<1",
             "pytest>=8",
             "ruff>=0.12",
             "types-PyYAML",

@@ -16,6 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
 
 from ds_train.blocks import recompute_blocks
+from ds_train.building import empty_model
 from ds_train.contrast import with_contrasts
 from ds_train.data.loader import moved
 from ds_train.task import Batch, Engine
@@ -32,8 +33,7 @@ class Cost(NamedTuple):
 
 
 def meta_model(engine: Engine[Any], recomputes: bool = False) -> nn.Module:
-    with META:
-        model = engine.build_model()
+    model = empty_model(engine)
     set_precision(model.to(META), engine.recipe.precision)
     if recomputes:
         recompute_blocks(engine.blocks(model))

@@ -44,6 +44,16 @@ def shapes_of(build: Callable[[], nn.Module]) -> Shapes:
         return {name: tuple(tensor.shape) for name, tensor in build().state_dict().items()}
 
 
+def usual_values(name: str, tensor: Tensor, generator: torch.Generator) -> None:
+    """Fill a parameter by its name: zeros for a bias, ones for a norm's weight, and else N(0, 0.02²)."""
+    if name.endswith("bias"):
+        tensor.zero_()
+    elif name.endswith("weight") and tensor.ndim == 1:
+        tensor.fill_(1.0)
+    else:
+        tensor.normal_(0.0, 0.02, generator=generator)
+
+
 def seeded(initialize: Initializer, name: str, shape: tuple[int, ...], *seed: int | str) -> Tensor:
     """A first value that depends on the seed and the name alone."""
     tensor = torch.empty(shape, dtype=torch.float32)

@@ -1,10 +1,11 @@
 """Files of a pretrained transformers model, from a folder or from Hugging Face."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import errors, hf_hub_download
+from huggingface_hub import errors, hf_hub_download, is_offline_mode
 
 from data_tools.errors import UserError, first_line
 from data_tools.files import read_settings
@@ -14,6 +15,28 @@ _WEIGHTS = (
     "model.safetensors.index.json",
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
+)
+_PROCESSOR_FILES = (
+    "generation_config.json",
+    "preprocessor_config.json",
+    "processor_config.json",
+    "video_preprocessor_config.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "normalizer.json",
+    "vocab.json",
+    "vocab.txt",
+    "merges.txt",
+    "tokenizer.model",
+    "spiece.model",
+    "sentencepiece.bpe.model",
+    "spm.model",
+    "source.spm",
+    "target.spm",
 )
 _ENCODER_KEYS = (
     "vocab_size",
@@ -51,6 +74,21 @@ def pretrained_file(key: str, model: str, *names: str) -> Path:
     if not (found := find_file(key, model, *names)):
         raise UserError(f"{key}: {model} has no {' or '.join(names)}")
     return found
+
+
+def processor_files(key: str, model: str) -> list[Path]:
+    """The files of a model's tokenizer, processor and generation config, as far as it has them."""
+
+    def find(name: str) -> Path | None:
+        try:
+            return find_file(key, model, name)
+        except UserError:
+            if is_offline_mode():  # The cache cannot tell a file that is absent from one never fetched.
+                return None
+            raise
+
+    with ThreadPoolExecutor(8) as pool:
+        return [path for path in pool.map(find, _PROCESSOR_FILES) if path]
 
 
 def pretrained_config(key: str, model: str, noun: str, *types: str) -> Path:

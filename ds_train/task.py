@@ -192,16 +192,15 @@ class Engine(Batcher, Generic[TaskRecipe]):
 
     @abstractmethod
     def build_model(self) -> nn.Module:
-        """The architecture. The core sets every parameter's value afterwards."""
+        """Build the model as in plain PyTorch. Its random first values follow `run.seed`."""
 
     def initialize(self, name: str, tensor: Tensor, generator: torch.Generator) -> None:
-        """Fill a parameter that no file supplies."""
-        if name.endswith("bias"):
-            tensor.zero_()
-        elif name.endswith("weight") and tensor.ndim == 1:
-            tensor.fill_(1.0)
-        else:
-            tensor.normal_(0.0, 0.02, generator=generator)
+        """Change, in place, the first value of a parameter that no file supplies.
+
+        Args:
+            tensor: The whole parameter in fp32, as the model's own code set it.
+            generator: Seeded by `run.seed` and the parameter's name.
+        """
 
     def fresh_value(self, name: str, shape: tuple[int, ...]) -> Tensor:
         """It depends on the seed and the name alone."""

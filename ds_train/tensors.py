@@ -49,6 +49,15 @@ class StoredTensor:
         parts = list(self.stretches(start, min(stop, self.size))) or [np.empty(0, self.dtype)]
         return floats.widen(parts[0] if len(parts) == 1 else np.concatenate(parts))
 
+    def read_into(self, values: np.ndarray) -> None:
+        """Fill a flat array of the type that `read` gives, without a second copy of the whole."""
+        start = 0
+        for stretch in self.stretches(0, self.size):
+            for first in range(0, len(stretch), CHUNK):
+                chunk = floats.widen(stretch[first : first + CHUNK])
+                values[start : start + len(chunk)] = chunk
+                start += len(chunk)
+
     def whole(self) -> np.ndarray:
         return self.read(0, self.size).reshape(self.shape)
 
@@ -136,10 +145,14 @@ def check_fit(origin: object, tensors: Mapping[str, StoredTensor], shapes: Shape
         ],
         "not in the model": [name for name in tensors if name not in shapes],
     }
-    lines = []
-    for cause, names in problems.items():
-        if names:
-            lines += [f"  {len(names)} {cause}:", *(f"    {name}" for name in names[:_LISTED_KEYS])]
-            lines += [f"    and {len(names) - _LISTED_KEYS} more"] if len(names) > _LISTED_KEYS else []
+    lines = [line for cause, names in problems.items() for line in listing(cause, names)]
     if lines:
         raise UserError("\n".join([f"{origin}: its tensors do not fit the model", *lines, remedy]).rstrip())
+
+
+def listing(cause: str, names: Sequence[str]) -> list[str]:
+    """The lines of a message that count these tensors and name the first of them."""
+    lines = [f"  {len(names)} {cause}:", *(f"    {name}" for name in names[:_LISTED_KEYS])]
+    if len(names) > _LISTED_KEYS:
+        lines.append(f"    and {len(names) - _LISTED_KEYS} more")
+    return lines if names else []

@@ -1,110 +1,135 @@
-"""Decide where each parameter's first value comes from: a file, or the seed and its name."""
+"""Decide each parameter's first value: from a file, or else from the model's own code and the seed."""
 
 import logging
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from collections import Counter, defaultdict
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from data_tools.errors import UserError
-from ds_train.checkpoint.formats.weight_files import open_tensors
-from ds_train.checkpoint.saved import SavedModel
-from ds_train.frozen import shapes_of
-from ds_train.task import Engine, WeightFile
-from ds_train.tensors import Shapes, StoredTensor, check_fit, matches
+from ds_train.building import BuiltModel, PartFile, build, read_tensor, tensors_of
+from ds_train.building import empty_model as empty_model
+from ds_train.building import model_shapes as model_shapes
+from ds_train.frozen import usual_values
+from ds_train.seeds import derive_seed
+from ds_train.task import Engine
+from ds_train.tensors import StoredTensor, matches
+from ds_train.weight_sources import refuse_lacking, supplied_tensors
+from ds_train.weight_sources import starting_weights as starting_weights
 
 log = logging.getLogger(__name__)
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-_REPLACE = "To start some of them afresh, such as a new head, list them in init.replace."
+_NAMED_IN_SUMMARY = 4
 
 
-@dataclass(frozen=True)
 class FirstModel:
-    """A model as a job starts, before its parameters take any memory."""
+    """A model as a job starts, before its parameters take any memory.
 
-    # On the CPU. Its buffers and plain tensors hold their first values; its parameters hold none yet.
-    module: nn.Module
-    # Computes the whole first value of a parameter, by name, in fp32.
-    value: Callable[[str], torch.Tensor]
+    Args:
+        built: The model, with whatever files were loaded into it while it was built.
+        stored: Tensors that replace its own, by name. A table may have fewer rows than the model's.
+        unloaded: The same model built without files, for the tensors that `init.replace` names.
 
+    Attributes:
+        module: On the CPU. Its buffers and plain tensors hold their first values, but not its parameters.
+        summary: Says in one line how many tensors came from where.
+    """
 
-def first_model(engine: Engine[Any], checkpoint: Mapping[str, StoredTensor] | None = None) -> FirstModel:
-    """Build the model that a job starts from: a checkpoint's, or else a new run's."""
-    shapes = model_shapes(engine)
-    stored = starting_weights(engine) if checkpoint is None else checkpoint
-    module = engine.build_model()
-    load_buffers(module, stored)
-    return FirstModel(module, lambda name: initial_value(engine, stored, name, shapes[name]))
+    def __init__(
+        self,
+        engine: Engine[Any],
+        built: BuiltModel,
+        stored: Mapping[str, StoredTensor],
+        unloaded: BuiltModel | None = None,
+    ) -> None:
+        self.module = built.module
+        self.summary = ""
+        self._engine = engine
+        self._stored = stored
+        # Detached, so that they outlive whatever becomes of the module's parameters.
+        self._own = {name: (built, tensor) for name, tensor in _named_tensors(built.module).items()}
+        for name, tensor in _named_tensors(unloaded.module).items() if unloaded else ():
+            if unloaded and matches(name, engine.recipe.init.replace):
+                self._own[name] = (unloaded, tensor)
+        for name, buffer in self.module.named_buffers():
+            if name in stored:
+                buffer.detach().copy_(read_tensor(stored[name]))
+            elif self._own[name][0] is unloaded:
+                buffer.detach().copy_(self._own[name][1])
 
+    def value(self, name: str) -> Tensor:
+        """Compute the whole first value of a parameter, in fp32."""
+        stored = self._stored.get(name)
+        if stored is not None and stored.shape == self._own[name][1].shape:
+            return read_tensor(stored)
+        value = self._own_value(name)
+        if stored is not None:
+            value[: stored.shape[0]] = read_tensor(stored)
+        return value
 
-def empty_model(engine: Engine[Any]) -> nn.Module:
-    """Build the model with its parameters on the meta device, and everything else on the CPU."""
-    model = engine.build_model()
-    for parameter in model.parameters():
-        empty = nn.Parameter(parameter.to("meta"), requires_grad=parameter.requires_grad)
-        torch.utils.swap_tensors(parameter, empty)
-    return model
+    @torch.no_grad()
+    def whole(self) -> nn.Module:
+        """Give every parameter its value, and return the module."""
+        for name, parameter in self.module.named_parameters():
+            parameter.copy_(self.value(name))
+        return self.module
 
+    def file_of(self, name: str) -> Path | None:
+        """The file that was loaded into a tensor while the model was built."""
+        built, tensor = self._own[name]
+        source = built.source_of(tensor)
+        return source.path if source and not source.lacking else None
 
-def starting_weights(
-    engine: Engine[Any], remedy: str = _REPLACE, adapt: bool = True
-) -> dict[str, StoredTensor]:
-    """The tensors that files supply for a new run. They stay on disk until they are read."""
-    init, shapes = engine.recipe.init, model_shapes(engine)
-    weights: dict[str, StoredTensor] = {}
-    offers: list[tuple[Path, dict[str, StoredTensor], tuple[str, ...] | None]]
-    if init.weights:
-        parent = SavedModel.find(init.weights)
-        offers = [(parent.path, parent.weights(), ("",))]
-    else:
-        offers = [(file.path, _open(file), file.covers) for file in engine.pretrained()]
-    parts = {_part(name) for name in shapes}
-    for path, found, covers in offers:
-        tensors = engine.adapt(found, open_tensors) if adapt else found
-        if unused := sorted({_part(name) for name in tensors} - parts):
-            log.info("%s: this model has no %s, so those weights are left out", path, " or ".join(unused))
-        kept = {name: tensors[name] for name in _not_replaced(tensors, init.replace) if _part(name) in parts}
-        prefixes = tuple(kept) if covers is None else covers
-        wanted = {
-            name: shapes[name] for name in _not_replaced(shapes, init.replace) if name.startswith(prefixes)
-        }
-        check_fit(path, kept, wanted, remedy)
-        weights.update(kept)
-    return weights
-
-
-def _open(file: WeightFile) -> dict[str, StoredTensor]:
-    if not file.path.is_file():
-        names = ", ".join(f"{prefix}*" for prefix in file.covers or [""])
-        raise UserError(
-            f"{file.path}: no such file. It must supply {names}. "
-            f"Point {file.key} at it, or set {file.key}=null to start those weights at random."
-        )
-    return file.convert(open_tensors(file.path))
-
-
-def _part(name: str) -> str:
-    return name.partition(".")[0]
-
-
-def _not_replaced(names: Iterable[str], patterns: tuple[str, ...]) -> list[str]:
-    return [name for name in names if not matches(name, patterns)]
-
-
-def initial_value(
-    engine: Engine[Any], stored: Mapping[str, StoredTensor], name: str, shape: tuple[int, ...]
-) -> torch.Tensor:
-    if name in stored:
-        return torch.tensor(stored[name].whole())
-    return engine.fresh_value(name, shape)
+    def _own_value(self, name: str) -> Tensor:
+        built, tensor = self._own[name]
+        value = built.deferred.value(tensor)
+        if not value.is_floating_point():
+            return value
+        value = value.float().contiguous()
+        if self.file_of(name):
+            return value
+        generator = torch.Generator().manual_seed(derive_seed(self._engine.recipe.run.seed, "weights", name))
+        self._engine.initialize(name, value, generator)
+        if value.sum().isnan():  # The model left it as `torch.empty` made it.
+            usual = torch.empty_like(value)
+            usual_values(name, usual, generator)
+            value = torch.where(value.isnan(), usual, value)
+        return value
 
 
-def model_shapes(engine: Engine[Any]) -> Shapes:
-    return shapes_of(engine.build_model)
+def first_model(
+    engine: Engine[Any], checkpoint: Mapping[str, StoredTensor] | None = None, defer: bool = True
+) -> FirstModel:
+    """Build the model that a job starts from.
+
+    Args:
+        checkpoint: The weights to go on from. None starts a new run.
+        defer: False builds it as plain PyTorch would, with all its memory.
+    """
+    if checkpoint is not None:
+        return FirstModel(engine, build(engine, defer=defer), checkpoint)
+
+    init = engine.recipe.init
+    files = [] if init.weights else engine.pretrained()
+    built = build(engine, [file for file in files if isinstance(file, PartFile)], defer)
+    by_file = supplied_tensors(engine, built.module, [file for file in files if file not in built.loaded])
+    origins = {name: path for path, tensors in by_file.items() for name in tensors}
+    _check_loaded_parts(built, [*init.replace, *origins])
+
+    stored = {name: by_file[path][name] for name, path in origins.items()}
+    unloaded = build(engine, defer=defer) if built.loaded and init.replace else None
+    first = FirstModel(engine, built, stored, unloaded)
+    first.summary = _summary(first, origins)
+    log.info("%s", first.summary)
+    return first
+
+
+def whole_model(engine: Engine[Any], stored: Mapping[str, StoredTensor]) -> nn.Module:
+    """Build an ordinary model with these weights, for use without DeepSpeed."""
+    return first_model(engine, stored).whole()
 
 
 def set_precision(model: nn.Module, precision: str) -> None:
@@ -113,17 +138,37 @@ def set_precision(model: nn.Module, precision: str) -> None:
         parameter.data = parameter.data.to(DTYPES[precision])
 
 
-def whole_model(engine: Engine[Any], stored: Mapping[str, StoredTensor]) -> nn.Module:
-    """An ordinary model with these weights, for use without DeepSpeed."""
-    model = engine.build_model()
-    with torch.no_grad():
-        for name, parameter in model.named_parameters():
-            parameter.copy_(initial_value(engine, stored, name, tuple(parameter.shape)))
-    load_buffers(model, stored)
-    return model
+def _named_tensors(module: nn.Module) -> dict[str, Tensor]:
+    named = [*module.named_parameters(), *module.named_buffers()]
+    return {name: tensor.detach() for name, tensor in named if not nn.parameter.is_lazy(tensor)}
 
 
-def load_buffers(model: nn.Module, stored: Mapping[str, StoredTensor]) -> None:
-    for name, buffer in model.named_buffers():
-        if name in stored:
-            buffer.copy_(torch.tensor(stored[name].whole()))
+def _check_loaded_parts(built: BuiltModel, excused: list[str]) -> None:
+    """Refuse tensors that a file lacked, unless the task's code has set them or `excused` names them."""
+    lacking: dict[Path, dict[str, str]] = defaultdict(dict)
+    for name, tensor in _named_tensors(built.module).items():
+        source = built.source_of(tensor)
+        if source and source.lacking:
+            lacking[source.path][name] = source.lacking
+    for path, reasons in lacking.items():
+        refuse_lacking(path, reasons, excused)
+
+
+def _summary(first: FirstModel, origins: Mapping[str, Path]) -> str:
+    saved = tensors_of(first.module)
+    files = {
+        name: origins.get(name) or first.file_of(name)
+        for name in _named_tensors(first.module)
+        if name in saved
+    }
+    counts = Counter(path for path in files.values() if path)
+    parts = [f"{count:,} tensors from {path}" for path, count in counts.items()]
+    fresh = [name for name, path in files.items() if not path]
+    if not parts:
+        return f"first weights: all {len(fresh):,} tensors from the task's own code"
+    if fresh:
+        more = ", …" if len(fresh) > _NAMED_IN_SUMMARY else ""
+        parts.append(
+            f"{len(fresh):,} from the task's own code ({', '.join(fresh[:_NAMED_IN_SUMMARY])}{more})"
+        )
+    return f"first weights: {', '.join(parts)}"

@@ -17,6 +17,7 @@ from ds_train.engines.video_text.metrics import retrieval_metrics
 from ds_train.engines.video_text.model import VideoText
 from ds_train.engines.video_text.retrieval import match_every_video
 from ds_train.engines.video_text.text import KEY, Texts
+from ds_train.frozen import usual_values
 from ds_train.hub import pretrained_weights
 from ds_train.models import video_swin
 from ds_train.task import (
@@ -63,7 +64,7 @@ class VideoTextEngine(Engine[VideoTextRecipe]):
         if name.endswith("weight") and tensor.ndim > 1:
             tensor.normal_(0.0, self.recipe.model.init_std or tensor[0].numel() ** -0.5, generator=generator)
         else:
-            super().initialize(name, tensor, generator)
+            usual_values(name, tensor, generator)
 
     def pretrained(self) -> list[WeightFile]:
         model = self.recipe.model
