@@ -10,14 +10,14 @@ from typing import Annotated
 
 import typer
 
+from data_tools.commands import Commands
 from data_tools.conditions import Condition
 from data_tools.errors import UserError, run_command
-from data_tools.files import new_file
 from data_tools.foreign.adopt import adopt
 from data_tools.foreign.tars import find_tars
 from data_tools.generators import GENERATORS, generated
 from data_tools.look import info as summary
-from data_tools.look.preview import page
+from data_tools.look.preview_file import write_preview
 from data_tools.look.unpack import TABLE
 from data_tools.look.unpack import unpack as write_files
 from data_tools.look.verify import problems
@@ -30,6 +30,7 @@ from data_tools.storage.location import Location, locate
 from data_tools.subset import write_subset
 
 app = typer.Typer(
+    cls=Commands,
     help="Pack data into WebDataset shards, and look inside them.",
     no_args_is_help=True,
     add_completion=False,
@@ -164,8 +165,7 @@ def preview(
     """Write one HTML page of frames, captions, masks and polygons."""
     opened = Dataset(dataset)
     rows = sorted(random.Random(seed).sample(range(len(opened)), min(samples, len(opened))))
-    with new_file(out, overwrite) as scratch:
-        scratch.write_text(page(opened, rows), encoding="utf-8", errors="replace")
+    write_preview(opened, rows, out, overwrite)
     print(out)
 
 

@@ -1,4 +1,4 @@
-"""The offset index: two memory-mapped NumPy tables.
+"""The offset index: two NumPy tables.
 
 A row is one training sample: a run of entries in the member table, and which of the record's annotations
 it uses. Several rows may share members, so twenty captions store their video once, and overlapping clips
@@ -9,17 +9,13 @@ import shutil
 import tempfile
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from pathlib import Path
 from typing import IO
 
 import numpy as np
 import xxhash
 
 from data_tools.checksums import Checksummed
-from data_tools.errors import UserError
 from data_tools.manifest import StoredFile
-from data_tools.storage.cache import local_index
-from data_tools.storage.location import Location
 
 ROWS, MEMBERS = "index-rows.npy", "index-members.npy"
 ROW = np.dtype([("first", "<u8"), ("count", "<u4"), ("annotation", "<i4")])
@@ -33,20 +29,6 @@ LONG_HEADER = "/"
 
 def tag_of(name: str) -> int:
     return xxhash.xxh3_64_intdigest(name.encode(errors="surrogatepass"))
-
-
-def open_table(folder: Location, files: list[StoredFile], name: str, *dtypes: np.dtype) -> np.ndarray:
-    if (file := next((file for file in files if file.name == name), None)) is None:
-        raise UserError(f"{folder}: damaged manifest: it does not list {name}")
-    try:
-        table = np.load(
-            folder / name if isinstance(folder, Path) else local_index(folder, file), mmap_mode="r"
-        )
-    except (ValueError, EOFError) as error:
-        raise UserError(f"{folder / name}: damaged index ({error}); copy or pack the dataset again") from None
-    if getattr(table, "dtype", None) not in dtypes or table.ndim != 1:
-        raise UserError(f"{folder / name}: not a ds-shard index")
-    return np.asarray(table)  # A plain view indexes several times faster than np.memmap.
 
 
 class IndexWriter:

@@ -9,13 +9,14 @@ from typing import Any
 
 from data_tools.errors import UserError
 from data_tools.files import check_format
-from data_tools.storage.location import Location
+from data_tools.storage.location import Location, read_whole
 
 NAME = "manifest.json"
 # Holds the work of a command that has not finished.
 UNFINISHED = ".unfinished"
 FORMAT = "ds-shard dataset"
 VERSION = 1
+MAX_BYTES = 256 << 20
 
 
 @dataclass(frozen=True)
@@ -60,23 +61,42 @@ class Manifest:
             :16
         ]
 
+    def content(self) -> dict[str, Any]:
+        return {"format": FORMAT, "version": VERSION, **asdict(self)}
+
     def text(self) -> str:
-        return json.dumps({"format": FORMAT, "version": VERSION, **asdict(self)}, indent=1) + "\n"
+        return json.dumps(self.content(), indent=1) + "\n"
 
     @classmethod
-    def read(cls, folder: Location) -> "Manifest":
-        path = folder / NAME
+    def parse(cls, content: Any, origin: object) -> "Manifest":
+        """The inverse of `content`."""
         try:
-            content = json.loads((path if isinstance(path, Path) else path.impatient()).read_bytes())
-            check_format(content, FORMAT, VERSION, path)
+            check_format(content, FORMAT, VERSION, origin)
             del content["format"], content["version"]
             for key in ("shards", "index"):
                 content[key] = [StoredFile(**file) for file in content[key]]
             return cls(**content)
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            raise UserError(f"{origin}: damaged manifest: {error}") from None
+
+    @classmethod
+    def find(cls, folder: Location) -> "Manifest | None":
+        """The folder's manifest, if it has one."""
+        path = folder / NAME
+        try:
+            content = json.loads(read_whole(path if isinstance(path, Path) else path.impatient(), MAX_BYTES))
         except (FileNotFoundError, NotADirectoryError):
-            raise UserError(f"{folder}: {_why_not_a_dataset(folder)}") from None
-        except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+            return None
+        except (ValueError, RecursionError) as error:
             raise UserError(f"{path}: damaged manifest: {error}") from None
+        return cls.parse(content, path)
+
+    @classmethod
+    def read(cls, folder: Location) -> "Manifest":
+        found = cls.find(folder)
+        if found is None:
+            raise UserError(f"{folder}: {_why_not_a_dataset(folder)}")
+        return found
 
 
 def _why_not_a_dataset(folder: Location) -> str:

@@ -14,11 +14,13 @@ from zlib_ng.zlib_ng import crc32
 
 from data_tools import index, mapping
 from data_tools.errors import BadSample, UserError
-from data_tools.manifest import Manifest
+from data_tools.index_table import open_table
 from data_tools.media import pictures
 from data_tools.media.videos import Video
+from data_tools.mismatch import MismatchJudge
+from data_tools.pending import Current
 from data_tools.record import FIELDS_MEMBER, PHOTO
-from data_tools.storage.location import locate
+from data_tools.storage.location import Location, locate
 from data_tools.storage.read_ahead import read_ahead
 from data_tools.storage.remote import RemoteOptions, Url
 from data_tools.storage.shards import ShardFiles
@@ -29,24 +31,49 @@ class Dataset:
     def __init__(self, path: str | os.PathLike[str] | Url, remote: RemoteOptions | None = None) -> None:
         self.remote = remote or RemoteOptions()
         self.path = locate(path, self.remote)
-        self.manifest = manifest = Manifest.read(self.path)
-        self.rows = index.open_table(self.path, manifest.index, index.ROWS, index.ROW, index.TAGGED_ROW)
-        self.members = index.open_table(self.path, manifest.index, index.MEMBERS, index.MEMBER)
-        if len(self.rows) != manifest.samples:
+        current = Current.read(self.path)
+        self.manifest = manifest = current.manifest
+        # Whether a command that replaces this dataset has yet to move its files into place.
+        self.is_pending = current.is_pending
+        self._rows = open_table(
+            current.folder_of(index.ROWS), manifest.index, index.ROWS, index.ROW, index.TAGGED_ROW
+        )
+        self._members = open_table(
+            current.folder_of(index.MEMBERS), manifest.index, index.MEMBERS, index.MEMBER
+        )
+        if not len(self._rows) == manifest.samples == sum(manifest.groups.values()):
             raise UserError(
-                f"{self.path}: the index has {len(self.rows):,} rows, and the manifest another count"
+                f"{self.path}: the index has {len(self._rows):,} rows, and the manifest another count"
             )
         self.roles = mapping.role_finder(manifest.mapping or mapping.PACKED)
-        self.files = ShardFiles(self.path, manifest.shards, self.remote)
+        self.files = ShardFiles(current, self.remote)
+        self._mismatches = MismatchJudge(current, self._members, self.files)
+
+    @property
+    def rows(self) -> np.ndarray:
+        return self._rows.whole()
+
+    @property
+    def members(self) -> np.ndarray:
+        return self._members.whole()
 
     def __len__(self) -> int:
-        return len(self.rows)
+        return len(self._rows)
 
     def __getitem__(self, row: int) -> "Sample":
         return Sample(self, row)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Dataset, (self.path, self.remote)
+        return Dataset, (self.path, self.remote), self.manifest.fingerprint
+
+    def __setstate__(self, fingerprint: str) -> None:
+        if self.manifest.fingerprint != fingerprint:
+            raise UserError(f"{self.path}: this dataset was replaced while in use")
+
+    def locations(self) -> Iterator[Location]:
+        """Its folder and its shards, which may be elsewhere: all that an output must stay clear of."""
+        yield self.path
+        yield from map(self.files.path, range(len(self.manifest.shards)))
 
     def check_shards(self) -> None:
         """Raise UserError if a shard is missing or cut. It reads no samples, so call it before long work.
@@ -99,13 +126,12 @@ class Sample:
     def __init__(self, dataset: Dataset, row: int, fetched: Sequence[Stretch] = ()) -> None:
         self.dataset, self.row, self._fetched = dataset, row, fetched
         # `record` is equal for rows that share their members.
-        self.record, count, self.annotation = dataset.rows.item(row)[:3]
+        self.record, count, self.annotation = dataset._rows.take(range(len(dataset))[row], 1).item()[:3]
         self._fields: dict[str, Any] | None = None
         self._video: Video | None = None
         names = dataset.manifest.members
         self.places: dict[str, Place] = {
-            names[member[0]]: member[1:]
-            for member in dataset.members[self.record : self.record + count].tolist()
+            names[member[0]]: member[1:] for member in dataset._members.take(self.record, count).tolist()
         }
         self.roles = dataset.roles(tuple(self.places))
 
@@ -220,6 +246,7 @@ class Sample:
     def _member(self, name: str) -> bytes:
         shard, offset, size, crc = self.places[name]
         if crc32(payload := self._bytes(shard, offset, size)) != crc:
+            self.dataset._mismatches.check(self.record + list(self.places).index(name))
             raise BadSample(f"the {name} member does not match its checksum")
         return payload
 

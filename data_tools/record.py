@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Generic, NamedTuple, TypeVar
 
+from data_tools.storage.location import Location
+
 Ticket = TypeVar("Ticket")
 # A file extension, and the file's bytes.
 Encoded = tuple[str, bytes]
@@ -89,6 +91,10 @@ class Entry(NamedTuple, Generic[Ticket]):
     # The fields that a split can group by.
     fields: Mapping[str, Any] = {}
     split: str = ""
+    # The same for its other samples, where they differ from the first.
+    other_fields: Sequence[Mapping[str, Any]] = ()
+    # The paths of its pictures or video, if they are files of their own.
+    files: Sequence[str] = ()
 
 
 class Skip(NamedTuple):
@@ -119,3 +125,8 @@ class Source(Generic[Ticket]):
     is_ordered: bool = True
     # The field that a split keeps together, unless the user names another.
     group_by: str | None = None
+    # What identifies each picture or video of a record, for a split to keep those that share one together.
+    # Must be picklable. Without it, the record is loaded and its pictures are hashed.
+    identify: Callable[[Ticket], Iterable[bytes]] | None = None
+    # Files and folders that no output may touch, besides those that the command line names as paths.
+    inputs: Sequence[Location] = ()

@@ -9,7 +9,8 @@ from pathlib import Path
 from data_tools import progress
 from data_tools.conditions import Condition
 from data_tools.errors import BadSample, UserError
-from data_tools.files import text_lines
+from data_tools.lists import read_ids
+from data_tools.overlap import check_apart
 from data_tools.packing.assembly import Assembly
 from data_tools.packing.contents import ContentsBuilder
 from data_tools.packing.output import open_output
@@ -35,8 +36,11 @@ def write_subset(
         raise UserError("say what to keep, with --ids FILE or --where CONDITION")
     for condition in conditions:
         _check_field(dataset, condition.field)
-    if out == dataset.path or (isinstance(out, Path) and out.resolve() == Path(str(dataset.path)).resolve()):
-        raise UserError(f"{out}: a subset cannot replace its own dataset; name a new folder")
+    if dataset.is_pending:
+        raise UserError(
+            f"{dataset.path}: is still being put in place; let its command finish, or run that again"
+        )
+    check_apart(out, [*dataset.locations(), *([ids] if ids else [])])
     with open_output(out, overwrite, borrows_shards=True) as output:
         assembly = Assembly(output, Budget(skip_bad))
         chosen = _choose(dataset, ids, conditions, invert, assembly.skipped)
@@ -67,7 +71,7 @@ def _check_field(dataset: Dataset, field: str) -> None:
 def _choose(
     dataset: Dataset, ids: Path | None, conditions: Sequence[Condition], invert: bool, skipped: SkipLog
 ) -> Iterator[Sample]:
-    lines = {text.strip().strip('"'): number for number, text in text_lines(ids)} if ids else {}
+    lines = {text: number for number, text in read_ids(ids)} if ids else {}
     found: set[str] = set()
     with progress.progress("Choosing", len(dataset)):
         for sample in dataset.samples(dataset.stored_order(), fields_only=True):

@@ -2,7 +2,7 @@
 
 import json
 import logging
-import tempfile
+import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from data_tools.errors import UserError
+from data_tools.overlap import check_apart
 from data_tools.packing.assembly import Assembly
 from data_tools.packing.contents import Contents
 from data_tools.packing.output import Output, open_output, shard_name
@@ -48,9 +49,13 @@ def write_cache(
     ranks: Ranks,
 ) -> bool:
     """Returns False if the job was asked to stop before it was done."""
+    ranks.on_first(lambda: check_apart(out, source.locations()))
+    ranks.on_first(source.check_shards)
     with ExitStack() as stack:
         output = ranks.on_first(lambda: stack.enter_context(open_output(out, options.overwrite)))
-        assets = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        assets = stack.enter_context(output.scratch(f"assets-{ranks.rank}")) / "assets"
+        shutil.rmtree(assets, ignore_errors=True)  # A killed try may have had another recipe.
+        assets.mkdir(parents=True)
         write_assets(kind, recipe, [source], assets)
         cacher = kind(recipe, assets).cacher(source, options.crops)
         cache = _Cache(cacher, recipe, source, output, options.shard_samples, ranks)

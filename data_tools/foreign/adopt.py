@@ -10,6 +10,8 @@ from data_tools.checksums import Checksummed
 from data_tools.errors import BadSample, UserError
 from data_tools.foreign.samples import ForeignSample, Reading
 from data_tools.foreign.tars import KeyEnd, compression_of
+from data_tools.manifest import UNFINISHED
+from data_tools.overlap import check_apart
 from data_tools.packing.assembly import Assembly
 from data_tools.packing.contents import Contents, ContentsBuilder
 from data_tools.packing.output import Output, open_output
@@ -29,6 +31,8 @@ def adopt(
     workers: int = 1,
     overwrite: bool = False,
 ) -> None:
+    # An index changes no tar, so it may lie among them. Only its work folder is ever emptied.
+    check_apart(out / UNFINISHED, tars)
     _refuse_compressed(tars[0])
     with tars[0].open("rb") as first:
         reading = Reading.detect(Checksummed(first), tars[0], fields, optional, key_end)

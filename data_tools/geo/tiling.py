@@ -165,6 +165,12 @@ def _check_mask(path: Path, raster: rasters.Raster) -> None:
             )
 
 
+def identify(tile: Tile) -> list[bytes]:
+    """A tile's place in its raster. Its pixels would tie rasters together that both have a blank tile."""
+    raster = media_files.fingerprint(str(tile.origin.path), tile.origin.stamp)
+    return [raster + b"%d %d" % (tile.fields["left"], tile.fields["top"])]
+
+
 def load(tile: Tile) -> Record:
     with rasters.opened(tile.origin.path, tile.origin.bands, tile.origin.levels) as raster:
         pixels, _ = raster.pixels(tile.fields["left"], tile.fields["top"], tile.fields["width"])

@@ -1,16 +1,20 @@
 """A dataset back to files, with a table that `ds-shard pack table` reads."""
 
 import json
+import os
 import re
+from collections.abc import Iterator
 from itertools import groupby
 from pathlib import Path
 from typing import Any
 
 from data_tools import progress
 from data_tools.errors import BadSample
-from data_tools.files import naming, new_folder, plain_name
+from data_tools.files import naming, parse_json, plain_name, text_lines
+from data_tools.folder_swap import replacing_folder
 from data_tools.mapping import parse_fields
-from data_tools.packing.output import SKIPPED
+from data_tools.overlap import check_apart
+from data_tools.packing.replacing import SKIPPED
 from data_tools.packing.skips import Budget, SkipLog
 from data_tools.reader import Dataset, Sample
 from data_tools.record import BAD_ROW, FIELDS_MEMBER, KEYFRAMES, VIDEOS, Skip
@@ -21,16 +25,16 @@ _MAX_PART_BYTES, _MAX_PARTS = 200, 12
 
 
 def unpack(dataset: Dataset, out: Path, skip_bad: int = 0, overwrite: bool = False) -> None:
+    check_apart(out, dataset.locations())
     skipped = SkipLog(Budget(skip_bad))
     # Where videos are also cut into clips, the clips would only repeat their frames.
     wanted = dataset.groups.get(VIDEOS, range(len(dataset)))
     with (
-        new_folder(out, MARK, overwrite) as folder,
+        replacing_folder(out, _written_in, overwrite) as folder,
         naming(out),
         (folder / TABLE).open("w", encoding="utf-8") as table,
         progress.progress("Unpacking", len(wanted)),
     ):
-        (folder / MARK).touch()
         if classes := dataset.manifest.attributes.get("classes"):
             (folder / CLASSES).write_text("".join(f"{name}\n" for name in classes), "utf-8", "replace")
         rows = (row for row in dataset.stored_order() if row in wanted)
@@ -44,6 +48,33 @@ def unpack(dataset: Dataset, out: Path, skip_bad: int = 0, overwrite: bool = Fal
         if skipped.counts:
             with (folder / SKIPPED).open("wb") as file:
                 skipped.save(file)
+        _list_files(folder)
+
+
+def _list_files(folder: Path) -> None:
+    """Note every file in the mark, so that --overwrite can tell them from those that the user adds."""
+    with (folder / MARK).open("w", encoding="utf-8") as mark:
+        for top, below, names in os.walk(folder):
+            below.sort()
+            for name in sorted(names):
+                mark.write(json.dumps(Path(top, name).relative_to(folder).as_posix()) + "\n")
+
+
+def _written_in(folder: Path) -> set[str] | None:
+    """The files that unpacking wrote in a folder. Where the mark is empty, the table names them."""
+    if not (folder / MARK).is_file():
+        return None
+    names = {str(name) for name in _json_lines(folder / MARK)}
+    if not names:
+        names = {MARK, TABLE, CLASSES, SKIPPED}
+        for row in _json_lines(folder / TABLE):
+            for column in ("media", "masks", "extras") if isinstance(row, dict) else ():
+                names.update(map(str, row.get(column) or ()))
+    return names
+
+
+def _json_lines(path: Path) -> Iterator[Any]:
+    return (parse_json(line, f"{path}, line {number}") for number, line in text_lines(path))
 
 
 def _write_record(samples: list[Sample], folder: Path) -> list[dict[str, Any]]:

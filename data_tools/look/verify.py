@@ -11,6 +11,7 @@ from data_tools.checksums import Checksummed
 from data_tools.errors import BadSample, UserError, placed
 from data_tools.media import pictures
 from data_tools.parallel import ordered_map, tick
+from data_tools.pending import Current
 from data_tools.reader import Dataset, Sample
 
 _DECODED_AT_ONCE = 512
@@ -46,15 +47,15 @@ def problems(dataset: Dataset, decode: bool, workers: int) -> Iterator[str]:
 
 def _index_problems(dataset: Dataset) -> Iterator[str]:
     content, rows, members = dataset.manifest, dataset.rows, dataset.members
-    for file in content.index:
-        with (dataset.path / file.name).open("rb") as opened:
+    for file in content.index:  # Opening trusts an earlier reading of a large or remote file.
+        path = Current(dataset.path, content, dataset.is_pending).folder_of(file.name) / file.name
+        with path.open("rb") as opened:
             if Checksummed(opened).read_to_end().stored(file.name) != file:
-                yield f"{dataset.path / file.name}: does not match its checksum"
+                yield f"{path}: does not match its checksum"
                 return
     sizes = np.array([shard.bytes for shard in content.shards])
     if (
-        sum(content.groups.values()) != len(rows)
-        or (rows["first"] + rows["count"]).max(initial=0) > len(members)
+        (rows["first"] + rows["count"]).max(initial=0) > len(members)
         or members["name"].max(initial=0) >= len(content.members)
         or members["shard"].max(initial=0) >= len(sizes)
         or (members["offset"] + members["size"] > sizes[members["shard"]]).any()

@@ -1,18 +1,14 @@
 """Keep masks, boxes, polygons and keypoints on their pixels when a picture is turned or resized."""
 
-import logging
 from enum import StrEnum
-from functools import cache
 from typing import Any
 
 import numpy as np
 from PIL import Image
 
-from data_tools.errors import BadSample
+from data_tools.errors import BadSample, UserError
 from data_tools.media import pictures, rle
 from data_tools.media.pictures import UPRIGHT, Header, Size, Turn
-
-log = logging.getLogger(__name__)
 
 Instance = dict[str, Any]
 
@@ -31,16 +27,12 @@ def turn_needed(picture: Header, size: Size | None, drawn_on: DrawnOn | None) ->
     if size and picture.size != picture.stored_size:
         return UPRIGHT if size == picture.size else picture.turn
     if picture.turn != UPRIGHT and drawn_on is None:
-        _warn_of_guess()
+        # Not a BadSample: one option settles it for every such picture.
+        raise UserError(
+            "the picture has an EXIF rotation, and the size of its labels does not tell which way up they "
+            "were drawn; pass --drawn-on upright (as viewers show it) or --drawn-on stored"
+        )
     return picture.turn if drawn_on == DrawnOn.STORED else UPRIGHT
-
-
-@cache
-def _warn_of_guess() -> None:
-    log.warning(
-        "some pictures have an EXIF rotation that the size of their labels does not reveal. The labels are "
-        "taken to be drawn on the upright picture; if they were not, pass --drawn-on stored"
-    )
 
 
 def aligned_mask(payload: bytes, picture: Header, drawn_on: DrawnOn | None) -> tuple[str, bytes]:

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from data_tools.media.convert import Conversion
+from data_tools.packing.inputs import named_inputs
 from data_tools.packing.plan import Arrangement
 from data_tools.packing.writer import PackOptions, write_dataset
 from data_tools.parallel import available_cores
@@ -40,7 +41,10 @@ def _options(
         float | None,
         _option(min=0, help="Write OUT/train and OUT/val, with this share or number of records in val."),
     ] = None,
-    group_by: Annotated[str | None, _option(help="A field whose equal values stay in one split.")] = None,
+    group_by: Annotated[
+        str | None,
+        _option(help="A field whose equal values stay in one split, as shared pictures always do."),
+    ] = None,
     resize: Annotated[
         int | None, _option(min=1, help="Shrink pictures to this shorter side, labels too.")
     ] = None,
@@ -81,7 +85,9 @@ def pack_command(
 
     def command(**values: Any) -> None:
         out, options = _options(**{name: values.pop(name) for name in shared})
-        for folder in write_dataset(layout(**values), out, options):
+        source = layout(**values)
+        source.inputs = [*source.inputs, *named_inputs(values)]
+        for folder in write_dataset(source, out, options):
             report(folder)
 
     parameters = [

@@ -12,9 +12,11 @@ from typing import Any
 from data_tools import manifest, progress
 from data_tools.errors import BadSample, UserError, at_place, placed
 from data_tools.media.convert import Conversion
+from data_tools.overlap import check_apart
 from data_tools.packing.assembly import Assembly
 from data_tools.packing.contents import Contents
-from data_tools.packing.output import Output, open_output, shard_name
+from data_tools.packing.inputs import keeping_clear_of_pictures
+from data_tools.packing.output import Output, open_outputs, publish_together, shard_name
 from data_tools.packing.plan import Arrangement, Item, Plan
 from data_tools.packing.shard import ShardWriter
 from data_tools.packing.skips import Budget
@@ -49,9 +51,13 @@ def write_dataset(source: Source[Any], out: Location, options: PackOptions) -> l
     splits, budget = options.arrangement.splits(source), Budget(options.skip_bad)
     if splits != [""] and (out / manifest.NAME).is_file():
         raise UserError(f"{out}: is a dataset itself; name a new folder for the splits")
+    folders = [out / split if split else out for split in splits]
+    for folder in folders:
+        check_apart(folder, source.inputs)
+    source = keeping_clear_of_pictures(source, folders)
     with ExitStack() as stack:
-        outputs = [open_output(out / split if split else out, options.overwrite) for split in splits]
-        assemblies = [Assembly(stack.enter_context(output), budget) for output in outputs]
+        outputs = stack.enter_context(open_outputs(folders, options.overwrite))
+        assemblies = [Assembly(output, budget) for output in outputs]
         resources = Resources(options.workers, stack.enter_context(assemblies[0].output.scratch()))
         plan = stack.enter_context(
             closing(Plan(source, resources, options.arrangement, assemblies[0].skipped))
@@ -70,9 +76,8 @@ def write_dataset(source: Source[Any], out: Location, options: PackOptions) -> l
                     assembly.add(contents)
                 assembly.manifest.attributes = source.attributes
                 assembly.finish()
-        for assembly in assemblies:
-            assembly.output.publish(assembly.manifest)
-    return [assembly.output.folder for assembly in assemblies]
+        publish_together([(assembly.output, assembly.manifest) for assembly in assemblies])
+    return folders
 
 
 def _load(load: Callable[[Any], Record], conversion: Conversion, item: Item) -> Record | BadSample:

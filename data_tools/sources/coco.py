@@ -44,7 +44,7 @@ def source(
         [captions] if captions else []
     )
     coco = Coco(all_captions, drawn_on)
-    return Source(lambda _: coco.entries(files, images), load, coco.attributes)
+    return Source(lambda _: coco.entries(files, images), load, coco.attributes, identify=media_files.identify)
 
 
 class Coco:

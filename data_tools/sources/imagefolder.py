@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from data_tools.errors import UserError
-from data_tools.files import open_text
+from data_tools.files import read_text
 from data_tools.mapping import MAX_FIELD_BYTES
 from data_tools.record import BAD_ROW, Entry, Resources, Skip, Source
 from data_tools.sources import media_files, options
@@ -48,7 +48,15 @@ def source(
                     yield Skip("not a picture or video", path)
 
     attributes = {"classes": list(labels)} if labels else {}
-    return Source(entries, media_files.load, attributes, inner if has_splits else (), is_ordered=False)
+    return Source(
+        entries,
+        media_files.load,
+        attributes,
+        inner if has_splits else (),
+        is_ordered=False,
+        identify=media_files.identify,
+        inputs=[folder],
+    )
 
 
 def _entry(
@@ -71,9 +79,9 @@ def _entry(
 
 def _caption(picture: Path) -> str:
     for file in filter(Path.is_file, map(picture.with_suffix, (".txt", ".TXT"))):
-        with open_text(file) as opened:
-            if text := opened.read(MAX_FIELD_BYTES + 1).strip():
-                return text
+        text = read_text(file, MAX_FIELD_BYTES).strip()
+        if text:
+            return text
     raise UserError(f"{picture}: has no caption in {picture.stem}.txt")
 
 

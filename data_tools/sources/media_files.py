@@ -4,7 +4,10 @@ import os
 import stat
 import unicodedata
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
+
+import xxhash
 
 from data_tools.errors import BadSample, at_place, placed
 from data_tools.mapping import natural_order
@@ -12,6 +15,7 @@ from data_tools.media import labels, pictures, videos
 from data_tools.media.labels import DrawnOn
 from data_tools.record import BAD_ROW, MAX_MEMBER_BYTES, Entry, Record, Skip, stored_size
 
+_STRETCH_BYTES = 4 << 20
 _SYSTEM_FILES = ("thumbs.db", "desktop.ini", "__macosx", "@eadir")
 
 
@@ -59,7 +63,7 @@ def entry(
     ticket = Files(fields, paths[0], paths[1], list(annotations), list(samples), drawn_on, stamps)
     first = {**fields, **annotations[0]} if annotations else fields
     size = stored_size((size for size, _ in stamps), fields, annotations)
-    return Entry(name, place, ticket, size, first, split)
+    return Entry(name, place, ticket, size, first, split, annotations[1:], ticket.media)
 
 
 def find(path: str) -> list[tuple[str, tuple[int, int]]]:
@@ -96,6 +100,24 @@ def load(files: Files) -> Record:
     media, masks = ([(path, read(path)) for path in paths] for paths in (files.media, files.masks))
     record = Record(files.fields, [], files.annotations, files.samples)
     return with_media(record, media, masks, files.drawn_on)
+
+
+def identify(files: Files) -> Iterator[bytes]:
+    return map(fingerprint, files.media, files.stamps)
+
+
+@lru_cache(4096)
+def fingerprint(path: str, stamp: tuple[int, int]) -> bytes:
+    """Equal for copies of a file with this size and time. Of a large one, only three stretches are read."""
+    size = stamp[0]
+    digest = xxhash.xxh3_128(b"%d" % size)
+    with open(path, "rb", buffering=0) as file:
+        if size <= 3 * _STRETCH_BYTES:
+            digest.update(file.readall())
+        else:
+            for start in (0, size // 2, size - _STRETCH_BYTES):
+                digest.update(os.pread(file.fileno(), _STRETCH_BYTES, start))
+    return digest.digest()
 
 
 def read(path: str) -> bytes:

@@ -44,4 +44,6 @@ def source(
     numbers = [int(one) for one in re.findall(r"\d+", bands)]
     plan = tiling.Tiling(images, masks, outlines, crs, tile, overlap, numbers, not drop_empty)
     # Tiles overlap, so those of one raster must not be split between training and validation.
-    return Source(plan.entries, tiling.load, {"classes": ["building"]}, group_by="raster")
+    return Source(
+        plan.entries, tiling.load, {"classes": ["building"]}, group_by="raster", identify=tiling.identify
+    )

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from data_tools.errors import UserError
-from data_tools.files import text_lines
-from data_tools.manifest import Manifest
+from data_tools.lists import read_classes
+from data_tools.pending import Current
 
 log = logging.getLogger(__name__)
 
@@ -28,9 +28,9 @@ def class_labels(found: Iterable[str], listed: Path | None) -> dict[str, int]:
     if listed is None:
         names = sorted(set(map(class_name, found)))
     elif listed.is_dir():
-        names = Manifest.read(listed).attributes.get("classes", [])
+        names = Current.read(listed).manifest.attributes.get("classes", [])
     else:
-        names = [class_name(text) for _, text in text_lines(listed)]
+        names = [class_name(text) for text in read_classes(listed, set(map(class_name, found)))]
     labels = {name: label for label, name in enumerate(names)}
     if listed and (not names or len(labels) < len(names)):
         raise UserError(f"{listed}: must list the classes, each of them once")

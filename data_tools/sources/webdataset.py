@@ -57,7 +57,7 @@ def source(
             for found in results:
                 yield from found
 
-    return Source(entries, _load)
+    return Source(entries, _load, identify=_identify, inputs=tars)
 
 
 def _plain(tar: Location, scratch: Path) -> tuple[Path, str | None]:
@@ -106,6 +106,11 @@ def _entries(
     # The tar's own damage only follows from the stream's.
     rest = [one for one in found if isinstance(one, Entry) or not one.detail.startswith(f"{tar}: ")]
     return [Skip(BAD_ROW, damage), *rest]
+
+
+def _identify(ticket: Ticket) -> list[bytes]:
+    """Each picture's size and CRC, which listing has found already."""
+    return [b"%d %d" % ticket.members[name][1:] for name in ticket.roles.media]
 
 
 def _load(ticket: Ticket) -> Record:

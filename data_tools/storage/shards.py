@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from data_tools.errors import UserError
-from data_tools.manifest import StoredFile
 from data_tools.parallel import threaded_map
+from data_tools.pending import Current
 from data_tools.storage.cache import ShardCache
 from data_tools.storage.location import Location, follow, size_of
 from data_tools.storage.remote import RemoteOptions, Url
@@ -18,8 +18,13 @@ MAX_REMOTE_CHECKS = 256
 
 
 class ShardFiles:
-    def __init__(self, folder: Location, shards: list[StoredFile], options: RemoteOptions) -> None:
+    def __init__(self, dataset: Current, options: RemoteOptions) -> None:
         self._open: dict[int, int] = {}
+        # When each local shard was last written, as first seen.
+        self._times: dict[int, int] = {}
+        self._dataset = dataset
+        folder = dataset.folder
+        shards = dataset.manifest.shards
         self.folder, self.shards, self.options = folder, shards, options
         self.is_remote = isinstance(folder, Url) or any("://" in shard.name for shard in shards)
         self._cache = (
@@ -27,7 +32,8 @@ class ShardFiles:
         )
 
     def path(self, shard: int) -> Location:
-        return follow(self.shards[shard].name, self.folder, self.options)
+        name = self.shards[shard].name
+        return follow(name, self._dataset.folder_of(name), self.options)
 
     def check(self, shard: int) -> None:
         path, expected = self.path(shard), self.shards[shard].bytes
@@ -37,6 +43,13 @@ class ShardFiles:
             raise UserError(f"{path}: this shard is missing") from None
         if size != expected:
             raise UserError(f"{path}: has {size:,} bytes, but the manifest says {expected:,}; copy it again")
+        if isinstance(path, Path):
+            self._times.setdefault(shard, path.stat().st_mtime_ns)
+
+    def check_unchanged(self, shard: int) -> None:
+        """Refuse an open local shard that has been written since it was first checked."""
+        if shard in self._open and os.fstat(self._open[shard]).st_mtime_ns != self._times[shard]:
+            raise UserError(f"{self.path(shard)}: this shard was changed while in use")
 
     def check_all(self) -> None:
         """Check the size of every local shard, or of up to MAX_REMOTE_CHECKS evenly spaced remote ones."""

@@ -87,7 +87,10 @@ def labelled(orientation, drawn_on, size):
 @pytest.mark.parametrize(("size", "scale"), [((48, 32), 1), ((48, 32), 2), ((32, 32), 1)])
 def test_labels_stay_on_their_pixels_through_rotation_and_resizing(orientation, drawn_on, size, scale):
     sizes_tell = orientation >= 5 and size[0] != size[1]
-    options = [f"--resize={32 // scale}", *["--drawn-on=stored"] * (drawn_on == "stored" and not sizes_tell)]
+    options = [f"--resize={32 // scale}", *[f"--drawn-on={drawn_on}"] * (not sizes_tell)]
+    if orientation > 1 and not sizes_tell:
+        with pytest.raises(UserError, match=r"images row 1.*pass --drawn-on"):
+            coco(labelled(orientation, drawn_on, size), "--skip-bad=9")
     (sample,) = coco(labelled(orientation, drawn_on, size), *options)
     white = sample.pictures([0])[0][..., 0] > 127
     assert Image.fromarray(white).getbbox() == tuple(edge // scale for edge in (4, 8, 20, 16))
@@ -153,3 +156,10 @@ def test_a_bad_row_is_named_and_may_be_skipped(section, change, message):
 def test_mistakes_name_their_place(content, message):
     with pytest.raises(UserError, match=message):
         coco(content)
+
+
+def test_a_long_entry_is_refused_but_not_a_long_file(monkeypatch):
+    monkeypatch.setattr("data_tools.sources.json_stream.MAX_ENTRY_LENGTH", 1 << 20)
+    assert len(coco({**COCO, "licenses": ["x" * 100_000] * 20})) == 2
+    with pytest.raises(UserError, match="line 1: an entry is over the 1 MiB limit"):
+        coco({**COCO, "licenses": ["x" * 5_000_000]}, "--overwrite")

@@ -58,7 +58,7 @@ def test_img2dataset_output_is_adopted_in_its_own_folder():
     before = files_in("in")
     index("in/{00000..00001}.tar", out="in")
     index("in/*.tar", "--field=score=json:meta.score", "--overwrite", out="in")
-    with pytest.raises(UserError, match="holds other files"):
+    with pytest.raises(UserError, match="this command's input"):
         repack("in", "--overwrite", out="in")
     Path("in").rename("moved")
     assert by_id(Dataset("moved"), "caption", "score", "url") == {

@@ -66,8 +66,9 @@ def test_verify_names_each_bad_shard_and_key(tmp_path):
 @pytest.mark.parametrize("name", ["index-rows.npy", "index-members.npy"])
 def test_verify_notices_a_changed_index(tmp_path, name):
     dataset_of(tmp_path / "d", list(map(record, range(9))))
+    opened = Dataset("d")
     flip_byte(Path("d", name), 0.9)
-    assert list(problems(Dataset("d"), True, 1)) == [f"d/{name}: does not match its checksum"]
+    assert list(problems(opened, True, 1)) == [f"d/{name}: does not match its checksum"]
 
 
 class Page(HTMLParser):

@@ -24,11 +24,11 @@ from tests.memory import peak_bytes
 from tests.support import BIN, is_alive, picture, wait_until
 
 
-def rows(count, size=(40, 32)):
-    for number in range(4):
+def rows(count, size=(40, 32), pictures=4):
+    for number in range(pictures):
         write(f"{number}.jpg", picture(number, size))
     return write(
-        "t.csv", "id,image,scene\n" + "".join(f"{at},{at % 4}.jpg,s{at // 7}\n" for at in range(count))
+        "t.csv", "id,image,scene\n" + "".join(f"{at},{at % pictures}.jpg,s{at // 7}\n" for at in range(count))
     )
 
 
@@ -45,7 +45,7 @@ def test_headers_are_those_of_tarfile(name, size):
 
 @pytest.mark.parametrize("options", [["--shard-records=9"], ["--resize=20", "--val=0.2", "--group-by=scene"]])
 def test_any_number_of_workers_gives_the_same_bytes(options):
-    rows(60)
+    rows(60, pictures=60)
     for workers in (1, 3):
         shard("pack", "table", "t.csv", f"out{workers}", f"--workers={workers}", *options)
     assert files_in("out1") == files_in("out3")
@@ -88,7 +88,7 @@ def test_resizing_never_enlarges_and_keeps_png_lossless():
     ("options", "held"), [(["--val=0.1"], 7), (["--val=12"], 12), (["--val=0.25", "--group-by=scene"], 21)]
 )
 def test_a_split_loses_nothing_and_keeps_groups_together(options, held):
-    shard("pack", "table", rows(70), "out", *options)
+    shard("pack", "table", rows(70, pictures=70), "out", *options)
     train, val = (by_id(Dataset(f"out/{split}"), "scene") for split in ("train", "val"))
     assert len(val) == held and sorted(map(int, [*train, *val])) == list(range(70))
     assert "--group-by=scene" not in options or not set(train.values()) & set(val.values())
@@ -105,7 +105,7 @@ def test_a_split_loses_nothing_and_keeps_groups_together(options, held):
 )
 def test_an_impossible_split_is_refused(options, message):
     with pytest.raises(UserError, match=message):
-        shard("pack", "table", rows(5), "out", *options)
+        shard("pack", "table", rows(5, pictures=5), "out", *options)
     assert not Path("out").exists()
 
 
@@ -168,7 +168,7 @@ def test_overwriting_needs_its_flag_and_leaves_no_old_shard():
 
 
 def test_two_commands_cannot_write_one_dataset(monkeypatch):
-    monkeypatch.setattr("data_tools.packing.output._LOCK_SECONDS", 0)
+    monkeypatch.setattr("data_tools.work_folder._LOCK_SECONDS", 0)
     with open_output(Path("out"), False), pytest.raises(UserError, match="another command is writing"):
         pack("table", rows(2))
 

@@ -13,6 +13,7 @@ from shapely import affinity
 from data_tools.errors import UserError
 from data_tools.geo import outlines
 from data_tools.geo.rasters import window_starts
+from data_tools.reader import Dataset
 from tests import maps
 from tests.data_tools.helpers import files_in, pack, shard, write
 from tests.maps import BUILDINGS, COURT, UTM, collection, mask_of, on_map, raster
@@ -131,10 +132,14 @@ def test_empty_and_crowded_tiles_are_reported(caplog):
 
 
 def test_validation_takes_whole_rasters():
-    for name in "abc":
-        raster(f"images/{name}.tif", PIXELS)
-    shard("pack", "rasters", "images", "out", "--outlines=town.geojson", "--tile=64", "--val=4")
-    assert json.loads(shard("info", "out/val", "--json"))["samples"] == 4
+    for name, pixels in {"a": PIXELS, "b": PIXELS // 2, "c": PIXELS // 3, "copy": PIXELS}.items():
+        raster(f"images/{name}.tif", pixels)
+    held = set()
+    for seed in range(2):
+        options = ["--outlines=town.geojson", "--tile=64", "--val=4", f"--seed={seed}", "--overwrite"]
+        shard("pack", "rasters", "images", "out", *options)
+        held.add(tuple(sorted(sample.fields["raster"] for sample in Dataset("out/val"))))
+    assert held <= {("b",) * 4, ("c",) * 4, ("a",) * 4 + ("copy",) * 4}
 
 
 @pytest.mark.parametrize(

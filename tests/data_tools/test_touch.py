@@ -242,8 +242,8 @@ def test_a_labs_table_takes_folders_videos_and_single_frames():
 
 
 def test_clips_share_their_frames_and_the_other_commands_read_them():
-    files(*(f"{item}/{n}.jpg" for item in "ab" for n in range(64)), "photo.jpg")
-    table = write("lab.csv", "touch,sensor,item,photo\na,digit,a,photo.jpg\nb,digit,b,photo.jpg\n")
+    files(*(f"{item}/{n}.jpg" for item in "ab" for n in range(64)), "a.jpg", "b.jpg")
+    table = write("lab.csv", "touch,sensor,item,photo\na,digit,a,a.jpg\nb,digit,b,b.jpg\n")
     shard("pack", "touch", table, "out", "--val", 0.5, "--resize", 16)
     dataset = Dataset("out/val")
     assert (

@@ -156,6 +156,15 @@ def test_downstream_records_and_the_id_map(pack, tmp_path, names):
     assert dataset.manifest.skipped == {}
 
 
+def test_a_stale_id_map_is_ignored_only_if_column_1_has_its_ids(pack, tmp_path):
+    write_tsv(tmp_path / "x.tsv")
+    (tmp_path / "x.id2lineidx.pkl").write_bytes(pickle.dumps({"007": 0, "other": 3}))
+    with pytest.raises(UserError, match=r"x.id2lineidx.pkl: .* this map is stale"):
+        pack("x.tsv")
+    (tmp_path / "x.id2lineidx.pkl").write_bytes(pickle.dumps({"007": 3}))
+    assert frames_of(pack("x.tsv")) == FRAMES
+
+
 def test_an_id_map_cannot_run_code(pack, tmp_path):
     class Payload:
         def __reduce__(self):

@@ -11,7 +11,7 @@ import typer
 from PIL import Image
 
 from data_tools.errors import BadSample, at_place, placed
-from data_tools.files import text_lines
+from data_tools.lists import MAX_IDS_BYTES, read_list
 from data_tools.media import pictures, rle
 from data_tools.media.videos import Video
 from data_tools.record import BAD_ROW, Entry, Record, Skip, Source, stored_size
@@ -50,7 +50,10 @@ def source(
 ) -> Source[_Ticket]:
     """A2D-Sentences. Only the frames around the labelled ones are stored."""
     return Source(
-        lambda _: _entries(root, split, window), _load, splits=() if split else list(_SPLITS.values())
+        lambda _: _entries(root, split, window),
+        _load,
+        splits=() if split else list(_SPLITS.values()),
+        identify=_identify,
     )
 
 
@@ -59,7 +62,7 @@ def _entries(root: Path, only: Split | None, window: int) -> Iterator[Entry[_Tic
     videos = yield from read_by_video(root / "Release" / "videoset.csv", _VIDEO_COLUMNS)
     described = yield from read_by_video(texts / "a2d_annotation.txt", ("video", "instance", "sentence"))
     exclusions = texts / "a2d_missed_videos.txt"
-    missed = {name.strip() for _, name in text_lines(exclusions)} if exclusions.is_file() else ()
+    missed = {name for _, name in read_list(exclusions, MAX_IDS_BYTES)} if exclusions.is_file() else ()
     for name, rows in described.items():
         place, sentences = rows[0][0], []
         if name in missed:
@@ -96,6 +99,10 @@ def _ticket(root: Path, name: str, sentences: list[tuple[int, str]], window: int
     paths = [f"{root}/Release/clips320H/{name}.mp4", *(path for _, path in masks)]
     found = [media_files.find(path)[0] for path in paths]
     return _Ticket(name, found[0][0], masks, sentences, window, [stamp for _, stamp in found])
+
+
+def _identify(ticket: _Ticket) -> list[bytes]:
+    return [media_files.fingerprint(ticket.video, ticket.stamps[0])]
 
 
 def _load(ticket: _Ticket) -> Record:

@@ -76,7 +76,7 @@ class _Split:
             (name for one in self._categories("train").values() for name in one.values()), None
         )
         attributes = {"benchmark": self.benchmark} | ({"classes": list(labels)} if labels else {})
-        return Source(lambda _: self._entries(labels, window), _load, attributes)
+        return Source(lambda _: self._entries(labels, window), _load, attributes, identify=_identify)
 
     def _sentences_file(self, split: str) -> Path:
         return self.root / "meta_expressions" / split / "meta_expressions.json"
@@ -169,6 +169,10 @@ def _number(value: Any, what: str, least: int, most: int) -> int:
     if not (text := id_text(value)).isdecimal() or len(text) > 9 or not least <= int(text) <= most:
         raise BadSample(f"{what} must be a whole number from {least} to {most}, not {text[:40]!r}")
     return int(text)
+
+
+def _identify(ticket: tuple[Files, int]) -> Iterator[bytes]:
+    return media_files.identify(ticket[0])
 
 
 def _load(ticket: tuple[Files, int]) -> Record:

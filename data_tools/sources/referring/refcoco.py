@@ -33,7 +33,7 @@ def source(
     images = images or next(
         (top / _IMAGES for top in (above, above.parent) if (top / _IMAGES).is_dir()), None
     )
-    return Source(lambda _: _entries(annotations, images, drawn_on), coco.load)
+    return Source(lambda _: _entries(annotations, images, drawn_on), coco.load, identify=media_files.identify)
 
 
 def _entries(

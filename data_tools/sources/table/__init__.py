@@ -55,6 +55,7 @@ def source(
         lambda _: reader.entries(columns.split(",") if columns else [], classes),
         media_files.load,
         reader.attributes,
+        identify=media_files.identify,
     )
 
 
@@ -129,7 +130,7 @@ class _Reader:
             }
             shared.pop("annotations", None)  # The record's own list takes this name.
             own = [{name: value for name, value in one.items() if name not in shared} for one in samples]
-        yield media_files.entry(
+        entry = media_files.entry(
             shared["id"],
             f"{self.path}, row {number} (id {shared['id'][:60]!r})",
             shared,
@@ -139,6 +140,18 @@ class _Reader:
             samples=range(len(own)),
             drawn_on=self.drawn_on,
         )
+        if isinstance(entry, Entry):
+            entry = entry._replace(fields={**self._file_columns(media, masks), **entry.fields})
+        yield entry
+
+    def _file_columns(self, media: list[str], masks: list[str]) -> dict[str, list[str]]:
+        """The columns of paths, which are not stored as fields, but which a split can group by."""
+        columns = {}
+        for paths, names in ((media, MEDIA_COLUMNS), (masks, MASK_COLUMNS)):
+            renamed = [self.renames[name] for name in names if name in self.renames]
+            for column in renamed or [name for name in names if name in self._columns][:1]:
+                columns[column] = paths
+        return columns
 
     def _samples(self, fields: dict[str, Any]) -> list[dict[str, Any]]:
         for name in sorted(({"caption", "label", "class"} & self._filled) - self.optional):

@@ -80,7 +80,9 @@ def source(
         moments = (moment for kind, index in chosen for moment in kind.moments(index))
         return segments.entries(moments, indexes[0], classes, attributes)
 
-    return Source(entries, segments.load, attributes, splits.pop(), group_by="item")
+    return Source(
+        entries, segments.load, attributes, splits.pop(), group_by="item", identify=segments.identify
+    )
 
 
 def _recognise(path: Path) -> Layout:

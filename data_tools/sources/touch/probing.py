@@ -9,7 +9,7 @@ import numpy as np
 
 from data_tools import pickles, sensors
 from data_tools.errors import BadSample, UserError
-from data_tools.files import read_settings
+from data_tools.files import MAX_SETTINGS_BYTES, read_settings, too_large
 from data_tools.record import Skip
 from data_tools.sources.touch.moments import Index, Listed, Moment, each_row, whole_number
 from data_tools.sources.values import id_text
@@ -60,6 +60,8 @@ def feel(index: Index) -> Listed:
 def feel_splits(index: Index) -> dict[str, list[str]]:
     """NumPy saved this dictionary as a pickle, which is read without running it."""
     path = index.folder / "split_3.npy"
+    if path.stat().st_size > MAX_SETTINGS_BYTES:
+        raise too_large(path, MAX_SETTINGS_BYTES)
     with path.open("rb") as file:
         try:
             np.lib.format.read_magic(file)

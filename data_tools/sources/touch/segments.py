@@ -82,7 +82,9 @@ def _recording(moments: Sequence[Moment], labels: Labels) -> Iterator[Entry[Segm
         fields = {**first.fields, "item": first.item, "sensor": first.sensor}
         size = stored_size(sizes, [moment.fields for moment in run])
         ticket = Segment(run, [find(path)[1] for path in paths])
-        yield Entry(f"{first.item}/{first.sensor}/{first.id}", first.place, ticket, size, fields, first.split)
+        name = f"{first.item}/{first.sensor}/{first.id}"
+        other_fields = [moment.fields for moment in run[1:]]
+        yield Entry(name, first.place, ticket, size, fields, first.split, other_fields, paths)
 
 
 def _pictures_of(moments: Sequence[Moment]) -> tuple[list[Frame], list[Frame]]:
@@ -95,6 +97,12 @@ def _pictures_of(moments: Sequence[Moment]) -> tuple[list[Frame], list[Frame]]:
                 frames.insert(place, frame)
             place = frames.index(frame)
     return frames, list(dict.fromkeys(moment.photo for moment in moments if moment.photo))
+
+
+def identify(segment: Segment) -> Iterator[bytes]:
+    frames, photos = _pictures_of(segment.moments)
+    for (path, _), stamp in zip(frames + photos, segment.stamps, strict=False):  # Texts' stamps follow.
+        yield media_files.fingerprint(path, stamp)
 
 
 def load(segment: Segment) -> Record:

@@ -44,7 +44,7 @@ def source(
             attributes.update(catalog.attributes)
             yield from catalog.entries()
 
-    return Source(entries, load_record, attributes)
+    return Source(entries, load_record, attributes, inputs=paths)
 
 
 def _expand(source: Path) -> list[Path]:

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from data_tools.errors import UserError
 from data_tools.record import Entry, Skip, stored_size
 from data_tools.scratch import scratch_database
 from data_tools.sources.tsv import rows
@@ -77,6 +78,12 @@ class Catalog:
             offset for (offset,) in self._db.execute("SELECT offset FROM frames WHERE file = ?", (file,))
         }
         if stale := next((name for name, offset in offsets.items() if offset not in starts), None):
+            query = "SELECT id FROM frames WHERE file = ?"
+            if not offsets.keys() <= {name for (name,) in self._db.execute(query, (file,))}:
+                raise UserError(
+                    f"{id_map}: no row starts where {stale!r} points, so this map is stale, and column 1 has "
+                    "other ids; make the map again, or delete it to use those of column 1"
+                )
             log.warning("%s: no row starts where %r points; ignoring this stale map", id_map, stale)
             return
         self._db.executemany(

@@ -11,7 +11,7 @@ from data_tools.errors import BadSample, UserError, placed
 from data_tools.files import parse_json
 from data_tools.media import pictures
 from data_tools.record import Encoded, Record
-from data_tools.sources.tsv.rows import MAX_ID_BYTES, MAX_ROW_BYTES, quoted_cells, separator_of
+from data_tools.sources.tsv.rows import MAX_ID_BYTES, quoted_cells, read_line, separator_of
 from data_tools.storage.location import stamp_of
 
 _SIGNATURES = (b"\xff\xd8\xff", b"\x89PNG", b"GIF8", b"RIFF")
@@ -28,7 +28,7 @@ class FrameFile:
     def detect(cls, path: Path) -> "FrameFile":
         """The first rows vote on whether column 2 is metadata, so one damaged frame cannot pass for it."""
         with path.open("rb") as file:
-            lines = islice(iter(lambda: file.readline(MAX_ROW_BYTES), b""), _DIALECT_ROWS)
+            lines = islice(iter(lambda: read_line(file, path), b""), _DIALECT_ROWS)
             votes = [_is_image(row[1]) for row in map(_columns, lines) if len(row) > 2]
         return cls(path, not votes or 2 * sum(votes) < len(votes), stamp_of(path))
 

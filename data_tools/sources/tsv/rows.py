@@ -12,11 +12,12 @@ from typing import BinaryIO, NamedTuple
 
 from data_tools import pickles
 from data_tools.errors import UserError
-from data_tools.files import is_utf16, text_lines
+from data_tools.files import is_utf16, text_lines, too_large
 from data_tools.parallel import ordered_map
 
 MAX_ROW_BYTES = 256 << 20
 MAX_ID_BYTES = 1024
+MAX_ID_MAP_BYTES = 1 << 30
 _SCAN_BYTES = 32 << 20
 _PROBE_ROWS = 4096
 
@@ -56,6 +57,8 @@ def check_encoding(path: Path) -> None:
 
 def read_id_map(path: Path) -> dict[str, int]:
     """The byte offset of each id in an `.id2lineidx.pkl`."""
+    if path.stat().st_size > MAX_ID_MAP_BYTES:
+        raise too_large(path, MAX_ID_MAP_BYTES)
     with path.open("rb") as file:
         offsets = pickles.load(file, path)
     if isinstance(offsets, pickles.Inert) or not isinstance(offsets, dict):
@@ -102,7 +105,7 @@ def _is_blank(line: bytes) -> bool:
     return not line.removeprefix(codecs.BOM_UTF8).strip()
 
 
-def _read_line(file: BinaryIO, path: Path) -> bytes:
+def read_line(file: BinaryIO, path: Path) -> bytes:
     line = file.readline(MAX_ROW_BYTES + 1)
     if len(line) > MAX_ROW_BYTES:
         start = file.tell() - len(line)
@@ -116,8 +119,8 @@ def _scan(path: Path, start: int) -> list[Row]:
     with path.open("rb", buffering=1 << 20) as file:
         if start:
             file.seek(start - 1)
-            _read_line(file, path)
-        while (offset := file.tell()) < start + _SCAN_BYTES and (line := _read_line(file, path)):
+            read_line(file, path)
+        while (offset := file.tell()) < start + _SCAN_BYTES and (line := read_line(file, path)):
             if not _is_blank(line):
                 rows.append(Row(offset, len(line), _row_id(line)))
     return rows

@@ -11,7 +11,7 @@ from data_tools.files import parse_json, read_settings, text_lines
 from data_tools.sources.json_stream import sections
 from data_tools.sources.tsv.caption_json import caption_text
 from data_tools.sources.tsv.catalog import Catalog, position_key
-from data_tools.sources.tsv.rows import quoted_cells, separator_of
+from data_tools.sources.tsv.rows import MAX_ROW_BYTES, quoted_cells, separator_of
 from data_tools.sources.values import id_text
 
 _KEYS = ("img", "caption", "label", "caption_linelist", "linelist", "caption_coco_format", "composite")
@@ -87,7 +87,7 @@ def _aligned(catalog: Catalog, names: _Names, key: str) -> Iterator[tuple[str, A
         )
     for file, tsv in enumerate(tsvs):
         frames, row = catalog.files[file].path, -1
-        for row, (number, line) in enumerate(text_lines(tsv)):
+        for row, (number, line) in enumerate(text_lines(tsv, MAX_ROW_BYTES)):
             place = f"{tsv}, line {number}"
             source_id, value = _id_and_text(line)
             expected = catalog.id_of(position_key(file, row))

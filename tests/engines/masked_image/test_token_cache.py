@@ -1,3 +1,4 @@
+import shutil
 import signal
 
 import pytest
@@ -10,6 +11,8 @@ from ds_train.cache import CacheOptions, write_cache
 from ds_train.engines.masked_image.token_cache import TokenCacher
 from ds_train.runtime import signals
 from ds_train.runtime.ranks import Ranks
+from tests import kills
+from tests.data_tools.helpers import files_in, write
 from tests.engines.helpers import batch_of, export_of
 from tests.support import command, dataset_of, picture
 
@@ -70,6 +73,47 @@ def test_a_stopped_cache_goes_on_where_it_was(make_engine, shapes, tmp_path, mon
         assert Dataset(tmp_path / name).manifest == Dataset(tmp_path / "whole").manifest
     with pytest.raises(UserError, match="--overwrite"):
         cache(engine, shapes / "val", tmp_path / "parts")
+
+
+@pytest.mark.parametrize("count", [2, pytest.param(50, marks=pytest.mark.full)])
+def test_a_killed_cache_leaves_the_old_tokens_or_the_new(make_engine, shapes, tmp_path, count):
+    engine = make_engine("data.workers=0")
+    out = tmp_path / "tokens"
+    source = files_in(shapes / "val")
+
+    def replace():
+        torch.set_num_threads(1)  # A pool of threads does not survive a fork.
+        cache(engine, shapes / "val", out, crops=2, overwrite=True)
+
+    def reset():
+        shutil.rmtree(out)
+        shutil.copytree(tmp_path / "old", out)
+
+    def tokens():
+        return [sample.read(sample.members) for sample in Dataset(out)]
+
+    cache(engine, shapes / "val", out, crops=1)
+    write(out / ".git/HEAD", "mine")
+    shutil.copytree(out, tmp_path / "old")
+    old = tokens()
+    moments = kills.plan_kills(replace, reset, count, seed=0)
+    new = tokens()
+    after = files_in(out)
+    assert old != new and after[".git/HEAD"] == b"mine"
+    killed = 0
+    for kill in moments:
+        reset()
+        killed += kills.run_killed(replace, kill).was_killed
+        assert tokens() in (old, new), kill
+        kills.run_killed(replace, kills.Kill())
+        assert files_in(out) == after and not (out / ".unfinished").exists(), kill
+    print(f"{killed} of {count} kills landed")
+    assert killed >= 0.75 * count and files_in(shapes / "val") == source
+
+
+def test_a_cache_is_not_written_inside_its_source(make_engine, shapes):
+    with pytest.raises(UserError, match="is inside this command's input"):
+        cache(make_engine(), shapes / "val", shapes / "val" / "tokens")
 
 
 def test_a_damaged_picture_keeps_its_row(make_engine, tmp_path):

@@ -1,0 +1,57 @@
+"""What a packing command reads, so that its output can be kept apart from it."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+from data_tools.errors import UserError
+from data_tools.overlap import lies_in
+from data_tools.record import Entry, Resources, Skip, Source
+from data_tools.storage.location import Location, locate
+
+
+def named_inputs(arguments: Mapping[str, Any]) -> Iterator[Location]:
+    """The files and folders among a layout's command-line arguments.
+
+    The working folder is left out, so `pack tsv . out` works. A layout that reads all of it says so itself.
+    """
+    for name, value in arguments.items():
+        for one in value if isinstance(value, list) else [value]:
+            place = locate(one) if name == "shards" else one
+            if not isinstance(place, Location) or place == Path():
+                continue
+            # --root only starts a table's paths. --classes may keep the labels of the dataset being replaced.
+            if name != "root" and not (name == "classes" and one.is_dir()):
+                yield place
+
+
+def keeping_clear_of_pictures(source: Source[Any], outputs: Sequence[Location]) -> Source[Any]:
+    """The source, refusing as it is listed to be packed into a folder of its own pictures.
+
+    Pictures that lie loose in the working folder, or beside their table, do not make that one such a folder.
+    """
+    homes = [Path(), *(path.parent for path in source.inputs if isinstance(path, Path) and path.is_file())]
+    local_outputs = [out for out in outputs if isinstance(out, Path)]
+    # Resolved once, as a source may have a folder for each of a million clips.
+    above_outputs = {
+        folder: out for out in local_outputs for folder in (out.resolve(), *out.resolve().parents)
+    }
+
+    @lru_cache(1024)
+    def check(folder: str) -> None:
+        out = above_outputs.get(Path(os.path.realpath(folder)))
+        if out and not any(lies_in(home, Path(folder)) for home in homes):
+            raise UserError(
+                f"{out}: is inside {folder}, a folder of the source's pictures; name a place outside it"
+            )
+
+    def entries(resources: Resources) -> Iterator[Entry[Any] | Skip]:
+        for entry in source.entries(resources):
+            for path in entry.files if isinstance(entry, Entry) else ():
+                check(os.path.dirname(path))  # noqa: PTH120 (a Path for each picture would be slow)
+            yield entry
+
+    return replace(source, entries=entries)

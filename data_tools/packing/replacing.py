@@ -1,0 +1,100 @@
+"""Put finished datasets in place, all or nothing. `data_tools.pending` says how readers see it."""
+
+import os
+import re
+import uuid
+from collections.abc import Sequence
+from pathlib import Path
+
+from data_tools import index, manifest
+from data_tools.files import naming, sync
+from data_tools.manifest import UNFINISHED, Manifest
+from data_tools.pending import PENDING, Pending
+from data_tools.storage.location import Location, names_in
+
+SKIPPED = "skipped.jsonl"
+_SHARD = re.compile(r"shard-\d{6,}\.tar")
+_MARKER = re.compile(r"\.committed-[0-9a-f]{32}")
+
+
+def own_files(content: Manifest | None) -> set[str]:
+    """The files that were written with a manifest. No other is ever replaced or removed."""
+    if content is None:
+        return set()
+    names = {index.ROWS, index.MEMBERS}
+    if content.skipped:
+        names.add(SKIPPED)
+    if not content.borrows_shards:
+        names.update(file.name for file in content.shards if _SHARD.fullmatch(file.name))
+    return names
+
+
+def replace_together(datasets: Sequence[tuple[Location, Manifest]]) -> None:
+    """Commit these manifests in one step, then move their files up. Several must be in sibling folders."""
+    above = datasets[0][0].parent
+    marker = above / f".committed-{uuid.uuid4().hex}" if len(datasets) > 1 else None
+    for folder, content in datasets:
+        pending = Pending(content, _path_from(folder, marker) if marker else "")
+        _write_whole(folder / UNFINISHED / PENDING, pending.text(), folder / UNFINISHED)
+    if marker:
+        marker.write_bytes(b"")
+        _sync(above)
+    for folder, content in datasets:
+        _install(folder, content)
+    if marker:
+        marker.unlink()
+
+
+def recover(folder: Location) -> None:
+    """Finish a replacement that a killed command had committed, or forget one that it had not."""
+    pending = Pending.find(folder)
+    if pending and pending.is_committed(folder):
+        _install(folder, pending.manifest)
+    elif pending:
+        (folder / UNFINISHED / PENDING).unlink()
+
+
+def remove_spent_markers(above: Location) -> None:
+    """Remove the markers in a folder of splits that no split waits on any longer."""
+    names = names_in(above)
+    for marker in filter(_MARKER.fullmatch, names):
+        splits = (Pending.find(above / name) for name in names if not name.startswith("."))
+        if not any(pending and pending.marker.endswith(marker) for pending in splits):
+            (above / marker).unlink()
+
+
+def _install(folder: Location, content: Manifest) -> None:
+    """Can be repeated after a kill at any point. The old manifest goes last, as it lists what to remove."""
+    work = folder / UNFINISHED
+    kept = own_files(content)
+    for name in sorted((own_files(Manifest.find(folder)) - kept).intersection(names_in(folder))):
+        (folder / name).unlink()
+    for name in sorted(kept.intersection(names_in(work))):
+        (work / name).replace(folder / name)  # type: ignore[arg-type]
+    _sync(folder)
+    _write_whole(folder / manifest.NAME, content.text(), work)
+    (work / PENDING).unlink()
+    _sync(work)
+
+
+def _path_from(folder: Location, marker: Location) -> str:
+    if isinstance(folder, Path) and isinstance(marker, Path):
+        return os.path.relpath(marker.resolve(), folder.resolve())  # A split may be a link to another disk.
+    return f"../{marker.name}"
+
+
+def _write_whole(path: Location, text: str, work: Location) -> None:
+    if not isinstance(path, Path):
+        path.write_bytes(text.encode())
+        return
+    partial = Path(str(work), "partial")
+    with naming(path):
+        partial.write_text(text, encoding="utf-8")
+    sync(partial)
+    partial.replace(path)
+    sync(path.parent)
+
+
+def _sync(folder: Location) -> None:
+    if isinstance(folder, Path):
+        sync(folder)
