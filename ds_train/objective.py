@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -11,8 +12,8 @@ from ds_train.contrast import Step, gather_step, with_contrasts
 from ds_train.data.loader import MicroBatch
 from ds_train.runtime.ranks import Ranks
 from ds_train.runtime.zero import Update, ZeroEngine
-from ds_train.tally import Merged, Tally, weighted_means
-from ds_train.task import Engine, Pairs
+from ds_train.tally import Merged, Tally, check_counts, weighted_means
+from ds_train.task import Engine, Outcome, Pairs
 from ds_train.tracking.meter import Meter
 
 
@@ -41,30 +42,46 @@ def optimizer_step(
     """`micro_batches` are this rank's share, fillers included. Votes and readings ride on the step's sums."""
     context = micro_batches[0].job.context
     weights = engine.weights(context)
+    check_counts(weights, micro_batches)
     rates = zero.optimizer.set_rates(done=step - 1)
     ranks.pulse.mark()
     factors = _term_factors(weights, micro_batches, ranks)
-    others = _embed_step(engine, zero, ranks, micro_batches) if engine.negatives_span_step(context) else None
 
-    tally, statistics = Tally(), dict[str, Tensor]()
-    for position, micro_batch in enumerate(micro_batches):
-        if position:
-            zero.next_micro_batch()
-        ranks.pulse.mark()
+    def compute_loss(micro_batch: MicroBatch, others: Step | None) -> tuple[Outcome, Tensor]:
         ranks.seed_torch(micro_batch.job.seed)
         with meter.forward():
             outcome = engine.losses(zero.model, micro_batch.on(ranks.device))
         outcome = with_contrasts(outcome, others if micro_batch.weight else None)
+        if weights.keys() - outcome.sums.keys():
+            tally.add(outcome, micro_batch)  # It refuses the missing term by name.
         sums = torch.stack([outcome.sums[term].float() for term in weights])
-        ranks.pulse.mark()
-        zero.backward((sums * factors).sum() * micro_batch.weight)
-        ranks.pulse.mark()
-        tally.add(outcome, micro_batch)
-        for name, value in outcome.statistics.items():
-            statistics[name] = statistics.get(name, 0) + value.detach().float() * micro_batch.weight
+        return outcome, (sums * factors).sum() * micro_batch.weight
 
+    tally, statistics = Tally(weights), dict[str, Tensor]()
+    with zero.passes.step():
+        others = (
+            _embed_step(engine, zero, ranks, micro_batches) if engine.negatives_span_step(context) else None
+        )
+        for index, micro_batch in enumerate(micro_batches):
+            if index:
+                zero.next_micro_batch()
+            ranks.pulse.mark()
+            is_counted = bool(micro_batch.weight)
+            compute = partial(compute_loss, micro_batch, others)
+            outcome, loss = zero.passes.forward(compute, ("losses", context.group), index, is_counted)
+            tally.add(outcome, micro_batch)
+            if index == len(micro_batches) - 1:
+                tally.check_ranks(ranks)
+            ranks.pulse.mark()
+            zero.passes.backward(loss, is_counted)
+            ranks.pulse.mark()
+            for name, value in outcome.statistics.items():
+                statistics[name] = statistics.get(name, 0) + value.detach().float() * micro_batch.weight
+
+    without_gradient, running_statistics = zero.passes.finish(statistics)
+    zero.optimizer.leave_alone(without_gradient)
     statistics = {name: ranks.sum(statistics[name]) for name in sorted(statistics)}
-    tally.add_finiteness(statistics.values())
+    tally.add_finiteness([*statistics.values(), *running_statistics])
     summed, interpret = tally.start_merging(ranks, votes(), meter.read())
 
     def decide(values: list[float]) -> Merged:
@@ -77,7 +94,9 @@ def optimizer_step(
     ranks.pulse.mark()
 
     skipped = update.skipped if merged.is_finite(weights) else "non-finite loss"
-    if statistics and merged.samples and not skipped:
+    if skipped:
+        zero.passes.undo()
+    elif statistics and merged.samples:
         with torch.no_grad():
             engine.absorb(zero.module, statistics)
     return StepResult(merged, update, weights, rates, skipped)
@@ -88,10 +107,17 @@ def _embed_step(
     engine: Engine[Any], zero: ZeroEngine, ranks: Ranks, micro_batches: Sequence[MicroBatch]
 ) -> Step:
     """A first pass, which keeps nothing but embeddings."""
-    embedded = []
-    for micro_batch in micro_batches:
+
+    def embed(micro_batch: MicroBatch) -> tuple[dict[str, Pairs], None]:
         ranks.seed_torch(micro_batch.job.seed)
-        pairs = engine.pairs(zero.model, micro_batch.on(ranks.device))
+        return engine.pairs(zero.model, micro_batch.on(ranks.device)), None
+
+    embedded = []
+    for index, micro_batch in enumerate(micro_batches):
+        kind = ("pairs", micro_batch.job.context.group)
+        pairs, _ = zero.passes.forward(
+            partial(embed, micro_batch), kind, index, is_counted=bool(micro_batch.weight)
+        )
         ranks.pulse.mark()
         kept = slice(None if micro_batch.weight else 0)
         embedded.append({term: Pairs(a[kept], b[kept], scale) for term, (a, b, scale) in pairs.items()})

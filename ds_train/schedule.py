@@ -12,6 +12,8 @@ def in_steps(steps_or_share: float, total: int) -> int:
 
 def learning_rate(optim: Optim, done: int, total: int, scale: float = 1.0) -> float:
     """The rate of a group with this `scale`, once `done` of `total` steps are behind it."""
+    if scale == 0:
+        return 0.0  # The group is meant to stay as it is, so `min_lr` does not apply.
     cooldown = in_steps(optim.cooldown, total)
     cooling = min(1.0, (total - done) / cooldown) if cooldown else 1.0
     return max(optim.min_lr, optim.lr * scale * _share_of_peak(optim, done, total) * cooling)

@@ -81,6 +81,8 @@ def _match_precision(config: "_Config", recipe: Recipe) -> None:
         config.require(f"{name}.enabled", recipe.precision == name, "precision", shown=recipe.precision)
     config.require("data_types.grad_accum_dtype", "fp32", "ds-train's gradient accumulation")
     config.require("bf16.check_grad_overflow", True, "ds-train's check for non-finite gradients")
+    # Only stage 3 without offload would keep some of a transformers model's weights in fp32.
+    config.require("data_types.keep_in_fp32_modules", [], "what every ZeRO stage can do")
     # Summing over ranks in 16 bits would round differently for each world size.
     config.tree.setdefault("communication_data_type", "fp32")
 
@@ -107,7 +109,7 @@ def _match_optimizer(config: "_Config", recipe: Recipe, total_steps: int) -> Non
         ("warmup_type", "linear", "ds-train's warm-up"),
         ("warmup_min_lr", optim.lr * optim.warmup_ratio, "optim.lr × optim.warmup_ratio"),
         ("warmup_min_ratio", optim.warmup_ratio, "optim.warmup_ratio"),
-        ("cos_min_ratio", optim.min_lr / optim.lr, "optim.min_lr / optim.lr"),
+        ("cos_min_ratio", optim.final_ratio or 0.0, "optim.final_ratio"),
     ):
         config.require(f"scheduler.params.{name}", expected, source)
     del config.tree["optimizer"], config.tree["scheduler"]

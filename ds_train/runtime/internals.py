@@ -1,14 +1,20 @@
 """Every use of DeepSpeed's private names. tests/runtime/test_internals.py checks each assumption."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, NamedTuple
+from unittest.mock import patch
 
 import deepspeed
 import torch
 from deepspeed.runtime.checkpoint_engine.torch_checkpoint_engine import TorchCheckpointEngine
+from deepspeed.runtime.zero import parameter_offload
+from deepspeed.runtime.zero import utils as zero_utils
+from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
+from deepspeed.runtime.zero.stage_1_and_2 import DeepSpeedZeroOptimizer
 from torch import Tensor, nn
 
 _SCALER_COUNTERS = ("cur_iter", "last_overflow_iter", "cur_hysteresis")
@@ -17,6 +23,7 @@ _SCALER_COUNTERS = ("cur_iter", "last_overflow_iter", "cur_hysteresis")
 def prepare_deepspeed(device: torch.device) -> None:
     # DeepSpeed's use of older collectives is nothing that a user can act on.
     warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
+    zero_utils.warned = True  # Of outputs whose type it does not know, which `stage3` looks into.
     if device.type == "cpu":
         # Otherwise start-up compiles a shared-memory collective, and fails where there is no compiler.
         deepspeed.ops.__compatible_ops__ = {}
@@ -103,6 +110,118 @@ def set_working_copy(parameter: nn.Parameter, value: Tensor) -> None:
     start, size = _partition(parameter)
     part.data[:size].copy_(value.reshape(-1)[start : start + size])
     part.data[size:].zero_()
+
+
+def robust_backward(engine: Any) -> Callable[[Tensor], None]:
+    """Return a function that backpropagates a loss, whatever the model returned and however often it ran.
+
+    DeepSpeed prepares for a backward pass once for each call of the model whose output it can look into.
+    """
+    prepare = engine._backward_prologue
+    engine._backward_prologue = lambda: None
+
+    def backward(loss: Tensor) -> None:
+        loss.register_hook(lambda gradient: prepare())
+        engine.backward(loss, scale_wrt_gas=False)
+
+    return backward
+
+
+def reduces_during_backward(engine: Any) -> bool:
+    """Whether gradients are sent in the order in which they arrive, which all ranks must then share."""
+    is_overlapped = isinstance(engine.optimizer, DeepSpeedZeroOptimizer) and engine.optimizer.overlap_comm
+    return engine.zero_optimization_stage() >= 2 or is_overlapped
+
+
+def pad_missing_gradients(engine: Any, from_all_ranks: Callable[[list[int]], list[list[int]]]) -> None:
+    """Make ZeRO-1 send zeros for the gradients that only other ranks have. It would leave them out.
+
+    Stage 0 and the optimizer for bf16 always send every gradient.
+    """
+    zero = engine.optimizer
+    if not isinstance(zero, DeepSpeedZeroOptimizer):
+        return
+    parameters = [parameter for group in zero.bit16_groups for parameter in group]
+    reduce_gradients = zero.reduce_gradients
+
+    def pad_and_reduce(**options: Any) -> None:
+        missing = [at for at, one in enumerate(parameters) if zero.get_gradient_for_reduction(one) is None]
+        missing_everywhere = set(missing).intersection(*from_all_ranks(missing))
+        for at in missing:
+            if at not in missing_everywhere:
+                parameters[at].grad = torch.zeros_like(parameters[at])
+                zero.process_gradients(parameters[at], None)
+        reduce_gradients(**options)
+
+    zero.reduce_gradients = pad_and_reduce
+
+
+def is_partitioned(value: Any) -> bool:
+    """Whether this is a ZeRO-3 parameter that holds no values at the moment."""
+    return isinstance(value, nn.Parameter) and vars(value).get("ds_status") == ZeroParamStatus.NOT_AVAILABLE
+
+
+def is_hooked(module: nn.Module) -> bool:
+    """Whether ZeRO-3 gathers for this module. It gathers for one of its "leaf modules" as a whole."""
+    return "pre_bwd_fn" in vars(module)
+
+
+def is_in_leaf_module(parameter: nn.Parameter) -> bool:
+    return hasattr(parameter, "ds_z3_leaf_module")
+
+
+def before_backward(module: Any) -> Callable[[Tensor], Tensor]:
+    """Return an identity function whose backward pass has ZeRO-3 gather the module's weights."""
+    return module.pre_bwd_fn.apply
+
+
+class Fetch(NamedTuple):
+    """A moment in a forward pass at which ZeRO-3 may communicate, or changes what it will fetch later."""
+
+    # The model's call starts, a module is entered or left, or a module reads another's parameter.
+    action: Literal["start", "enter", "leave", "borrow"]
+    of: Any
+
+
+@contextmanager
+def reporting_fetches(engine: Any, report: Callable[[Fetch], None]) -> Iterator[None]:
+    """Call `report` before each of those moments."""
+    offload = engine.optimizer.parameter_offload
+    places = {
+        "start": (offload.param_coordinator, "reset_step"),
+        "enter": (offload, "pre_sub_module_forward_function"),
+        "leave": (offload, "post_sub_module_forward_function"),
+        "borrow": (parameter_offload, "register_external_parameter"),
+    }
+
+    def reporting(action: Any, original: Callable[..., None]) -> Callable[..., None]:
+        def call(*args: Any) -> None:
+            report(Fetch(action, args[-1] if args else engine.module))
+            original(*args)
+
+        return torch.compiler.disable(call)
+
+    depth = len(parameter_offload.FWD_MODULE_STACK)
+    with ExitStack() as stack:
+        for action, (owner, name) in places.items():
+            stack.enter_context(patch.object(owner, name, reporting(action, getattr(owner, name))))
+        try:
+            yield
+        finally:
+            del parameter_offload.FWD_MODULE_STACK[depth:]  # The pass may have been broken off.
+
+
+def repeat_fetches(engine: Any, fetches: Iterable[Fetch]) -> None:
+    """Gather and release weights as a forward pass did, without computing anything."""
+    offload = engine.optimizer.parameter_offload
+    for action, module in fetches:
+        if action == "start":
+            offload.param_coordinator.reset_step()
+        elif action == "enter":
+            offload.pre_sub_module_forward_function(module)
+            parameter_offload.FWD_MODULE_STACK.pop()
+        else:
+            offload.post_sub_module_forward_function(module)
 
 
 class _Capture(TorchCheckpointEngine):

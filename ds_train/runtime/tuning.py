@@ -8,6 +8,10 @@ _SMALL_BUCKET, _LARGE_BUCKET = 10_000_000, 100_000_000
 # Enough for all but the last to be sent while the backward pass goes on.
 _BUCKETS = 8
 _ALIGNMENT = 1 << 12
+# For each trained value: its gradient, its master copy and AdamW's two moments.
+_OPTIMIZER_BYTES = 16
+# The rest is left for activations.
+_USABLE_SHARE = 0.7
 
 
 def tuned(config: dict[str, Any], trained_sizes: Collection[int], on_gpu: bool) -> dict[str, Any]:
@@ -24,3 +28,18 @@ def tuned(config: dict[str, Any], trained_sizes: Collection[int], on_gpu: bool) 
     if "prefetch_bucket_size" in own:  # DeepSpeed takes either name, but not both.
         settings.pop("stage3_prefetch_bucket_size", None)
     return {**config, "zero_optimization": settings | own}
+
+
+def gathered_copy_fits(weight_bytes: int, trained_size: int, world: int, memory: int) -> bool:
+    """Whether a rank has room for a whole copy of a ZeRO-3 model beside its own share.
+
+    It goes by all of the memory and not by what is free, so that every job of a run decides alike.
+
+    Args:
+        weight_bytes: Of all parameters, in the run's precision.
+        trained_size: The number of trained values whose optimizer state is kept in this memory.
+        world: The number of ranks.
+        memory: One rank's, in bytes.
+    """
+    share = (weight_bytes + _OPTIMIZER_BYTES * trained_size) / world
+    return weight_bytes + share <= _USABLE_SHARE * memory

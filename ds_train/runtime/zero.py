@@ -4,6 +4,7 @@ import io
 import logging
 import math
 import os
+from bisect import insort
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
+import psutil
 import torch
 
 if not torch.cuda.device_count():
@@ -21,14 +23,21 @@ from pydantic import ValidationError
 from torch import Tensor, nn
 
 from data_tools.errors import UserError
-from ds_train.blocks import compile_blocks, recompute_blocks
+from ds_train.blocks import compile_blocks, find_blocks, recompute_blocks
 from ds_train.checkpoint.zero.state import ParameterState
 from ds_train.constants import move_constants, share_constants
-from ds_train.optim import Optimizer
-from ds_train.runtime import internals
+from ds_train.extra_state import copy_extra_state, save_extra_state_as_tensors
+from ds_train.memory_layout import keep_channels_last, keep_recurrent_weights_in_place
+from ds_train.modes import evaluation_mode, start_training
+from ds_train.optim import MISSED_STEPS, Optimizer, Stretch
+from ds_train.precision import accept_fp32_inputs
+from ds_train.refusals import check_model
+from ds_train.running_statistics import unsync_batch_norms
+from ds_train.runtime import internals, launch
 from ds_train.runtime.ds_config import resolve_deepspeed
+from ds_train.runtime.passes import GradientWatch, Passes
 from ds_train.runtime.ranks import Ranks
-from ds_train.runtime.tuning import tuned
+from ds_train.runtime.tuning import gathered_copy_fits, tuned
 from ds_train.task import Engine
 from ds_train.weights import DTYPES, FirstModel, empty_model
 
@@ -50,8 +59,6 @@ class ZeroEngine:
         self._engine, self._recipe = engine, engine.recipe
         config = resolve_deepspeed(self._recipe, ranks.world, total_steps)
         self.stage: int = config["zero_optimization"]["stage"]
-        # Whether evaluation gets a whole model, which each rank may call as often as it likes.
-        self.gathers = self._recipe.eval.gather is not False
 
         internals.prepare_deepspeed(ranks.device)
         deepspeed.init_distributed(torch.distributed.get_backend(), verbose=False)
@@ -62,6 +69,7 @@ class ZeroEngine:
             config, [sizes[one] for one in sizes if one.requires_grad], ranks.device.type == "cuda"
         )
         self.optimizer = Optimizer(self.module, engine.parameter_group, self._recipe.optim, total_steps)
+        gradients = GradientWatch(self.module)
         with redirect_stdout(io.StringIO()):  # Some set-ups print a page of memory figures.
             self.model = deepspeed.initialize(
                 model=self.module, optimizer=self.optimizer.adamw, config=config
@@ -74,7 +82,11 @@ class ZeroEngine:
         for _, tensor in internals.optimized_tensors(self.model, self.optimizer.adamw):
             moments = {name: torch.zeros_like(tensor) for name in ("exp_avg", "exp_avg_sq")}
             self.optimizer.adamw.state[tensor] = {"step": torch.zeros((), device=tensor.device), **moments}
+            self.optimizer.stretches[tensor] = []
         self._load_weights(first)
+        self.passes = Passes(self.model, gradients, self._recipe.train, ranks)
+        # Whether evaluation gets a whole model, which each rank may call as often as it likes.
+        self.gathers = self._decide_gathering(sizes, ranks)
         log.info(
             "%s parameters in %s, ZeRO-%d on %d × %s",
             f"{sum(sizes.values()):,}",
@@ -97,18 +109,48 @@ class ZeroEngine:
 
     def _prepare(self, module: nn.Module, config: dict[str, Any], device: torch.device) -> nn.Module:
         """Put the model on the device, with memory for its parameters but no values in them yet."""
-        dtype = DTYPES[self._recipe.precision]
+        check_model(module)
+        train, dtype = self._recipe.train, DTYPES[self._recipe.precision]
+        keep_channels_last(module)
+        keep_recurrent_weights_in_place(module)
         partition = internals.partitioner(config, dtype) if self.stage == 3 else None
         for parameter in module.parameters():
             parameter.data = torch.empty(parameter.shape, dtype=dtype, device=device)
             if partition:
                 partition(parameter)
         move_constants(module, device)
-        if self._recipe.train.compile:
-            compile_blocks(self._engine.blocks(module))
-        if self._recipe.train.checkpoint_activations:
-            recompute_blocks(self._engine.blocks(module))
-        return module.train()
+        unsync_batch_norms(module)
+        save_extra_state_as_tensors(module)
+        accept_fp32_inputs(module, dtype, custom_modules=not train.compile)
+        if train.compile:
+            compile_blocks(self._blocks(module, "train.compile"))
+        if train.checkpoint_activations:
+            recompute_blocks(self._blocks(module, "train.checkpoint_activations"))
+        return start_training(module)
+
+    def _blocks(self, module: nn.Module, key: str) -> list[nn.Module]:
+        blocks = list(self._engine.blocks(module)) or find_blocks(module)
+        if not blocks:
+            raise UserError(
+                f"{key}=true would do nothing, because {type(module).__name__} has no repeated blocks. "
+                f"Return the modules that it should apply to from Engine.blocks, or set {key}=false."
+            )
+        return blocks
+
+    def _decide_gathering(self, sizes: Mapping[nn.Parameter, int], ranks: Ranks) -> bool:
+        if self._recipe.eval.gather is not None or self.stage < 3:
+            return self._recipe.eval.gather is not False
+        trained_size = sum(size for parameter, size in sizes.items() if parameter.requires_grad)
+        if ranks.device.type == "cuda":
+            memory = torch.cuda.get_device_properties(ranks.device).total_memory
+            trained_size = 0 if self.model.zero_cpu_offload() else trained_size
+        else:
+            memory = psutil.virtual_memory().total // launch.local_world()
+        weight_bytes = sum(sizes.values()) * DTYPES[self._recipe.precision].itemsize
+        fits = all(ranks.gather(gathered_copy_fits(weight_bytes, trained_size, ranks.world, memory)))
+        if not fits:
+            log.info("the model is too large to gather, so evaluations give only losses; see eval.gather")
+        return fits
 
     def _load_weights(self, first: FirstModel) -> None:
         """Set every parameter, one at a time, so that no rank holds a second copy of the model.
@@ -120,6 +162,10 @@ class ZeroEngine:
             internals.set_working_copy(parameter, value)
             if owned := internals.owned_fragment(self.model, self.optimizer.adamw, parameter):
                 owned.of(owned.flat).copy_(value.reshape(-1)[owned.start : owned.start + owned.size])
+                insort(
+                    self.optimizer.stretches[owned.flat],
+                    Stretch(owned.offset, owned.offset + owned.size, name),
+                )
             del value  # Before the next one is computed.
 
     def load_optimizer(
@@ -132,6 +178,8 @@ class ZeroEngine:
             )
         for group, tensor in internals.optimized_tensors(self.model, adamw):
             adamw.state[tensor]["step"].fill_(saved[self.optimizer.names[group][0]].step)
+        for names, missed_steps in zip(self.optimizer.names, self.optimizer.missed_steps, strict=True):
+            missed_steps.update(saved[names[0]].scalars.get(MISSED_STEPS, {}))
         for name, parameter in self.module.named_parameters():
             if (owned := internals.owned_fragment(self.model, adamw, parameter)) and owned.size:
                 for key, moment in saved[name].moments.items():
@@ -144,9 +192,6 @@ class ZeroEngine:
     @property
     def loss_scaler(self) -> dict[str, float]:
         return self._scale.state() if self._scale else {}
-
-    def backward(self, loss: Tensor) -> None:
-        self.model.backward(loss, scale_wrt_gas=False)
 
     def next_micro_batch(self) -> None:
         self.model.step()  # Between accumulation boundaries this only counts.
@@ -165,6 +210,7 @@ class ZeroEngine:
         self.model.step()
         norm, decision = read()
         if self.model.was_step_applied():
+            self.optimizer.count_missed_steps()
             return Update(norm, None, scale), decision
         cause: Skipped = "loss scale overflow" if may_be_overflow else "non-finite gradient"
         return Update(math.inf, cause, scale), decision
@@ -181,31 +227,39 @@ class ZeroEngine:
         elif self._recipe.optim.clip:
             nn.utils.clip_grads_with_norm_(parameters, self._recipe.optim.clip, on_device)
         self.model.step()
+        self.optimizer.count_missed_steps()
         return Update(norm, None if math.isfinite(norm) else "non-finite gradient"), decision
 
     @contextmanager
     def evaluating(self, gather: bool) -> Iterator[nn.Module]:
         """The model in evaluation mode. Without `gather`, ZeRO-3 ranks must call it in step."""
-        self.model.eval()
-        try:
+        with evaluation_mode(self.module):
             yield self.module if self.stage < 3 else self._gathered_copy() if gather else self.model
-        finally:
-            self.model.train()
 
     def _gathered_copy(self) -> nn.Module:
         """A plain module without ZeRO's hooks, so that each rank can call it as often as it likes."""
         copy = empty_model(self._engine)
+        keep_channels_last(copy)
         self.model.empty_partition_cache()
-        for (_, original), (_, twin) in zip(
-            self.module.named_parameters(), copy.named_parameters(), strict=True
-        ):
-            with deepspeed.zero.GatheredParameters(original):
-                torch.utils.swap_tensors(twin, nn.Parameter(original.detach().clone(), requires_grad=False))
+        whole = {}
+        for parameter in self.module.parameters():
+            with deepspeed.zero.GatheredParameters(parameter):
+                whole[parameter] = nn.Parameter(parameter.detach().clone(), requires_grad=False)
+        for module, twin in zip(self.module.modules(), copy.modules(), strict=True):
+            for key, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
+                setattr(twin, key, whole[parameter])
         share_constants(self.module, copy)
+        copy_extra_state(self.module, copy)
+        accept_fp32_inputs(copy, DTYPES[self._recipe.precision])
         return copy.eval()
 
     def checkpoint_files(self) -> dict[str, Any]:
         """The name and content of each of this rank's native files. The tensors are the live ones."""
+        adamw = self.optimizer.adamw
+        missed_steps = [dict(counts) for counts in self.optimizer.missed_steps]
+        for group, tensor in internals.optimized_tensors(self.model, adamw):
+            if missed_steps[group]:
+                adamw.state[tensor][MISSED_STEPS] = missed_steps[group]
         # At stage 0 nothing else says which parameter each optimizer state belongs to.
         return internals.capture_checkpoint(self.model, {"parameter_names": self.optimizer.names})
 
