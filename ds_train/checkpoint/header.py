@@ -9,14 +9,17 @@ from typing import Any
 from zlib_ng.zlib_ng import crc32
 
 from data_tools.errors import UserError
-from data_tools.files import check_format, naming, read_settings, write_atomically
+from data_tools.files import check_format, naming, read_text, write_atomically
 from ds_train.checkpoint.checksums import Checksum, checksum_of
+from ds_train.checkpoint.saved_secrets import clean_header, copy_recipe
 
 HEADER, RECIPE, ASSETS = "ds-train.json", "recipe.yaml", "assets"
 # A run folder has a recipe and assets too, beside a header of its own.
 RUN_HEADER = "run.json"
 CHECKPOINT_FORMAT, EXPORT_FORMAT = "ds-train checkpoint", "ds-train export"
 VERSIONS = {CHECKPOINT_FORMAT: 1, EXPORT_FORMAT: 1}
+# The first release listed every bad sample in the header, at 35 bytes each.
+MAX_HEADER_BYTES = 512 << 20
 
 
 class DamagedHeader(UserError):
@@ -24,9 +27,15 @@ class DamagedHeader(UserError):
 
 
 def read_header(folder: Path) -> dict[str, Any]:
+    """Read and check the header of a checkpoint or export.
+
+    Raises:
+        DamagedHeader: It is missing, or is not what was written.
+        UserError: A newer release wrote it.
+    """
     path = folder / HEADER
     try:
-        header = read_settings(path)
+        header = read_record(path)
     except FileNotFoundError:
         raise DamagedHeader(f"{path}: missing") from None
     except UserError as error:
@@ -37,13 +46,36 @@ def read_header(folder: Path) -> dict[str, Any]:
     check_format(header, kind, VERSIONS[kind], path)
     if "crc32" in header and header.pop("crc32") != _crc(header):
         raise DamagedHeader(f"{path}: damaged: it does not match its checksum")
-    return header
+    return clean_header(header, folder / RECIPE)
+
+
+def read_record(path: Path) -> dict[str, Any]:
+    """Read a JSON file of ours that grows with its run, and so may outgrow the limits on settings."""
+    try:
+        record = json.loads(read_text(path, MAX_HEADER_BYTES))
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"{path}: invalid JSON: {error}") from None
+    if not isinstance(record, dict):
+        raise UserError(f"{path}: expected keys and values at the top level")
+    return record
 
 
 def write_header(folder: Path, kind: str, facts: Mapping[str, Any], durable: bool = True) -> None:
-    """Flushing even this small file waits for whatever else the disk has been given."""
-    header = {**facts, "format": kind, "version": VERSIONS[kind]}
+    """Write a header, or raise UserError and write nothing if it is too large to be read.
+
+    Args:
+        folder: The checkpoint or export.
+        kind: CHECKPOINT_FORMAT or EXPORT_FORMAT.
+        facts: Values that JSON can hold.
+        durable: Whether to flush it, which waits for whatever else the disk has been given.
+    """
+    # The checksum is of what a reader will see: JSON turns every key into text, which sorts differently.
+    header = json.loads(json.dumps({**facts, "format": kind, "version": VERSIONS[kind]}))
     text = json.dumps({**header, "crc32": _crc(header)}, indent=1) + "\n"
+    if len(text) > MAX_HEADER_BYTES:
+        raise UserError(
+            f"{folder / HEADER}: would exceed the {MAX_HEADER_BYTES >> 20} MiB limit for a header"
+        )
     if durable:
         write_atomically(folder / HEADER, text)
         return
@@ -56,9 +88,8 @@ def _crc(header: Mapping[str, Any]) -> int:
 
 
 def copy_description(source: Path, folder: Path) -> None:
-    """With the recipe and assets, `folder` stands alone."""
-    with naming(folder / RECIPE):
-        shutil.copyfile(source / RECIPE, folder / RECIPE)
+    """Copy the recipe and the assets, with which `folder` stands alone."""
+    copy_recipe(source / RECIPE, folder / RECIPE)
     copy_assets(source / ASSETS, folder / ASSETS)
 
 
@@ -78,3 +109,13 @@ def list_files(folder: Path, known: Mapping[str, Checksum]) -> dict[str, Checksu
     paths = {path.relative_to(folder).as_posix(): path for path in folder.rglob("*") if path.is_file()}
     others = {name: checksum_of(path) for name, path in paths.items() if name not in known}
     return dict(sorted({**known, **others}.items()))
+
+
+def own_files(folder: Path) -> list[Path]:
+    """List what was written for a checkpoint or export and is still there, with the header last.
+
+    Only paths that are met in the folder are returned, so a header cannot name a file outside it.
+    """
+    listed = read_header(folder).get("files", {})
+    found = (path for path in sorted(folder.rglob("*")) if path.relative_to(folder).as_posix() in listed)
+    return [*(path for path in found if path.is_file()), folder / HEADER]

@@ -1,7 +1,8 @@
 """Find the model that a path means: a run, any DeepSpeed checkpoint, an export or a weights file."""
 
 import re
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ from data_tools.files import text_lines
 from ds_train.checkpoint.formats.checks import Checker, at_once
 from ds_train.checkpoint.formats.weight_files import open_tensors, weights_in
 from ds_train.checkpoint.header import ASSETS, CHECKPOINT_FORMAT, HEADER, RECIPE, read_header
+from ds_train.checkpoint.holds import Hold
 from ds_train.checkpoint.zero.files import holds_zero_files
 from ds_train.checkpoint.zero.reader import ZeroCheckpoint
 from ds_train.tensors import StoredTensor
@@ -17,13 +19,19 @@ from ds_train.tensors import StoredTensor
 CHECKPOINTS, LATEST = "checkpoints", "latest"
 # The names that DeepSpeed and the transformers Trainer give.
 _OTHERS_NAMES = r"(?:global_step|checkpoint-)(\d+)"
+_OUR_NAMES = r"step-(\d+)"
+# A live run may prune its latest checkpoint between the listing and the opening.
+_ATTEMPTS = 4
 
 
 @dataclass(frozen=True)
 class SavedModel:
+    """A checkpoint, an export, a model folder or a weights file."""
+
     path: Path
     # Empty unless ds-train or ds-ckpt wrote it.
     header: dict[str, Any] = field(default_factory=dict)
+    hold: Hold | None = field(default=None, compare=False, repr=False)
 
     @classmethod
     def open(cls, folder: Path) -> "SavedModel":
@@ -31,7 +39,24 @@ class SavedModel:
 
     @classmethod
     def find(cls, path: Path) -> "SavedModel":
-        """A folder of checkpoints means its latest. A file such as `latest` means the one that it names."""
+        """Open the model that a path leads to. Its run does not prune it while the result is in use.
+
+        A folder of checkpoints means its latest. A file such as `latest` means the one that it names.
+        """
+        for _ in range(_ATTEMPTS - 1):
+            with suppress(UserError, FileNotFoundError):
+                return cls._find(path)._held()
+        return cls._find(path)._held()
+
+    def _held(self) -> "SavedModel":
+        if not (self.header and self.is_checkpoint):
+            return self
+        if not self.has_recipe and self.path.is_dir():
+            return self  # It is damaged, which `verify` will say.
+        return replace(self, hold=Hold(self.path))
+
+    @classmethod
+    def _find(cls, path: Path) -> "SavedModel":
         if not path.exists():
             raise UserError(f"{path}: no such run, checkpoint or export")
         if path.is_file():
@@ -46,7 +71,7 @@ class SavedModel:
         if (path / LATEST).is_file():
             return cls._find_by_file(path / LATEST)
         if numbered := ours or _numbered(path, _OTHERS_NAMES):
-            return cls.find(numbered[-1])
+            return cls._find(numbered[-1])
         if weights_in(path):
             return cls(path)
         if tags := sorted(
@@ -61,9 +86,9 @@ class SavedModel:
             tag = next((line.strip() for _, line in text_lines(path)), "")
             if not tag or not (path.parent / tag).is_dir() or (path.parent / tag).samefile(path.parent):
                 raise UserError(f"{path}: names the checkpoint {tag!r}, which is not beside it")
-            return cls.find(path.parent / tag)
+            return cls._find(path.parent / tag)
         is_ours = path == weights_in(path.parent) and (path.parent / HEADER).is_file()
-        return cls.find(path.parent) if is_ours or path.match("*mp_rank_*_states.pt") else cls(path)
+        return cls._find(path.parent) if is_ours or path.match("*mp_rank_*_states.pt") else cls(path)
 
     @property
     def is_checkpoint(self) -> bool:
@@ -86,13 +111,19 @@ class SavedModel:
         return self.path / ASSETS
 
     def weights(self, checker: Checker = at_once) -> dict[str, StoredTensor]:
+        """Open the model's state dict. Tied weights are one tensor under several names."""
         if self.is_checkpoint:
             return ZeroCheckpoint(self.path, checker).weights
         if not (file := self.path if self.path.is_file() else weights_in(self.path)):
             raise UserError(f"{self.path}: its weights file is missing")
         if not (tensors := open_tensors(file)):
             raise UserError(f"{file}: holds no tensors by name")
-        return tensors
+        # An export for from_pretrained leaves out a wrapper's prefix, and the further names of a tensor.
+        for alias, name in self.header.get("tied", {}).items():
+            if name in tensors:
+                tensors[alias] = tensors[name]
+        prefix = self.header.get("prefix", "")
+        return {prefix + name: tensor for name, tensor in tensors.items()}
 
 
 def checkpoint_name(step: int) -> str:
@@ -101,7 +132,15 @@ def checkpoint_name(step: int) -> str:
 
 def saved_checkpoints(folder: Path) -> list[Path]:
     """A run's checkpoints, oldest first. One gets this name only once it is whole."""
-    return _numbered(folder, r"step-(\d+)")
+    return [path for path in _numbered(folder, _OUR_NAMES) if not _is_pruned(path)]
+
+
+def _is_pruned(folder: Path) -> bool:
+    """Whether only a user's own files are left in it."""
+    has_description = (folder / HEADER).exists() or (folder / RECIPE).exists()
+    return not (
+        has_description or holds_zero_files(folder) or (folder / LATEST).exists() or weights_in(folder)
+    )
 
 
 def _numbered(folder: Path, pattern: str) -> list[Path]:

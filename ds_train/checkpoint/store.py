@@ -12,7 +12,10 @@ from data_tools.errors import UserError
 from data_tools.files import sync, write_atomically
 from ds_train.checkpoint import header
 from ds_train.checkpoint.checksums import Checksum, size_problem
+from ds_train.checkpoint.holds import excluding_readers
 from ds_train.checkpoint.saved import CHECKPOINTS, LATEST, checkpoint_name, saved_checkpoints
+
+_MAX_POINTER_BYTES = 64
 
 
 class Store:
@@ -38,6 +41,9 @@ class Store:
                 sync(path)
         files = header.list_files(partial, rank_files)
         header.write_header(partial, header.CHECKPOINT_FORMAT, {**facts, "files": files})
+        header.read_header(partial)  # Older checkpoints are about to be pruned in favour of this one.
+        if (self.folder / partial.name).exists():  # What a user had kept in a checkpoint that was pruned.
+            self.set_aside(self.folder / partial.name, ending="files")
         partial.rename(self.folder / partial.name)
         sync(self.folder)
 
@@ -58,23 +64,59 @@ class Store:
         for name, tag in tags.items():
             write_atomically(self.folder / name, tag)
         for path in self.folder.glob("best-*"):
-            if path.name not in tags and path.is_file():
+            if path.name not in tags and _is_pointer(path):
                 path.unlink()
 
     def prune(self, state: Mapping[str, Any], latest: int) -> None:
-        """Only call this once the checkpoint with this state is whole and on disk."""
+        """Delete the checkpoints that are neither among the `latest` last, nor kept, nor being read.
+
+        Only call this once the checkpoint with this state is whole and on disk.
+        """
         steps = [state["step"], *state["kept_steps"], *(best["step"] for best in state["best"].values())]
         kept = set(map(checkpoint_name, steps))
+        now = self.folder.stat().st_mtime  # By the file system's clock, which has also dated the leases.
         for old in saved_checkpoints(self.folder)[:-latest]:
-            if old.name not in kept:
-                self._scratch.mkdir(exist_ok=True)
-                with suppress(FileNotFoundError):
-                    old.rename(self._scratch / old.name)  # Out of sight first, so none is seen half deleted.
-                shutil.rmtree(self._scratch / old.name, ignore_errors=True)
+            if old.name in kept or old.is_symlink():
+                continue
+            # Without a sound header, there is no telling which files are ours.
+            with suppress(FileNotFoundError, header.DamagedHeader):
+                self._delete(old, now)
 
-    def set_aside(self, damaged: Path) -> Path:
+    def _delete(self, checkpoint: Path, now: float) -> None:
+        """Delete the files that were saved for it. Any that a user has put there stay where they are."""
+        hidden = self._scratch / checkpoint.name
+        with excluding_readers(checkpoint, now) as is_unused:
+            if not is_unused:
+                return
+            (checkpoint / f".{header.HEADER}.partial").unlink(missing_ok=True)  # Of a killed `amend`.
+            own = header.own_files(checkpoint)
+            files = {path for path in checkpoint.rglob("*") if path.is_symlink() or not path.is_dir()}
+            if files - set(own):
+                _delete_in_place(own, checkpoint)
+                return
+            self._scratch.mkdir(exist_ok=True)
+            checkpoint.rename(hidden)  # Out of sight first, so that none is seen half deleted.
+        shutil.rmtree(hidden, ignore_errors=True)
+
+    def set_aside(self, folder: Path, ending: str = "damaged") -> Path:
         """Keep it for whoever wants to salvage it, under a name that is neither resumed from nor pruned."""
-        target = damaged.with_name(f"{damaged.name}.damaged")
+        target = folder.with_name(f"{folder.name}.{ending}")
         while target.exists():
             target = target.with_name(f"{target.name}-again")
-        return damaged.rename(target)
+        return folder.rename(target)
+
+
+def _is_pointer(path: Path) -> bool:
+    """Whether a file holds only a checkpoint's name, as those of `point_to` do."""
+    is_small = path.is_file() and path.stat().st_size < _MAX_POINTER_BYTES
+    return is_small and bool(re.fullmatch(rb"step-\d+", path.read_bytes()))
+
+
+def _delete_in_place(files: list[Path], checkpoint: Path) -> None:
+    for path in files:
+        path.unlink()
+    folders = {checkpoint / header.ASSETS, *(folder for path in files for folder in path.parents)}
+    for folder in sorted(folders, reverse=True):
+        if checkpoint in folder.parents:
+            with suppress(OSError):  # It is not empty.
+                folder.rmdir()

@@ -23,12 +23,25 @@ LEASE_SECONDS = 30.0
 _BEAT_SECONDS = 0.5
 # The file keeps one size, so that it can be rewritten on a full disk.
 _FILE_BYTES = 512
+_FOLDER = ".lock"
+
+
+def is_used_elsewhere(run: Path) -> bool:
+    """Whether the run's lock names a job that has not ended, and that this machine cannot see."""
+    for path in (run / _FOLDER).glob("*"):
+        try:
+            holder = json.loads(path.read_bytes())
+            if holder["state"] != "released" and is_alive(holder["process"]) is None:
+                return True
+        except (OSError, ValueError, LookupError):  # A job is writing it now.
+            return True
+    return False
 
 
 class RunLock:
     def __init__(self, run: Path, lease: float = LEASE_SECONDS) -> None:
         """Take the lock, or raise UserError if a live job has it."""
-        self._run, self._folder, self._lease = run, run / ".lock", lease
+        self._run, self._folder, self._lease = run, run / _FOLDER, lease
         self._folder.mkdir(parents=True, exist_ok=True)
         self._presence, self._released = this_process(), threading.Event()
         self.number = 0
