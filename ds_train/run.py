@@ -1,40 +1,40 @@
 """A run's inputs and its folder. Needs no torch, so mistakes are found before any rank starts."""
 
+import filecmp
 import json
-import platform
+import logging
 import shlex
 import shutil
 import uuid
+from collections.abc import Callable
 from contextlib import suppress
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 from data_tools.errors import UserError
-from data_tools.files import check_format, read_settings, write_atomically
+from data_tools.files import check_format, write_atomically
 from data_tools.reader import Dataset
+from data_tools.secrets import hide_all
 from ds_train import branch, identity
-from ds_train.checkpoint.header import ASSETS, RECIPE, RUN_HEADER, DamagedHeader, copy_assets
+from ds_train.checkpoint.header import ASSETS, RECIPE, RUN_HEADER, DamagedHeader, read_record
 from ds_train.checkpoint.saved import CHECKPOINTS, SavedModel, saved_checkpoints
+from ds_train.checkpoint.saved_secrets import copy_recipe
 from ds_train.config import DatasetEntry, Recipe
 from ds_train.data.mixture import Mixture
+from ds_train.job_records import changed_files, describe_job, earlier_jobs
 from ds_train.recipe import dump_recipe, run_identity
 from ds_train.runtime.ds_config import resolve_deepspeed
 from ds_train.state import RunState
 
+log = logging.getLogger(__name__)
+
 METRICS, PREVIEWS, PROFILES = "metrics.jsonl", "previews", "profiles"
 FORMAT, VERSION = "ds-train run", 1
-_PACKAGES = (
-    "ds-train",
-    "torch",
-    "deepspeed",
-    "transformers",
-    "tokenizers",
-    "numpy",
-    "pillow",
-    "simplejpeg",
-    "av",
-)
+# What later jobs would have replaced, in a folder for each job.
+EARLIER = "earlier"
+# A job that starts from the beginning writes these anew.
+_RECORDS = (METRICS, PREVIEWS, PROFILES, "tensorboard")
+_NEW_ASSETS = ".assets.partial"
 
 
 def open_datasets(entries: dict[str, DatasetEntry], recipe: Recipe) -> dict[str, Dataset]:
@@ -84,7 +84,7 @@ class Run:
                     f"{self.folder}: is not a run folder, but holds {taken[0]}; choose another run.dir"
                 )
             return []
-        check_format(read_settings(self.folder / RUN_HEADER), FORMAT, VERSION, self.folder / RUN_HEADER)
+        self._header()  # A damaged or newer one is refused.
         found = saved_checkpoints(self.folder / CHECKPOINTS)[::-1]
         for path in found:
             with suppress(DamagedHeader):
@@ -114,24 +114,88 @@ class Run:
             key, value = "data.train", self.recipe.model_dump(mode="json", exclude_none=True)["data"]["train"]
         return shlex.quote(f"{key}={value if isinstance(value, str) else json.dumps(value)}")
 
-    def prepare(self, saved: SavedModel | None, state: RunState, is_new: bool) -> None:
-        """Write the folder's files, on one rank. `saved` is the checkpoint that the job starts from."""
+    def prepare(
+        self, state: RunState, resumes: bool, write_assets: Callable[[Path], None], source: dict[str, str]
+    ) -> None:
+        """Write the folder's files for a job, on one rank. What they would replace moves to `earlier/`.
+
+        Args:
+            state: The run's state at the job's start.
+            resumes: Whether the job starts from one of this run's checkpoints.
+            write_assets: Creates a folder with the job's assets.
+            source: A hash of each of the task's files.
+        """
         self.folder.mkdir(parents=True, exist_ok=True)
+        scratch = self.folder / _NEW_ASSETS
+        shutil.rmtree(scratch, ignore_errors=True)
+        try:
+            write_assets(scratch)  # A mistake in a task's keys often shows here, before anything has changed.
+            self._keep_earlier_records(scratch, resumes)
+            self._record_job(state, resumes, source)
+            write_atomically(self.folder / RECIPE, dump_recipe(self.recipe))
+            self.assets.mkdir(exist_ok=True)
+            for path in _files_in(scratch):
+                target = self.assets / path.relative_to(scratch)
+                target.parent.mkdir(parents=True, exist_ok=True)
+                path.replace(target)
+        finally:
+            shutil.rmtree(scratch, ignore_errors=True)
+
+    def _keep_earlier_records(self, new_assets: Path, resumes: bool) -> None:
+        """Move whatever this job would replace to the folder of the job before it."""
+        kept = self._job_folder(len(earlier_jobs(self._header())))
+        metrics = self.folder / METRICS
+        starts_over = not resumes and metrics.is_file() and metrics.stat().st_size > 0
+        recipe = self.folder / RECIPE
+        if recipe.is_file() and (starts_over or recipe.read_bytes() != dump_recipe(self.recipe).encode()):
+            kept.mkdir(parents=True, exist_ok=True)
+            copy_recipe(recipe, kept / RECIPE)
+        for path in _files_in(self.assets):
+            name = path.relative_to(self.assets)
+            if (new_assets / name).is_file():
+                is_in_the_way = not filecmp.cmp(path, new_assets / name, shallow=False)
+            else:
+                is_in_the_way = not resumes  # It may describe another model.
+            if is_in_the_way:
+                _move(path, kept / ASSETS / name)
+        if starts_over:
+            log.info("%s has no checkpoint, so it starts again; its records move to %s", self.folder, kept)
+            for record in reversed(_RECORDS):  # The metrics go last, so that a kill leaves them as a sign.
+                if (self.folder / record).exists():
+                    _move(self.folder / record, kept / record)
+
+    def _record_job(self, state: RunState, resumes: bool, source: dict[str, str]) -> None:
+        jobs = earlier_jobs(self._header())
+        changed = changed_files(jobs, source, state.step) if resumes else []
+        if changed:
+            log.warning("the task's source has changed since step %d: %s", state.step, ", ".join(changed))
+        job = describe_job(self.id if resumes else uuid.uuid4().hex[:12], state.step, source)
         header = {
             "format": FORMAT,
             "version": VERSION,
-            "id": uuid.uuid4().hex[:12] if is_new else self.id,
+            "id": job["run"],
             "parent": state.parent,
-            "packages": {
-                "python": platform.python_version(),
-                **{name: metadata.version(name) for name in _PACKAGES},
-            },
+            "packages": job["packages"],
+            "jobs": [*jobs, job],
         }
-        write_atomically(self.folder / RUN_HEADER, json.dumps(header, indent=1) + "\n")
-        write_atomically(self.folder / RECIPE, dump_recipe(self.recipe))
-        shutil.rmtree(self.assets, ignore_errors=True)
-        if saved:
-            copy_assets(saved.assets, self.assets)
+        write_atomically(self.folder / RUN_HEADER, json.dumps(hide_all(header), indent=1) + "\n")
+
+    def _header(self) -> dict[str, Any]:
+        """Read run.json, which grows with every job. A new run has none yet."""
+        path = self.folder / RUN_HEADER
+        if not path.is_file():
+            return {}
+        header = read_record(path)
+        check_format(header, FORMAT, VERSION, path)
+        return header
+
+    def _job_folder(self, number: int) -> Path:
+        return self.folder / EARLIER / f"job-{number}"
+
+    @property
+    def earlier_job(self) -> Path:
+        """Where to keep what the job before this one wrote. Valid after `prepare`, and made by its user."""
+        return self._job_folder(len(earlier_jobs(self._header())) - 1)
 
     @property
     def assets(self) -> Path:
@@ -139,4 +203,15 @@ class Run:
 
     @property
     def id(self) -> str:
-        return read_settings(self.folder / RUN_HEADER)["id"]
+        return self._header()["id"]
+
+
+def _files_in(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.rglob("*") if path.is_file())
+
+
+def _move(path: Path, target: Path) -> None:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    while target.exists():
+        target = target.with_name(f"{target.name}-again")
+    path.rename(target)

@@ -1,7 +1,7 @@
 """Find where a job starts, and restore that on any layout."""
 
 import logging
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,9 +10,10 @@ from data_tools.errors import UserError
 from ds_train import branch, identity
 from ds_train.assets import write_assets
 from ds_train.checkpoint import checksums
-from ds_train.checkpoint.header import DamagedHeader
+from ds_train.checkpoint.header import DamagedHeader, copy_assets
 from ds_train.checkpoint.saved import SavedModel
 from ds_train.checkpoint.store import Store
+from ds_train.job_records import task_source
 from ds_train.run import Run
 from ds_train.runtime.ranks import Ranks
 from ds_train.state import RunState
@@ -21,27 +22,57 @@ from ds_train.task import Engine
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Start:
+    """The state and the files that a job starts from."""
+
     state: RunState
     saved: SavedModel | None = None
     # Whether `saved` is one of this run's checkpoints, and not its parent's.
     resumes: bool = False
+    # What `init.weights` names, for a job without a checkpoint.
+    first_weights: SavedModel | None = None
 
     @property
     def is_finished(self) -> bool:
         total = self.saved.header.get("total_steps") if self.saved and self.resumes else None
         return self.state.step == total and not self.state.owes_evaluation
 
+    def release(self) -> None:
+        """Let another run prune the checkpoint that this job has been loaded from."""
+        self.saved = self.saved and replace(self.saved, hold=None)
+        self.first_weights = None
+
 
 def begin(run: Run, engine_type: type[Engine[Any]], ranks: Ranks) -> Start:
     """Choose the checkpoint to start from, if any, and bring the run folder in line with it."""
-    start = _resume(run, ranks) or _branch(run, ranks) or Start(RunState())
-    ranks.on_first(Store(run.folder).clear_scratch)
-    ranks.on_first(lambda: run.prepare(start.saved, start.state, is_new=not start.resumes))
-    if not start.saved:
-        ranks.on_first(lambda: write_assets(engine_type, run.recipe, run.train.values(), run.assets))
+    start = _resume(run, ranks) or _branch(run, ranks) or _new(run, ranks)
+    # Every rank must read the same checkpoint, though a live run keeps saving newer ones.
+    recipe = run.recipe
+    if start.first_weights:
+        init = recipe.init.model_copy(update={"weights": start.first_weights.path})
+        recipe = recipe.model_copy(update={"init": init})
+
+    def make_assets(folder: Path) -> None:
+        if start.saved:
+            copy_assets(start.saved.assets, folder)
+        else:
+            write_assets(engine_type, recipe, run.train.values(), folder)
+
+    def prepare() -> None:
+        Store(run.folder).clear_scratch()
+        run.prepare(start.state, start.resumes, make_assets, task_source(recipe.task, engine_type))
+
+    ranks.on_first(prepare)
+    run.recipe = recipe  # The saved recipe keeps the path that was given.
     return start
+
+
+def _new(run: Run, ranks: Ranks) -> Start:
+    path = run.recipe.init.weights
+    if not path:
+        return Start(RunState())
+    return Start(RunState(), first_weights=ranks.on_first(lambda: SavedModel.find(path)))
 
 
 def _resume(run: Run, ranks: Ranks) -> Start | None:
