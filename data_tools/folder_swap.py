@@ -19,7 +19,9 @@ WrittenIn = Callable[[Path], Collection[str] | None]
 
 
 @contextmanager
-def replacing_folder(out: Path, written_in: WrittenIn, overwrite: bool) -> Iterator[Path]:
+def replacing_folder(
+    out: Path, written_in: WrittenIn, overwrite: bool, flush_new: bool = True
+) -> Iterator[Path]:
     """Yield an empty folder, which takes the place of `out` if the block succeeds.
 
     The user's own files are linked into it first, so they are in `out` at every moment. What a killed
@@ -29,6 +31,7 @@ def replacing_folder(out: Path, written_in: WrittenIn, overwrite: bool) -> Itera
         out: A new or empty folder, or with `overwrite`, an earlier output.
         written_in: Tells an earlier output's files from the user's.
         overwrite: Whether an earlier output may be replaced.
+        flush_new: Whether to wait for the disk even when nothing is replaced.
     """
     real = out.resolve()
     work = real.with_name(f".{real.name}.unfinished")
@@ -54,7 +57,8 @@ def replacing_folder(out: Path, written_in: WrittenIn, overwrite: bool) -> Itera
             if not _are_equal(real, new, written_in):
                 raise _already_exists(out)
         elif earlier is None:
-            _flush(new)
+            if flush_new:
+                _flush(new)
             new.rename(real)
         else:
             _link_other_files(real, new, set(earlier))

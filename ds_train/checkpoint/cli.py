@@ -8,17 +8,19 @@ from typing import Annotated, Any, Literal
 
 import typer
 
+from data_tools.commands import Commands
 from data_tools.errors import UserError, run_command
 from ds_train.checkpoint.diff import differences, tensors_of
 from ds_train.checkpoint.export import ExportOptions, export
 from ds_train.checkpoint.info import describe
 from ds_train.checkpoint.reshard import reshard
 from ds_train.checkpoint.saved import SavedModel
-from ds_train.checkpoint.verify import problems
+from ds_train.checkpoint.verify import problems, require_sound
 from ds_train.messages import show_messages
 from ds_train.runtime.ds_json import read_deepspeed
 
 app = typer.Typer(
+    cls=Commands,
     help="Inspect and convert the ZeRO checkpoints of any DeepSpeed program. A folder of checkpoints, such "
     "as a run, means its latest.",
     no_args_is_help=True,
@@ -30,7 +32,9 @@ Checkpoint = Annotated[Path, typer.Argument(help="A checkpoint, a run, an export
 Dtype = Annotated[
     Literal["fp32", "bf16", "fp16"], typer.Option(case_sensitive=False, help="Of all floating-point tensors.")
 ]
-Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace an earlier export.")]
+Overwrite = Annotated[
+    bool, typer.Option("--overwrite", help="Replace an earlier export's files, and keep any others.")
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
@@ -115,6 +119,8 @@ def diff(
     models = SavedModel.find(first), SavedModel.find(second)
     if optimizer and (bare := [saved.path for saved in models if not saved.is_checkpoint]):
         raise UserError(f"{bare[0]}: holds only weights, so --optimizer has nothing to compare")
+    for saved in models:
+        require_sound(saved)
     compared = list(differences(*(tensors_of(saved, optimizer) for saved in models)))
     differing = [one for one in compared if one.exceeds(tolerance)]
     if as_json:

@@ -1,9 +1,7 @@
 """Write a model's weights whole, a chunk at a time, with what is needed to load them."""
 
 import json
-import shutil
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -11,29 +9,20 @@ from typing import Any, Literal
 import numpy as np
 
 from data_tools.errors import UserError
-from data_tools.files import naming, new_file, new_folder, parse_json, read_settings
+from data_tools.files import naming
 from ds_train.checkpoint import header
 from ds_train.checkpoint.formats import weight_files
 from ds_train.checkpoint.formats.checks import Meanwhile
 from ds_train.checkpoint.formats.safetensors_file import write_safetensors
 from ds_train.checkpoint.formats.torch_writer import write_torch_file
+from ds_train.checkpoint.outputs import check_place, new_export, new_weights_file
 from ds_train.checkpoint.saved import SavedModel
+from ds_train.checkpoint.transformers_files import as_transformers, copy_from_trainer, write_companions
 from ds_train.checkpoint.verify import require_sound
-from ds_train.checkpoint.zero.files import holds_zero_files
-from ds_train.floats import PRECISIONS, name_of
+from ds_train.floats import PRECISIONS
 from ds_train.tensors import StoredTensor, matches
 
-# What the transformers Trainer saves beside a checkpoint, and from_pretrained needs beside the weights.
-_COMPANIONS = (
-    "*config.json",
-    "tokenizer*",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "vocab.*",
-    "merges.txt",
-    "*.model",
-    "chat_template.*",
-)
+_FILE_SUFFIXES = (".safetensors", ".pt", ".pth", ".bin")
 
 
 @dataclass(frozen=True)
@@ -48,29 +37,32 @@ class ExportOptions:
 
 
 def export(saved: SavedModel, out: Path, options: ExportOptions) -> None:
-    """`out` is a folder, unless it is named like a weights file."""
+    """Write a model's weights to `out`: a folder, unless it is named like a weights file."""
+    check_place(out, saved.path)
     require_sound(saved)
     checks = Meanwhile()
-    tensors = prepare(saved.weights(checks), options)
+    stored = saved.weights(checks)
+    tensors = prepare(stored, options)
     suffix = out.suffix.lower()
-    if suffix in (".safetensors", ".pt", ".pth", ".bin"):
-        with new_file(out, options.overwrite) as scratch:
+    if suffix in _FILE_SUFFIXES:
+        with new_weights_file(out, options.overwrite) as scratch:
             (write_safetensors if suffix == ".safetensors" else write_torch_file)(scratch, tensors)
             checks.wait()
         return
-    with new_export(out, options) as scratch:
+    facts = {"step": saved.header.get("step")}
+    dtype = PRECISIONS[options.dtype]
+    with new_export(out, options.overwrite) as scratch:
         if saved.has_recipe:
             header.copy_description(saved.path, scratch)
+            model = as_transformers(saved.assets, stored, tensors)
+            if model and options.format == "safetensors":
+                write_companions(saved.assets, scratch, model.config, dtype)
+                tensors = model.tensors
+                facts |= {"prefix": model.prefix, "tied": model.tied}
         else:
-            _copy_companions(saved.path, scratch, PRECISIONS[options.dtype])
-        write_weights(scratch, tensors, options, step=saved.header.get("step"))
+            copy_from_trainer(saved.path, scratch, dtype)
+        write_weights(scratch, tensors, options, **facts)
         checks.wait()
-
-
-def new_export(out: Path, options: ExportOptions) -> AbstractContextManager[Path]:
-    if out.is_dir() and holds_zero_files(out):
-        raise UserError(f"{out}: is a checkpoint; name a new folder for the export")
-    return new_folder(out, header.HEADER, options.overwrite)
 
 
 def prepare(tensors: Mapping[str, StoredTensor], options: ExportOptions) -> dict[str, StoredTensor]:
@@ -148,28 +140,6 @@ def _split(tensors: Mapping[str, StoredTensor], limit: int) -> dict[str, dict[st
     if len(shards) == 1:
         return {weight_files.SAFETENSORS: shards[0]}
     return {f"model-{at:05d}-of-{len(shards):05d}.safetensors": shard for at, shard in enumerate(shards, 1)}
-
-
-def _copy_companions(source: Path, folder: Path, dtype: np.dtype) -> None:
-    home = next((place for place in (source, source.parent) if (place / "config.json").is_file()), None)
-    if home is None or "model_type" not in (config := read_settings(home / "config.json", _parse_leniently)):
-        return
-    for path in {path for pattern in _COMPANIONS for path in home.glob(pattern) if path.is_file()}:
-        shutil.copyfile(path, folder / path.name)
-    # from_pretrained would otherwise round the export to the type that the model was trained in.
-    _write_json(
-        folder / "config.json",
-        config | dict.fromkeys(config.keys() & {"dtype", "torch_dtype"}, name_of(dtype)),
-    )
-
-
-def _parse_leniently(text: str, path: Path) -> Any:
-    """Any program may keep a config.json of its own beside its checkpoints."""
-    try:
-        content = parse_json(text, path)
-    except UserError:
-        return {}
-    return content if isinstance(content, dict) else {}
 
 
 def _write_json(path: Path, content: Mapping[str, Any]) -> None:

@@ -6,7 +6,10 @@ from pathlib import Path
 from data_tools.errors import UserError
 from ds_train.assets import write_assets
 from ds_train.checkpoint import header
-from ds_train.checkpoint.export import ExportOptions, new_export, prepare, write_weights
+from ds_train.checkpoint.export import ExportOptions, prepare, write_weights
+from ds_train.checkpoint.outputs import check_place, new_export
+from ds_train.checkpoint.saved import SavedModel
+from ds_train.checkpoint.verify import require_sound
 from ds_train.recipe import dump_recipe, load_recipe
 from ds_train.registry import engine_type
 from ds_train.run import open_datasets
@@ -22,13 +25,15 @@ def import_published(
     """`source` is a recipe for the model that `file` holds."""
     if not file.is_file():
         raise UserError(f"{file}: no such file")
+    check_place(out, file)
+    require_sound(SavedModel.find(file))  # It may be an export's.
     recipe = load_recipe(source, overrides)
     if not recipe.published_key:
         raise UserError(f"the {recipe.task} task has no published checkpoints")
     # All of the file's tensors are wanted, even in a recipe that would fine-tune with a new head.
     own = [f"{recipe.published_key}={file.absolute()}", "init.weights=null", "init.replace=[]"]
     recipe = load_recipe(source, [*overrides, *own])
-    with new_export(out, options) as scratch:
+    with new_export(out, options.overwrite) as scratch:
         assets, kind = scratch / header.ASSETS, engine_type(recipe)
         write_assets(kind, recipe, open_datasets(recipe.data.train, recipe).values(), assets)
         engine = kind(recipe, assets)

@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from data_tools.errors import UserError
-from data_tools.files import new_folder
 from data_tools.parallel import available_cores
 from ds_train.checkpoint import header
 from ds_train.checkpoint.formats.torch_writer import write_torch_file
+from ds_train.checkpoint.outputs import check_place, new_checkpoint_folder
 from ds_train.checkpoint.saved import LATEST, SavedModel
 from ds_train.checkpoint.verify import require_sound
 from ds_train.checkpoint.zero.reader import ZeroCheckpoint
@@ -25,6 +25,7 @@ def reshard(
     """`out` becomes a folder for `load_checkpoint`, with one checkpoint and a `latest` file."""
     if not saved.is_checkpoint:
         raise UserError(f"{saved.path}: holds only weights; resharding needs a checkpoint")
+    check_place(out, saved.path)
     require_sound(saved)
     source = ZeroCheckpoint(saved.path)
     if stage is None:
@@ -37,7 +38,7 @@ def reshard(
             "at stage 0, DeepSpeed 0.20 divides fp16 gradients by a loss scale that it never applied, so the "
             "optimizer's moments will not suit the new stage at first"
         )
-    with new_folder(out) as scratch, ThreadPoolExecutor(min(8, available_cores())) as pool:
+    with new_checkpoint_folder(out) as scratch, ThreadPoolExecutor(min(8, available_cores())) as pool:
         folder = scratch / saved.path.resolve().name
         folder.mkdir()
         files = target.files()

@@ -106,7 +106,10 @@ def test_nothing_is_replaced_unasked_and_a_checkpoint_never(foreign, tmp_path):
         with pytest.raises(UserError, match="already exists"):
             ds_ckpt("export", source, out)
         assert ds_ckpt("export", source, out, "--overwrite") == 0
-    for out, message in ((source / "global_step3", "is a checkpoint"), (source, "holds other files")):
+    for out, message in (
+        (source / "global_step3", "is a checkpoint"),
+        (source, "holds this command's input"),
+    ):
         with pytest.raises(UserError, match=message):
             ds_ckpt("export", source, out, "--overwrite")
 
