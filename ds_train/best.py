@@ -2,35 +2,106 @@
 
 import logging
 import math
-from collections.abc import Mapping
+import operator
+from collections.abc import Collection, Mapping
+from functools import reduce
+from pathlib import Path
+from typing import Any, NamedTuple
 
+from data_tools.errors import UserError
+from data_tools.files import read_settings
+from data_tools.secrets import hide_all
+from ds_train.config import Recipe
+from ds_train.recipe import recipe_values
 from ds_train.run import Run
 from ds_train.state import RunState
 
 log = logging.getLogger(__name__)
 
 
-def note_best(run: Run, state: RunState, results: Mapping[str, Mapping[str, float]]) -> bool:
-    """Whether this step's evaluation beats the earlier ones in any of them."""
+class Goal(NamedTuple):
+    """One entry of `checkpoint.keep_lowest` or `checkpoint.keep_highest`."""
+
+    spelling: str
+    # "lowest" or "highest".
+    direction: str
+    dataset: str
+    metric: str
+
+    @property
+    def name(self) -> str:
+        return f"{self.dataset}/{self.metric}"
+
+
+def goals_of(run: Run) -> list[Goal]:
     policy = run.recipe.checkpoint
-    goals = dict.fromkeys(policy.keep_lowest, "lowest") | dict.fromkeys(policy.keep_highest, "highest")
+    directions = dict.fromkeys(policy.keep_lowest, "lowest") | dict.fromkeys(policy.keep_highest, "highest")
+    return [Goal(name, direction, *_split(name, list(run.val))) for name, direction in directions.items()]
+
+
+def check_names(goals: list[Goal], state: RunState, names: Mapping[str, Collection[str]]) -> None:
+    """Refuse a metric that evaluation does not give, and never has.
+
+    Args:
+        names: What the evaluation of each dataset can report.
+    """
+    for goal in goals:
+        if goal.metric not in names[goal.dataset] and goal.name not in state.best:
+            known = ", ".join(f"{dataset}/{metric}" for dataset in names for metric in names[dataset])
+            raise UserError(
+                f"checkpoint.keep_{goal.direction} names {goal.spelling}, but evaluation gives only {known}"
+            )
+
+
+def note_best(run: Run, state: RunState, results: Mapping[str, Mapping[str, float]], gathered: bool) -> bool:
+    """Record each metric in which this evaluation beats the earlier ones, and return whether any did.
+
+    Args:
+        gathered: Whether the task's own `evaluate` gave the results, and not its losses alone.
+    """
     is_best = False
-    for name, goal in goals.items():
-        dataset, metric = _split(name, list(results))
-        if metric not in results[dataset]:
-            known = ", ".join(f"{one}/{other}" for one in results for other in results[one])
-            log.warning("checkpoint.keep_%s names %s, but evaluation gives only %s", goal, name, known)
+    for goal in goals_of(run):
+        value = results[goal.dataset].get(goal.metric, math.nan)
+        if not math.isfinite(value):
             continue
-        value, best = results[dataset][metric], state.best.get(f"{dataset}/{metric}", {})
-        # Both may change when a run resumes, and the earlier best then says nothing.
-        terms = {"goal": goal, "data": run.val[dataset].manifest.fingerprint}
-        is_first = not terms.items() <= best.items()
-        if math.isfinite(value) and (
-            is_first or (value < best["value"] if goal == "lowest" else value > best["value"])
-        ):
-            state.best[f"{dataset}/{metric}"] = {"step": state.step, "value": float(value), **terms}
+        # Any of these may change when a run resumes, and the earlier best then says nothing.
+        terms = {
+            "goal": goal.direction,
+            "data": run.val[goal.dataset].manifest.fingerprint,
+            "samples": results[goal.dataset].get("samples"),
+            "gathered": gathered,
+            **_settings(recipe_values(run.recipe), run.recipe),
+        }
+        best = state.best.get(goal.name)
+        changed = [key for key in terms if best and best.get(key, terms[key]) != terms[key]]
+        if best and changed:
+            state.kept_steps.append(best["step"])
+            log.info(
+                "the best %s starts afresh, as its %s changed; step %d, the best until now, is kept",
+                *(goal.name, " and ".join(changed), best["step"]),
+            )
+        beats = operator.lt if goal.direction == "lowest" else operator.gt
+        if not best or changed or beats(value, best["value"]):
+            state.best[goal.name] = {"step": state.step, "value": float(value), **terms}
             is_best = True
     return is_best
+
+
+def recall_settings(state: RunState, saved_recipe: Path, recipe: Recipe) -> None:
+    """Give the first release's best metrics, which have no settings, those of their checkpoint's recipe."""
+    for name, best in state.best.items():
+        if "gathered" not in best:
+            values = hide_all(read_settings(saved_recipe))
+            state.best[name] = {**best, "gathered": values["eval"]["gather"], **_settings(values, recipe)}
+
+
+def _settings(values: dict[str, Any], recipe: Recipe) -> dict[str, Any]:
+    """The keys that a resume may change and a metric may depend on: the micro-batch, and the task's own."""
+    settings = {"eval.micro_batch": values["eval"]["micro_batch"] or values["train"]["micro_batch"]}
+    for key in recipe.free_keys:
+        if key not in Recipe.free_keys:
+            settings[key] = reduce(lambda tree, name: (tree or {}).get(name), key.split("."), values)
+    return settings
 
 
 def _split(name: str, datasets: list[str]) -> tuple[str, str]:

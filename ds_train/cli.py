@@ -12,12 +12,14 @@ from typing import Annotated, NoReturn
 
 import typer
 
+from data_tools.commands import Commands
 from data_tools.errors import UserError
 from ds_train.messages import show_messages
 from ds_train.runtime import launch, signals, supervisor
 from ds_train.runtime.nodes import Nodes, adopt_slurm_task
 
 app = typer.Typer(
+    cls=Commands,
     help="Train vision and multimodal models with DeepSpeed: the same run on any hardware.",
     no_args_is_help=True,
     add_completion=False,
@@ -141,9 +143,15 @@ def evaluate(
     ranks: OptionalRanks = None,
 ) -> None:
     """Print the metrics of each dataset in data.val, as JSON."""
+    from ds_train import results_file
     from ds_train.checkpoint.saved import SavedModel
+    from ds_train.recipe import load_recipe
 
     model = SavedModel.find(saved)
+    if out:
+        data = load_recipe(model.recipe, overrides or []).data
+        places = [entry.path for entry in (*data.train.values(), *data.val.values())]
+        results_file.check_place(out, model.path, [place for place in places if isinstance(place, Path)])
     _start_ranks_if_asked(context, ranks)
     with _importing():
         from ds_train.inference import evaluate_saved
@@ -155,7 +163,7 @@ def evaluate(
         if joined.is_first:
             print(results)
             if out:
-                out.write_text(results + "\n")
+                results_file.write(out, results + "\n")
 
 
 @app.command()

@@ -14,6 +14,7 @@ from ds_train.contrast import with_contrasts
 from ds_train.data.loader import Job, MicroBatch, load, share
 from ds_train.data.mixture import Pick
 from ds_train.data.order import Permutation
+from ds_train.faults import check_most_are_good
 from ds_train.runtime.ranks import Ranks
 from ds_train.seeds import derive_seed
 from ds_train.tally import Tally, add_totals, weighted_means
@@ -36,17 +37,36 @@ class DatasetPass:
     # Asked before each micro-batch.
     interrupted: Callable[[], bool] = lambda: False
     in_training: bool = False
+    # Gives another dataset the model's numbering of classes.
+    match_classes: Callable[[Dataset], Dataset] = lambda dataset: dataset
     team: Team = field(init=False)
+    # All that `losses` can report, with what had nothing to count.
+    loss_names: list[str] = field(init=False, default_factory=list)
 
     def __post_init__(self) -> None:
         self.team = RankTeam(self.ranks, self.interrupted)
+        self._is_tried = np.zeros(len(self.dataset), bool)
+        self._failed: dict[int, dict[str, Any]] = {}
 
     def over(self, path: Path | str) -> "DatasetPass":
-        return replace(self, dataset=Dataset(path, self.dataset.remote))
+        return replace(self, dataset=self.match_classes(Dataset(path, self.dataset.remote)))
+
+    def coverage(self) -> dict[str, float]:
+        """How many samples have been used so far, and how many left out. Refuses if most were left out."""
+        tried = int(self._is_tried.sum())
+        if self._failed:
+            check_most_are_good(self.engine.recipe, len(self._failed), tried, self._failed[max(self._failed)])
+        return {"samples": tried - len(self._failed), "bad_samples": len(self._failed)} if tried else {}
 
     @torch.no_grad()
     def metrics(self) -> dict[str, float]:
+        self.ranks.seed_torch(derive_seed("evaluation"))
         return self.engine.evaluate(self.model, self)
+
+    def scores(self, losses_only: bool = False) -> dict[str, float]:
+        """The task's metrics, or its losses alone, followed by how many samples they cover."""
+        metrics = self.losses() if losses_only else self.metrics()
+        return metrics | {name: count for name, count in self.coverage().items() if name not in metrics}
 
     @torch.no_grad()
     def preview(self) -> np.ndarray | None:
@@ -54,22 +74,29 @@ class DatasetPass:
         return self.engine.preview(self.model, self, count) if count else None
 
     @torch.no_grad()
-    def losses(self) -> dict[str, float]:
-        """Every rank makes the same number of passes, so this also works on a partitioned model."""
+    def losses(self, micro_batches: int | None = None) -> dict[str, float]:
+        """Every rank makes the same number of passes, so this also works on a partitioned model.
+
+        Args:
+            micro_batches: Stop after so many of each kind of sample.
+        """
         totals: dict[str, tuple[float, float]] = {}
         weights: dict[str, float] = {}
         for group, rows in self.engine.recipe.kinds_in(self.dataset).items():
             # Stored neighbours may be captions of one video, which would make poor negatives.
             order = Permutation(len(rows), derive_seed("evaluation"))
-            jobs, tally = self._jobs(Context(False, group), [int(rows[at]) for at in order]), Tally()
+            jobs = self._jobs(Context(False, group), [int(rows[at]) for at in order])[:micro_batches]
+            terms = self.engine.weights(Context(False, group))
+            tally = Tally(terms)
             own = [replace(jobs[at], is_filler=is_filler) for at, is_filler in share(len(jobs), self.ranks)]
             for batch in self._load(own):
                 outcome = self.engine.losses(self.model, batch.on(self.ranks.device))
                 tally.add(with_contrasts(outcome), batch)
             merged = tally.merge(self.ranks)
-            self.report(merged.bad_samples)
-            weights.update(self.engine.weights(Context(False, group)))
+            self._note(jobs, merged.bad_samples)
+            weights.update(terms)
             add_totals(totals, merged.totals)
+        self.loss_names = ["loss", *(f"loss/{name}" if name in weights else name for name in totals)]
         return weighted_means(totals, weights)
 
     def map(
@@ -87,9 +114,14 @@ class DatasetPass:
             if batch.rows:
                 results[position] = (batch.rows, function(batch.on(self.ranks.device)))
         parts = self.ranks.gather((results, bad_samples))
-        self.report([sample for _, samples in parts for sample in samples])
+        self._note(jobs, [sample for _, samples in parts for sample in samples])
         merged = {position: result for part, _ in parts for position, result in part.items()}
         return [merged[position] for position in sorted(merged)]
+
+    def _note(self, jobs: list[Job], bad_samples: list[dict[str, Any]]) -> None:
+        self._is_tried[[pick.row for job in jobs for pick in job.picks]] = True
+        self._failed.update((sample["row"], sample) for sample in bad_samples)
+        self.report(bad_samples)
 
     def _jobs(self, context: Context, rows: list[int]) -> list[Job]:
         recipe, group, picks = self.engine.recipe, context.group, [Pick(0, row) for row in rows]

@@ -5,16 +5,43 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from pydantic import TypeAdapter
+
+from ds_train.registry import recipe_type
+
 Changes = dict[str, tuple[Any, Any]]
 
 
 def changes(saved: Mapping[str, Any], now: Mapping[str, Any]) -> Changes:
-    """A key that the checkpoint lacks is newer than it, and its default keeps the older behaviour."""
-    return {
-        key: (saved[key], value)
-        for key, value in now.items()
-        if saved.get(key, value) != value and not _has_moved(saved[key], value)
-    }
+    """Return the saved and the present value of each key that differs.
+
+    A key that the checkpoint lacks is newer than it, and its default stands for the older behaviour.
+    """
+    changed = {}
+    for key, value in now.items():
+        before = saved[key] if key in saved else _default(recipe_type(now["task"]), key, otherwise=value)
+        if before != value and not _has_moved(before, value):
+            changed[key] = (before, value)
+    return changed
+
+
+def _default(section: Any, key: str, otherwise: Any) -> Any:
+    """The default of a dotted key in a recipe class, as it would be saved, or `otherwise` if it has none."""
+    name, _, rest = key.partition(".")
+    field = getattr(section, "model_fields", {}).get(name)
+    if field is None:
+        return otherwise
+    if field.is_required():
+        return _default(field.annotation, rest, otherwise)
+    adapter = TypeAdapter(field.rebuild_annotation())
+    value = adapter.dump_python(
+        adapter.validate_python(field.get_default(call_default_factory=True)), mode="json"
+    )
+    for part in rest.split(".") if rest else ():
+        if not isinstance(value, dict) or part not in value:
+            return otherwise
+        value = value[part]
+    return value
 
 
 def _has_moved(before: Any, now: Any) -> bool:

@@ -1,12 +1,13 @@
 """Reasons to stop early. Each reaches the ranks at different times, or only some, so they vote."""
 
 import time
-from collections.abc import Collection
-from contextlib import suppress
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
 
+from data_tools.storage.waiting import giving_up_when
 from ds_train.config import Recipe
 from ds_train.runtime import signals
 from ds_train.runtime.ranks import Ranks
@@ -33,7 +34,14 @@ class Interrupts:
         return dict(zip(_REASONS, wishes, strict=True))
 
     def is_wanted_here(self) -> bool:
-        return any(self.votes().values())
+        """Whether this rank should break off what it is doing: it is asked to stop, or another has."""
+        return any(self.votes().values()) or self._ranks.roll_call.has_another_failed()
+
+    @contextmanager
+    def ending_together(self) -> Iterator[None]:
+        """In this block, a stop breaks off any wait for data, and what one rank raises, all raise."""
+        with self._ranks.roll_call.sharing_errors(), giving_up_when(self.is_wanted_here):
+            yield
 
     def decide(self, cast: Collection[str]) -> None:
         """`cast` has each vote that any rank gave."""

@@ -1,17 +1,21 @@
 """The training loop, for every task."""
 
 import logging
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import replace
 from typing import Any
 
+from data_tools.errors import UserError, first_line
+from data_tools.reader import Dataset
+from ds_train import best
 from ds_train.advice import advising
-from ds_train.best import note_best
 from ds_train.checkpoint.formats.checks import never
 from ds_train.checkpoint.resume import Start, begin
 from ds_train.checkpoint.saver import Saver
 from ds_train.checkpoint.zero.reader import ZeroCheckpoint
 from ds_train.config import Recipe
+from ds_train.data import classes
 from ds_train.data.loader import MicroBatch, training_batches
 from ds_train.data.mixture import Mixture
 from ds_train.evaluate import DatasetPass
@@ -21,9 +25,10 @@ from ds_train.objective import optimizer_step
 from ds_train.run import Run
 from ds_train.runtime.guard import guarded
 from ds_train.runtime.ranks import Ranks
+from ds_train.runtime.roll_call import Interrupted
 from ds_train.runtime.zero import ZeroEngine
+from ds_train.tally import check_counts
 from ds_train.task import Engine
-from ds_train.team import Interrupted
 from ds_train.tensors import check_fit
 from ds_train.tf32 import tf32_products
 from ds_train.tracking.efficiency import Efficiency
@@ -37,35 +42,75 @@ log = logging.getLogger(__name__)
 
 def train(recipe: Recipe, engine_type: type[Engine[Any]], ranks: Ranks) -> bool:
     """Returns False if the job was asked to stop before it was done."""
-    run = Run(recipe)
-    ranks.on_first(run.checkpoints)  # Nothing is written into a folder that is not this run's.
+    interrupts = Interrupts(recipe, ranks)
     tf32 = recipe.run.tf32 and not recipe.run.deterministic
-    with guarded(recipe, ranks), advising(recipe), tf32_products(tf32):
-        start = begin(run, engine_type, ranks)
-        if start.is_finished:
-            log.info("%s is already at its last step, %d", run.folder, start.state.step)
-            return True
-        with closing(Trainer(run, start, engine_type, ranks)) as trainer:
-            return trainer.train()
+    with suppress(Interrupted):
+        with interrupts.ending_together():
+            run = Run(recipe)
+            ranks.on_first(run.checkpoints)  # Nothing is written into a folder that is not this run's.
+        with guarded(recipe, ranks), advising(recipe), tf32_products(tf32), suppress(Interrupted):
+            with interrupts.ending_together():
+                table = ranks.on_first(lambda: classes.new_table(run.train.values(), recipe.init.weights))
+                run.train = {name: classes.renumbered(one, table) for name, one in run.train.items()}
+                start = begin(run, engine_type, ranks)
+            if start.is_finished:
+                log.info("%s is already at its last step, %d", run.folder, start.state.step)
+                return True
+            with closing(Trainer(run, start, engine_type, ranks)) as trainer:
+                return trainer.train()
+    interrupts.agree()
+    interrupts.acknowledge()
+    log.info(
+        "%s was stopped by %s before a step; the same command resumes it", recipe.run.dir, interrupts.reason
+    )
+    return False
 
 
 class Trainer:
     def __init__(self, run: Run, start: Start, engine_type: type[Engine[Any]], ranks: Ranks) -> None:
         self.run, self.recipe, self.start, self.state, self.ranks = run, run.recipe, start, start.state, ranks
-        self.engine = engine_type(self.recipe, run.assets)
-        for dataset in [*run.train.values(), *run.val.values()]:
-            self.engine.check_dataset(dataset)
-        self.engine.start_training(list(run.train.values()))
+        self.interrupts = Interrupts(self.recipe, ranks)
+        with self.interrupts.ending_together():
+            self.engine = engine_type(self.recipe, run.assets)
+            self._meet_data()
         self.mixture = Mixture(self.recipe, run.train, self.state.mixture_start)
         if not start.resumes:
             self.mixture.check_steps_remain(self.state.step)
+        self.last_step = min(self.mixture.total_steps, self.recipe.run.stop_after or self.mixture.total_steps)
         self.zero = self._load_model()
         efficiency = Efficiency(self.recipe, lambda: engine_type(self.recipe, run.assets), ranks)
         self.journal = Journal(run, self.mixture, self.state, ranks, efficiency)
         self.meter, self.profiler = Meter(ranks.device), Profiler(self.recipe, ranks)
         self.faults = Faults(self.recipe, self.state, self.journal.bad_sample)
         self.saver = Saver(run, self.mixture, self.zero, ranks, self.journal.flush)
-        self.interrupts = Interrupts(self.recipe, ranks)
+        if start.saved and start.resumes:
+            self.saver.saved_step = self.state.step
+            best.recall_settings(self.state, start.saved.recipe, self.recipe)
+        # False while an update is under way, when the weights belong to no step.
+        self._is_sound = True
+        start.release()
+
+    def _meet_data(self) -> None:
+        """Give all datasets one numbering of classes, and refuse those that would end the job later."""
+        run = self.run
+        self._classes = self.ranks.on_first(self._keep_class_table)
+        run.train = {name: self._match_classes(dataset) for name, dataset in run.train.items()}
+        for dataset in [*run.train.values(), *run.val.values()]:
+            self.ranks.on_first(dataset.check_shards)
+            self.engine.check_dataset(dataset)
+        self.engine.start_training(list(run.train.values()))
+        run.val = {name: self._match_classes(dataset) for name, dataset in run.val.items()}
+        self._fingerprints = [dataset.manifest.fingerprint for dataset in run.train.values()]
+
+    def _keep_class_table(self) -> list[str]:
+        table = classes.table_of(self.start.saved) if self.start.saved else []
+        table = table or classes.new_table(self.run.train.values(), self.recipe.init.weights)
+        if table:
+            classes.write_table(table, self.run.assets)
+        return table
+
+    def _match_classes(self, dataset: Dataset) -> Dataset:
+        return classes.matched(dataset, self._classes, self.engine)
 
     def _load_model(self) -> ZeroEngine:
         """Files that do not fit are refused before the model is built."""
@@ -79,82 +124,194 @@ class Trainer:
         return zero
 
     def train(self) -> bool:
-        state, total = self.state, self.mixture.total_steps
-        last = min(total, self.recipe.run.stop_after or total)
+        """Train to the last step, and return whether it was reached. However it ends, it saves first."""
+        state = self.state
+        # The loader is closed after saving, because a worker that is stuck makes that slow.
+        with ExitStack() as stack:
+            try:
+                with self.interrupts.ending_together(), advising(self.recipe):
+                    steps = self._steps_to_take()
+                    batches = training_batches(self.engine, self.mixture, steps, self.ranks)
+                    self.take_steps(stack.enter_context(closing(batches)))
+                    self.ranks.expect_all()
+                    self.saver.finish()
+                    self.journal.raise_failure()
+            except Interrupted:
+                self.interrupts.agree()
+                self._save_and_wait()
+            except Exception:
+                self._save_after_error()
+                raise
+        self.interrupts.acknowledge()
+        is_done = state.step >= self.last_step and not state.owes_evaluation
+        stopped = "" if is_done else f", stopped by {self.interrupts.reason}; the same command resumes it"
+        log.info("%s is at step %d of %d%s", self.run.folder, state.step, self.mixture.total_steps, stopped)
+        return is_done
+
+    def _steps_to_take(self) -> range:
+        """Do what comes before this job's first step, and return the steps that it should take."""
+        state = self.state
         if self.start.saved and not self.start.resumes:
             self.saver.save(state)  # From here on, a branch does not depend on its parent.
-        if not self.interrupts.agree() and state.owes_evaluation:
-            self._evaluate()
-            self.saver.amend(state)
-        steps = range(state.step + 1, 0 if self.interrupts.reason else last + 1)
-        with closing(training_batches(self.engine, self.mixture, steps, self.ranks)) as batches:
-            self.take_steps(batches)
-        self.saver.finish()
-        self.interrupts.acknowledge()
-        is_done = state.step >= last and not state.owes_evaluation
-        stopped = "" if is_done else f", stopped by {self.interrupts.reason}; the same command resumes it"
-        log.info("%s is at step %d of %d%s", self.run.folder, state.step, total, stopped)
-        return is_done
+        if not self.interrupts.agree():
+            self._check_best_metrics()
+            if state.owes_evaluation:
+                self._evaluate()
+                self.saver.save(state)
+        return range(state.step + 1, 0 if self.interrupts.reason else self.last_step + 1)
+
+    def _save_and_wait(self, prune: bool = True) -> None:
+        if self.state.step:
+            with self._pause():
+                self.saver.save(self.state, prune=prune)
+                self.saver.finish()
+
+    def _save_after_error(self) -> None:
+        """Save the last finished step, if all ranks can. Older checkpoints stay, to go back to."""
+        if not self.ranks.roll_call.all_know or not all(self.ranks.gather(self._is_sound)):
+            return
+        if not self.state.has_counted:
+            return
+        with suppress(UserError):
+            self.saver.finish()  # If that save failed, this one takes its place.
+        try:
+            with self.ranks.roll_call.sharing_errors():
+                self._save_and_wait(prune=False)
+        except Exception as error:
+            log.warning("saving after the error below failed too: %s", first_line(error))
+        else:
+            log.info(
+                "saved step %d; once the error below is put right, the same command resumes", self.state.step
+            )
 
     def take_steps(self, batches: Iterable[Sequence[MicroBatch]]) -> None:
         recipe, state, is_due = self.recipe, self.state, self.mixture.is_due
         with self.ranks.pulse.within(recipe.patience):  # The first step also starts workers and kernels.
             for micro_batches in self.meter.waiting_for(batches):
-                state.step += 1
-                with self.profiler.step(state.step):
+                with self.profiler.step(state.step + 1):
                     must_save = self._step(micro_batches)
-                state.owes_evaluation = bool(self.run.val) and is_due(recipe.eval.every, state.step)
                 if state.owes_evaluation and not self.interrupts.reason:
+                    if state.step == self.last_step:
+                        self._save()  # Not even a kill during the last evaluation may cost the run.
                     must_save |= self._evaluate()
-                if recipe.checkpoint.keep_every and is_due(recipe.checkpoint.keep_every, state.step):
-                    state.kept_steps.append(state.step)
-                    must_save = True
                 # Saving comes last, so that a checkpoint's step is fully logged and evaluated.
-                is_last = self.interrupts.reason or state.step == recipe.run.stop_after
+                is_last = self.interrupts.reason or state.step == self.last_step
                 if must_save or is_last or is_due(recipe.checkpoint.every, state.step):
-                    with self._pause():
-                        self.saver.save(state)
+                    self._save()
                 if self.interrupts.reason:
                     break
 
+    def _save(self) -> None:
+        with self._pause():
+            self.saver.save(self.state)
+
     def _step(self, micro_batches: Sequence[MicroBatch]) -> bool:
-        """Returns whether any rank asks for a save."""
+        """Take the next step, record it, and return whether it must be saved."""
+        weights = self._check_batches(micro_batches)
         if not micro_batches:
+            must_keep = self._advance(has_counted=False)
             self.journal.skipped_step()
-            return False
+            self.journal.raise_failure()
+            return must_keep
 
         def votes() -> dict[str, bool]:
-            return {**self.interrupts.votes(), "save": self.saver.is_pressing()}
+            cast = {**self.interrupts.votes(), "save": self.saver.is_pressing()}
+            self._is_sound = False  # The votes are cast just before the update.
+            return cast
 
         result = optimizer_step(
-            self.engine, self.zero, self.ranks, self.state.step, micro_batches, votes, self.meter
+            self.engine, self.zero, self.ranks, self.state.step + 1, micro_batches, votes, self.meter
         )
+        totals = result.merged.totals
+        must_keep = self._advance(has_counted=any(weights[term] and totals[term][1] for term in weights))
+        self._is_sound = True
         self.ranks.pulse.limit = self.recipe.run.hang_seconds
         self.faults.count_skip(result.skipped)
         self.journal.step(result, micro_batches[0])
         self.faults.note_bad_samples(result.merged.bad_samples)
-        self.faults.stop_if_diverged()
         self.interrupts.decide(result.merged.votes)
-        return "save" in result.merged.votes
+        self.journal.raise_failure()
+        self.faults.stop_if_diverged(self.mixture.total_steps)
+        self.faults.stop_if_nothing_counts(weights, self.last_step)
+        return must_keep or "save" in result.merged.votes
+
+    def _check_batches(self, micro_batches: Sequence[MicroBatch]) -> Mapping[str, float]:
+        """Go on only if every rank has a step's batches and can use them. Returns the loss terms' weights."""
+        weights = self.engine.weights(micro_batches[0].job.context) if micro_batches else {}
+        check_counts(weights, micro_batches)
+        own = [sample for micro_batch in micro_batches for sample in micro_batch.bad_samples]
+        bad_samples = [sample for part in self.ranks.roll_call(own) for sample in part]
+        self.faults.check_step(bad_samples, self._fingerprints, is_last=self.state.step + 1 == self.last_step)
+        return weights
+
+    def _advance(self, has_counted: bool) -> bool:
+        """Count a step as finished, and return whether its checkpoint is one to keep."""
+        recipe, state = self.recipe, self.state
+        state.step += 1
+        state.empty_steps += not has_counted
+        state.owes_evaluation = bool(self.run.val) and self.mixture.is_due(recipe.eval.every, state.step)
+        keep_every = recipe.checkpoint.keep_every
+        must_keep = bool(keep_every) and self.mixture.is_due(keep_every, state.step)
+        if must_keep:
+            state.kept_steps.append(state.step)
+        return must_keep
 
     def _evaluate(self) -> bool:
         """Returns whether the step is a new best. A stop does not wait: the next job evaluates instead."""
-        in_step, report, is_best = not self.zero.gathers, self.faults.note_bad_samples, False
-        interrupted = self.interrupts.agree if in_step else self.interrupts.is_wanted_here
-        with self._pause(), advising(self.recipe, training=False):
-            with suppress(Interrupted), self.zero.evaluating(gather=not in_step) as model:
-                results = {}
-                for name, dataset in self.run.val.items():
-                    one = DatasetPass(self.engine, model, dataset, self.ranks, report, interrupted, True)
-                    results[name] = one.losses() if in_step else one.metrics()
-                    if not in_step and (picture := one.preview()) is not None:
-                        self.journal.preview(name, picture)
-                results = self.ranks.on_first(lambda: results)  # Ranks must agree on the best, to the bit.
-                self.journal.evaluation(results)
-                is_best = note_best(self.run, self.state, results)
-                self.state.owes_evaluation = False
+        gathers = self.zero.gathers
+        results, names = {}, {}
+        with self._evaluating() as start_pass:
+            for name, dataset in self.run.val.items():
+                one = start_pass(dataset)
+                results[name] = one.scores(losses_only=not gathers)
+                names[name] = dict.fromkeys([*results[name], *one.loss_names])
+                picture = one.preview() if gathers else None
+                if picture is not None:
+                    self.journal.preview(name, picture)
+            results = self.ranks.on_first(lambda: results)  # Ranks must agree on the best, to the bit.
+            self.journal.evaluation(results)
+            self.journal.raise_failure()
+            best.check_names(best.goals_of(self.run), self.state, names)
+            is_best = best.note_best(self.run, self.state, results, gathered=gathers)
+            self.state.owes_evaluation = False
             self.interrupts.agree()
         return is_best
+
+    def _check_best_metrics(self) -> None:
+        """Refuse a misspelt metric now, from one micro-batch, unless only a whole evaluation can tell."""
+        goals = [goal for goal in best.goals_of(self.run) if goal.metric != "loss"]
+        has_own_metrics = self.zero.gathers and type(self.engine).evaluate is not Engine.evaluate
+        if not goals or has_own_metrics:
+            return
+        names = {}
+        with self._evaluating() as start_pass:
+            for name, dataset in self.run.val.items():
+                one = replace(start_pass(dataset), report=lambda samples: None)
+                one.losses(micro_batches=1)
+                names[name] = [*one.loss_names, "samples", "bad_samples"]
+        best.check_names(goals, self.state, names)
+
+    @contextmanager
+    def _evaluating(self) -> Iterator[Callable[[Dataset], DatasetPass]]:
+        """Put the model in evaluation mode, and yield what starts a pass over a dataset with it."""
+        gathers = self.zero.gathers
+        self.ranks.expect_all()
+        with (
+            self._pause(),
+            advising(self.recipe, training=False),
+            self.zero.evaluating(gather=gathers) as model,
+            self.ranks.roll_call.patient(self.recipe.run.hang_seconds if gathers else 0),
+        ):
+            yield lambda dataset: DatasetPass(
+                self.engine,
+                model,
+                dataset,
+                self.ranks,
+                report=self.faults.note_bad_samples,
+                interrupted=self.interrupts.is_wanted_here if gathers else self.interrupts.agree,
+                in_training=True,
+                match_classes=self._match_classes,
+            )
 
     @contextmanager
     def _pause(self) -> Iterator[None]:

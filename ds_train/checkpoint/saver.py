@@ -5,7 +5,6 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -36,6 +35,8 @@ class Saver:
         self._writer = ThreadPoolExecutor(1, "checkpoint")
         self._writing: Future[None] | None = None
         self._saved_at = time.monotonic()
+        # The last step that is saved, or being saved.
+        self.saved_step: int | None = None
 
     def is_pressing(self) -> bool:
         """Whether the clock asks for a save, or the last one failed, which the next will report."""
@@ -47,9 +48,19 @@ class Saver:
             minutes and is_idle and self._ranks.is_first and time.monotonic() - self._saved_at >= 60 * minutes
         )
 
-    def save(self, state: RunState) -> None:
-        """Returns once the tensors are copied, after waiting for the save before."""
+    def save(self, state: RunState, prune: bool = True) -> None:
+        """Start a save, after waiting for the one before. Returns once the tensors are copied.
+
+        If this step is saved already, only its state is brought up to date, as after an evaluation.
+
+        Args:
+            prune: Whether older checkpoints then go, as `checkpoint.keep` says.
+        """
+        self._ranks.expect_all()
         self.finish()
+        if state.step == self.saved_step:
+            self._amend(state, prune)
+            return
         self._saved_at = time.monotonic()
         state.loss_scaler = self._zero.loss_scaler
         facts = {
@@ -57,39 +68,44 @@ class Saver:
             "total_steps": self._mixture.total_steps,
             "identity": self._run.identity,
             "stream_steps": self._mixture.stream_steps(state.step),
-            "state": asdict(state),
+            "state": state.to_json(),
         }
         files = self._zero.checkpoint_files()
         if self._policy.background:
             files = self._snapshots.take(files)
-        self._writing = self._writer.submit(self._write, files, facts)
+        self._ranks.expect_all()  # A rank may have had no memory for its copy.
+        self._writing = self._writer.submit(self._write, files, facts, prune)
+        self.saved_step = state.step
         if not self._policy.background:
             self.finish()
 
-    def amend(self, state: RunState) -> None:
-        """Record an evaluation that came after its step's checkpoint."""
-
+    def _amend(self, state: RunState, prune: bool) -> None:
         def rewrite() -> None:
+            values = state.to_json()
             self._sync_metrics()
-            self._store.amend(asdict(state))
-            self._store.point_to(asdict(state))
+            self._store.amend(values)
+            self._store.point_to(values)
+            if prune:
+                self._store.prune(values, self._policy.keep)
+                self._store.clear_scratch()
 
         self._ranks.on_first(rewrite)
 
     def finish(self) -> None:
         """Wait until the last save is published. If it failed, every rank raises the same error."""
         writing, self._writing = self._writing, None
-        if writing:
+        if writing and writing.exception():
+            self.saved_step = None
             writing.result()
 
     def close(self) -> None:
         self._writer.shutdown()
 
-    def _write(self, files: dict[str, Any], facts: dict[str, Any]) -> None:
+    def _write(self, files: dict[str, Any], facts: dict[str, Any], prune: bool) -> None:
         partial, ranks = self._scratch / checkpoint_name(facts["step"]), self._ranks
         receipt = _attempt(lambda: self._write_files(partial, files))
         receipts = ranks.send_to_first(f"{partial}/written", receipt)
-        outcome = _attempt(lambda: self._publish(partial, receipts, facts)) if ranks.is_first else None
+        outcome = _attempt(lambda: self._publish(partial, receipts, facts, prune)) if ranks.is_first else None
         if problem := ranks.hear_from_first(f"{partial}/published", outcome):
             raise UserError(
                 f"step {facts['step']} could not be saved: {problem}. Earlier checkpoints are intact; "
@@ -105,7 +121,7 @@ class Saver:
             written[name] = file.checksum
         return written
 
-    def _publish(self, partial: Path, receipts: list[Any], facts: dict[str, Any]) -> None:
+    def _publish(self, partial: Path, receipts: list[Any], facts: dict[str, Any], prune: bool) -> None:
         try:
             if problems := [receipt for receipt in receipts if isinstance(receipt, str)]:
                 raise UserError(problems[0])
@@ -113,7 +129,8 @@ class Saver:
             rank_files = {name: checksum for receipt in receipts for name, checksum in receipt.items()}
             self._store.publish(partial, rank_files, {**facts, "run": self._run.id})
             self._store.point_to(facts["state"])
-            self._store.prune(facts["state"], self._policy.keep)
+            if prune:
+                self._store.prune(facts["state"], self._policy.keep)
         finally:
             self._store.clear_scratch()  # After a failure, this gives the space back.
         with suppress(OSError):

@@ -1,5 +1,6 @@
 """Decode micro-batches in worker processes. What a micro-batch holds never depends on who loads it."""
 
+import copy
 import os
 import warnings
 from collections.abc import Generator, Iterable, Iterator, Sequence
@@ -14,18 +15,23 @@ import torch
 from torch.utils.data import DataLoader
 
 from data_tools.errors import BadSample, UserError
-from data_tools.reader import Dataset, Sample
+from data_tools.reader import Dataset
+from data_tools.storage import waiting
 from data_tools.storage.read_ahead import read_ahead
 from data_tools.storage.shards import ShardFiles
 from data_tools.storage.spans import Span, Stretch
 from ds_train.data import forking
+from ds_train.data.classes import sample_of
 from ds_train.data.mixture import Mixture, Pick
+from ds_train.data.nested import map_tensors
+from ds_train.generators import preserving_globals, seed_globals
 from ds_train.runtime import signals
 from ds_train.runtime.ranks import Ranks
 from ds_train.seeds import derive_seed
 from ds_train.task import Batch, Batcher, Context
 
 _STAND_IN_TRIES = 256
+_SECONDS_PER_LOOK = 2.0
 
 
 @dataclass(frozen=True)
@@ -40,7 +46,10 @@ class Job:
     is_filler: bool = False
 
     def rng(self, pick: Pick) -> np.random.Generator:
-        return np.random.default_rng(derive_seed(self.sample_seed + pick.part, pick.row))
+        return np.random.default_rng(self.seed_of(pick))
+
+    def seed_of(self, pick: Pick) -> int:
+        return derive_seed(self.sample_seed + pick.part, pick.row)
 
 
 # A job, and what has been fetched for each of its samples.
@@ -54,6 +63,7 @@ class MicroBatch:
     counts: dict[str, float]
     # The rows that count: none in a filler, and none that failed to decode.
     rows: list[int]
+    # Each has its `dataset`'s fingerprint, that one's size (`of`), its `shard`, `key`, `row` and `error`.
     bad_samples: list[dict[str, Any]]
 
     @property
@@ -65,17 +75,14 @@ class MicroBatch:
 
     def pin_memory(self) -> "MicroBatch":
         """Called by DataLoader's pinning thread."""
-        tensors = {name: value for name, value in self.batch.items() if isinstance(value, torch.Tensor)}
-        return replace(
-            self, batch={**self.batch, **{name: value.pin_memory() for name, value in tensors.items()}}
-        )
+        return replace(self, batch=map_tensors(torch.Tensor.pin_memory, self.batch))
 
 
 def moved(batch: Batch, device: torch.device) -> Batch:
-    return {
-        name: value.to(device, non_blocking=True) if isinstance(value, torch.Tensor) else value
-        for name, value in batch.items()
-    }
+    """A copy of the batch, with every tensor on the device, however it is nested."""
+    if device.type != "cpu":
+        batch = map_tensors(lambda tensor: tensor.to(device, non_blocking=True), batch)
+    return copy.copy(batch)
 
 
 def share(count: int, ranks: Ranks) -> list[tuple[int, bool]]:
@@ -150,7 +157,8 @@ def _decoded(
     ranks: Ranks,
     ahead: int,
 ) -> Iterator[MicroBatch]:
-    with warnings.catch_warnings():
+    processes = forking.Workers()
+    with warnings.catch_warnings(), forking.keeping_child_handler():
         warnings.filterwarnings("ignore", "This DataLoader will create")  # It would repeat on every rank.
         results: Iterator[MicroBatch | Exception] = iter(
             DataLoader(
@@ -162,14 +170,34 @@ def _decoded(
                 prefetch_factor=1 + -(-ahead // workers) if workers else None,
                 pin_memory=ranks.device.type == "cuda",
                 worker_init_fn=partial(signals.follow_rank, os.getpid()),
-                multiprocessing_context=forking.CONTEXT if workers else None,
+                multiprocessing_context=processes if workers else None,
+                timeout=_SECONDS_PER_LOOK if workers else 0,
+                generator=torch.Generator(),  # Otherwise it draws from the global one.
             )
         )
-    for result in results:
+    while True:
+        with processes.watched() if workers else preserving_globals():
+            result = _next(results, processes)
+        if result is None:
+            return
         if isinstance(result, Exception):
             raise result
         ranks.pulse.beat()
         yield result
+
+
+def _next(
+    results: Iterator[MicroBatch | Exception], workers: forking.Workers
+) -> MicroBatch | Exception | None:
+    """Wait for the next result, or None at the end. A stop breaks off a long wait for the workers."""
+    while True:
+        try:
+            return next(results, None)
+        except (RuntimeError, OSError, EOFError) as error:
+            workers.check()
+            if not str(error).startswith("DataLoader timed out"):
+                raise
+        waiting.check()
 
 
 def _unchanged(result: Any) -> Any:
@@ -183,27 +211,28 @@ class _Decoder(torch.utils.data.Dataset[Any]):
     def __getitem__(self, supplied: Supplied) -> MicroBatch | Exception:
         try:
             return self._decode(*supplied)
-        except (UserError, OSError) as error:
+        except (UserError, OSError, waiting.GaveUp) as error:
             return error  # Raised in a worker, it would reach the user wrapped in a traceback.
 
     def _decode(self, job: Job, fetched: list[list[Stretch]]) -> MicroBatch:
         examples, rows, bad_samples = [], [], []
         # All at once, as decoding a picture in between would empty the processor's caches.
         samples = [
-            (Sample(self.datasets[pick.dataset], pick.row, own), job.rng(pick))
+            (sample_of(self.datasets[pick.dataset], pick.row, own), job.rng(pick), job.seed_of(pick))
             for pick, own in zip(job.picks, fetched, strict=True)
         ]
         while samples:
-            sample, rng = samples.pop(0)  # Lets go of its video.
+            sample, rng, seed = samples.pop(0)  # Lets go of its video.
+            seed_globals(seed)
             try:
                 examples.append(self.batcher.prepare(sample, rng, job.context))
                 rows.append(sample.row)
             except BadSample as error:
                 place = {"dataset": sample.dataset.manifest.fingerprint, **sample.locate()}
-                bad_samples.append({**place, "error": str(error)})
-        batch = self.batcher.collate(
-            examples or [self._stand_in(job)], np.random.default_rng(job.seed), job.context
-        )
+                bad_samples.append({**place, "of": len(sample.dataset), "error": str(error)})
+        examples = examples or [self._stand_in(job)]
+        seed_globals(derive_seed(job.seed, "collate"))
+        batch = self.batcher.collate(examples, np.random.default_rng(job.seed), job.context)
         if job.is_filler:
             rows, bad_samples = [], []
         return MicroBatch(job, batch, self.batcher.counts(batch), rows, bad_samples)
@@ -214,8 +243,10 @@ class _Decoder(torch.utils.data.Dataset[Any]):
         dataset = self.datasets[first.dataset]
         rows = next(rows for rows in dataset.groups.values() if first.row in rows)
         for row in rows[:: -(-len(rows) // _STAND_IN_TRIES)]:
+            pick = first._replace(row=row)
+            seed_globals(job.seed_of(pick))
             try:
-                return self.batcher.prepare(dataset[row], job.rng(first._replace(row=row)), job.context)
+                return self.batcher.prepare(dataset[row], job.rng(pick), job.context)
             except BadSample as error:
                 cause = error
         raise UserError(

@@ -54,7 +54,7 @@ class Watchdog:
 
     def __enter__(self) -> Self:
         def prepare() -> None:
-            shutil.rmtree(self._folder.parent, ignore_errors=True)
+            shutil.rmtree(self._folder, ignore_errors=True)
             self._folder.mkdir(parents=True, exist_ok=True)
 
         self._ranks.on_first(prepare)
@@ -76,7 +76,9 @@ class Watchdog:
         if error is None:
             self._ranks.gather(None)  # Every rank has stopped writing its status.
             if self._ranks.is_first:
-                shutil.rmtree(self._folder.parent, ignore_errors=True)
+                shutil.rmtree(self._folder, ignore_errors=True)
+                with suppress(OSError):
+                    self._folder.parent.rmdir()  # Unless it holds the reports of jobs that failed.
 
     def _publish(self) -> None:
         while not self._done.is_set():

@@ -3,7 +3,10 @@
 import logging
 import math
 import re
-from contextlib import AbstractContextManager
+import shutil
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,10 +14,11 @@ from PIL import Image
 
 from data_tools.errors import BadSample
 from data_tools.files import new_file
+from data_tools.secrets import hide_all
 from ds_train.data.loader import MicroBatch
 from ds_train.data.mixture import Mixture, Pick
 from ds_train.objective import StepResult
-from ds_train.run import METRICS, PREVIEWS, Run
+from ds_train.run import METRICS, PREVIEWS, PROFILES, Run
 from ds_train.runtime.ranks import Ranks
 from ds_train.schedule import weight_decay
 from ds_train.state import RunState
@@ -35,9 +39,12 @@ class Journal:
         self, run: Run, mixture: Mixture, state: RunState, ranks: Ranks, efficiency: Efficiency
     ) -> None:
         self._recipe, self._mixture, self._state, self._writes = run.recipe, mixture, state, ranks.is_first
+        self._failure: Exception | None = None
         if self._writes:
             self._announce(ranks.world)
-            self._file = MetricsFile(run.folder / METRICS, state.step, state.owes_evaluation)
+            aside = run.earlier_job
+            self._file = MetricsFile(run.folder / METRICS, state.step, aside, state.owes_evaluation)
+            _set_files_aside(run.folder, aside, state)
             self._trackers = start_trackers(run.recipe, run.id, state.step + 1)
             self._display = ProgressDisplay(mixture.total_steps)
         self._speed, self._efficiency = Speed(), efficiency
@@ -61,11 +68,12 @@ class Journal:
             add_totals(state.epoch_totals, result.merged.totals)
             state.epoch_weights.update(result.weights)
         if self._writes:
-            means, readings = result.means, [Reading(*values) for values in result.merged.readings]
-            figures = self._efficiency.step(micro_batch, readings, self._speed)
-            if result.skipped or mixture.is_due(self._recipe.log.every, state.step):
-                self._write(self._training_row(result, means) | figures)
-            self._display.show(state.step, means.get("loss"), self._speed)
+            with self._keeping_failure():
+                means, readings = result.means, [Reading(*values) for values in result.merged.readings]
+                figures = self._efficiency.step(micro_batch, readings, self._speed)
+                if result.skipped or mixture.is_due(self._recipe.log.every, state.step):
+                    self._write(self._training_row(result, means) | figures)
+                self._display.show(state.step, means.get("loss"), self._speed)
         self._close_epoch()
 
     def skipped_step(self) -> None:
@@ -114,9 +122,11 @@ class Journal:
     def evaluation(self, results: dict[str, dict[str, float]]) -> None:
         for name, metrics in results.items():
             self._write(_prefixed(f"eval/{name}", metrics))
-            shown = list(metrics.items())[:_FIGURES_SHOWN]
+            shown = [item for item in metrics.items() if item[0] not in ("samples", "bad_samples")]
+            shown = shown[:_FIGURES_SHOWN]
             figures = "  ".join(f"{metric} {value:.4g}" for metric, value in shown)
-            log.info("step %d, %s: %s", self._state.step, name, figures)
+            covered = f" ({metrics['samples']:,.0f} samples)" if "samples" in metrics else ""
+            log.info("step %d, %s: %s%s", self._state.step, name, figures, covered)
 
     def preview(self, dataset: str, picture: np.ndarray) -> None:
         if not self._writes:
@@ -129,7 +139,7 @@ class Journal:
             tracker.show(step, f"preview/{dataset}", path)
 
     def bad_sample(self, sample: dict[str, Any]) -> None:
-        self._write({"bad_sample": sample})
+        self._write({"bad_sample": hide_all(sample)})
 
     def pause(self) -> AbstractContextManager[None]:
         """For time that is not training."""
@@ -138,7 +148,8 @@ class Journal:
     def _write(self, row: dict[str, Any]) -> None:
         if not self._writes:
             return
-        self._file.write({"step": self._state.step, **row})
+        with self._keeping_failure():
+            self._file.write({"step": self._state.step, **row})
         scalars = {
             key: value
             for key, value in row.items()
@@ -149,7 +160,21 @@ class Journal:
 
     def flush(self) -> None:
         if self._writes:
-            self._file.sync()
+            with self._keeping_failure():
+                self._file.sync()
+
+    def raise_failure(self) -> None:
+        """Raise what went wrong in logging. It waits until here, so that a step is never half counted."""
+        failure, self._failure = self._failure, None
+        if failure:
+            raise failure
+
+    @contextmanager
+    def _keeping_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._failure = self._failure or error
 
     def close(self) -> None:
         if self._writes:
@@ -157,6 +182,20 @@ class Journal:
             self._file.close()
             for tracker in self._trackers:
                 tracker.close()
+
+
+def _set_files_aside(run: Path, aside: Path, state: RunState) -> None:
+    """Move the previews and profiles of steps that will be done again, which would replace them."""
+    first_steps = {
+        PREVIEWS: state.step if state.owes_evaluation else state.step + 1,
+        PROFILES: state.step + 1,
+    }
+    for folder, first_step in first_steps.items():
+        for path in list((run / folder).glob("step*")):
+            found = re.fullmatch(r"step-(\d+)-.*\.png|steps-\d+-(\d+)\.json", path.name)
+            if found and int(found[1] or found[2]) >= first_step:
+                (aside / folder).mkdir(parents=True, exist_ok=True)
+                shutil.move(path, aside / folder / path.name)
 
 
 def _prefixed(prefix: str, values: dict[str, float]) -> dict[str, float]:

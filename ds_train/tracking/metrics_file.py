@@ -3,10 +3,13 @@
 import json
 import math
 import os
+import shutil
 from pathlib import Path
 from typing import Any
 
 from data_tools.files import naming
+
+_LONGEST_ROW = 16 << 20
 
 
 def finite_or_none(value: Any) -> Any:
@@ -17,19 +20,34 @@ def finite_or_none(value: Any) -> Any:
 
 
 class MetricsFile:
-    def __init__(self, path: Path, resumed_step: int, evaluates_again: bool = False) -> None:
-        """Drops the rows that are about to be written again, and a line cut by a kill."""
+    def __init__(self, path: Path, resumed_step: int, aside: Path, evaluates_again: bool = False) -> None:
+        """Open the file, after moving out the rows that will be written again and a line cut by a kill.
+
+        Args:
+            aside: The folder that gets those rows, in a file of the same name.
+            evaluates_again: Whether that goes for the resumed step's evaluation too.
+        """
         self._path, self._file = path, path.open("a+b")
         self._file.seek(0)
         kept = 0
-        for line in self._file:
+        while line := self._file.readline(_LONGEST_ROW):
             step = _step_of(line)
             is_evaluation = evaluates_again and step == resumed_step and b'"eval/' in line
-            if not line.endswith(b"\n") or step > resumed_step or is_evaluation:
+            is_cut = not line.endswith(b"\n") and len(line) < _LONGEST_ROW
+            if is_cut or step > resumed_step or is_evaluation:
+                self._file.seek(kept)
+                self._copy_rest(aside / path.name)
                 break
             kept += len(line)
         self._file.seek(kept)
         self._file.truncate()
+
+    def _copy_rest(self, target: Path) -> None:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with naming(target), target.open("ab") as copy:
+            shutil.copyfileobj(self._file, copy)
+            copy.flush()
+            os.fsync(copy.fileno())
 
     def write(self, row: dict[str, Any]) -> None:
         with naming(self._path):

@@ -21,6 +21,17 @@ def stop_file(recipe):
     (recipe.run.dir / "STOP").touch()
 
 
+def first_stop_file(recipe, mark="first-stop"):
+    """Strikes once in a run, so that all of its jobs can have the same recipe."""
+    if not (recipe.run.dir / mark).exists():
+        (recipe.run.dir / mark).touch()
+        stop_file(recipe)
+
+
+def second_stop_file(recipe):
+    first_stop_file(recipe, "second-stop")
+
+
 def full_disk(recipe):
     """Writes beyond this size fail as they would on a full disk. It leaves room for metrics.jsonl."""
     resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, resource.RLIM_INFINITY))

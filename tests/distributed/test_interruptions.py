@@ -113,7 +113,8 @@ def test_a_lost_rank_is_named_and_ends_the_job(clips, tmp_path, mishap, launcher
         assert kind == "freeze" or re.search(rf'mishaps\.py", line \d+, in {kind}\n', job.output)
         assert job.output.count("Traceback") == (kind == "crash")
     assert len(curve(job.folder, "eval/val/loss")) == (mishap != "hang 0")
-    assert SavedModel.find(job.folder).header["step"] == 8
+    # Only ranks that are all alive can save the last step.
+    assert SavedModel.find(job.folder).header["step"] == (11 if kind == "crash" else 8)
 
 
 @full

@@ -85,9 +85,8 @@ def runs(clips, tmp_path_factory):
         ("in-step", {"deepspeed": "zero3", "eval": {"gather": False}}),
     ):
         best = {"checkpoint": {"keep_highest": "loss"}}
-        add(name, **settings, **best, mishaps="stop_file 0 0")
-        add(name, **settings, **best, mishaps="stop_file 20 0")
-        add(name, **settings, **best)
+        for _ in range(3):
+            add(name, **settings, **best, mishaps=["first_stop_file 0 0", "second_stop_file 20 0"])
     add("wandb", log={"wandb": "offline"}, run={"stop_after": 3})
     add("wandb", log={"wandb": "offline"}, run={"stop_after": 5})
     for preset, precision in NATIVE:
@@ -174,8 +173,10 @@ def test_the_latest_the_best_and_every_kth_are_kept(runs):
         assert SavedModel.find(run / "checkpoints" / name).header["step"] == step
 
 
-def test_a_metric_that_evaluation_lacks_is_pointed_out(runs):
-    assert "keep_lowest names los, but evaluation gives only val/loss, " in runs["misnamed"][1][0]["messages"]
+def test_a_metric_that_evaluation_lacks_is_refused_before_the_first_step(runs):
+    run, (report,) = runs["misnamed"]
+    assert "keep_lowest names los, but evaluation gives only val/loss, " in report["error"]
+    assert rows_of(run) == []
 
 
 def test_the_clock_saves_between_due_steps(runs):

@@ -144,18 +144,21 @@ def test_a_hung_tracker_blocks_nothing(monkeypatch, caplog):
 
 
 @pytest.mark.parametrize("tail", ['{"step": 3, "loss": 9}\n', '{"step": 2, "lo'])
-def test_resuming_drops_later_and_half_written_rows(tmp_path, tail):
+def test_resuming_sets_aside_later_and_half_written_rows(tmp_path, tail):
     (tmp_path / "metrics.jsonl").write_text('{"step": 1, "loss": 1}\n{"step": 2, "loss": 2}\n' + tail)
-    file = MetricsFile(tmp_path / "metrics.jsonl", resumed_step=2)
+    file = MetricsFile(tmp_path / "metrics.jsonl", resumed_step=2, aside=tmp_path / "aside")
     file.write({"step": 3, "loss": float("nan")})
     file.close()
     assert curve(tmp_path) == [1, 2, None]
+    assert (tmp_path / "aside" / "metrics.jsonl").read_text() == tail
 
 
 def test_an_evaluation_that_is_done_again_is_logged_once(tmp_path):
     rows = ['{"step": 1, "eval/val/loss": 1}', '{"step": 2, "loss": 2}', '{"step": 2, "eval/val/loss": 2}']
     (tmp_path / "metrics.jsonl").write_text("\n".join(rows) + "\n")
-    MetricsFile(tmp_path / "metrics.jsonl", resumed_step=2, evaluates_again=True).close()
+    MetricsFile(
+        tmp_path / "metrics.jsonl", resumed_step=2, aside=tmp_path / "aside", evaluates_again=True
+    ).close()
     assert (tmp_path / "metrics.jsonl").read_text().splitlines() == rows[:2]
 
 

@@ -1,0 +1,196 @@
+"""Match datasets' classes by name, since two datasets may number the same classes differently.
+
+A run has one table of class names. A task sees every dataset as if it had been packed with that table: the
+manifest's `classes` and each sample's `label` change together, so a task that looks names up stays right.
+"""
+
+import copy
+import json
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from data_tools.errors import BadSample, UserError
+from data_tools.files import read_settings, write_atomically
+from data_tools.manifest import Manifest
+from data_tools.reader import Dataset, Sample
+from data_tools.storage.spans import Stretch
+from ds_train.checkpoint.saved import SavedModel
+from ds_train.generators import preserving_globals
+from ds_train.task import Context, Engine
+
+# Among a run's assets, so that checkpoints and exports have it too.
+TABLE = "training_classes.json"
+_SAMPLES_TRIED = 8
+
+
+def united(manifests: Iterable[Manifest]) -> list[str]:
+    """Every class of these datasets. Those of the first keep their numbers."""
+    keys = (key for manifest in manifests for key in _keys(_names(manifest)))
+    return [name for name, _ in dict.fromkeys(keys)]
+
+
+def new_table(datasets: Iterable[Dataset], first_weights: Path | None) -> list[str]:
+    """A new run's classes. They are in the order of the model that it starts from, if that has the same."""
+    table = united(dataset.manifest for dataset in datasets)
+    if table and first_weights:
+        with suppress(UserError):  # A run that has saved no longer needs that model.
+            inherited = table_of(SavedModel.find(first_weights))
+            return inherited if Counter(inherited) == Counter(table) else table
+    return table
+
+
+def write_table(table: Sequence[str], assets: Path) -> None:
+    write_atomically(assets / TABLE, json.dumps({"classes": table}))
+
+
+def table_of(saved: SavedModel) -> list[str]:
+    """The classes that a model was trained on, or none if they are not known.
+
+    The first release saved no table, so its runs' training data is read, if it is still where it was.
+    """
+    if not saved.has_recipe:
+        return []
+    if (saved.assets / TABLE).is_file():
+        return read_settings(saved.assets / TABLE)["classes"]
+    with suppress(UserError, OSError):
+        entries = read_settings(saved.recipe).get("data", {}).get("train", {}).values()
+        manifests = [Manifest.read(Path(entry["path"])) for entry in entries]
+        fingerprints = [manifest.fingerprint for manifest in manifests]
+        if saved.header.get("identity", {}).get("data.train (content)", fingerprints) == fingerprints:
+            return united(manifests)
+    return []
+
+
+def renumbered(dataset: Dataset, table: Sequence[str]) -> Dataset:
+    """The dataset with the table's numbering. Classes that the table lacks come after the table's own."""
+    stored = dataset.stored if isinstance(dataset, _Renumbered) else dataset
+    names = _names(stored.manifest)
+    return stored if not names or not table or names == list(table) else _Renumbered(stored, table)
+
+
+def matched(dataset: Dataset, table: Sequence[str], engine: Engine[Any]) -> Dataset:
+    """Renumber a dataset, and refuse it if the task would take an unknown class for one of the model's."""
+    result = renumbered(dataset, table)
+    if not isinstance(result, _Renumbered) or not result.unknown:
+        return result
+    if _goes_by_number(engine, result):
+        shown = ", ".join(map(repr, result.unknown[:5]))
+        more = f" and {len(result.unknown) - 5} more" if len(result.unknown) > 5 else ""
+        raise UserError(
+            f"{dataset.path}: has classes that the model is not trained on: {shown}{more}. "
+            "Check their spelling against the training data's, or pack it without them"
+        )
+    shares_a_class = len(result.unknown) < len(result.labels)
+    return result if shares_a_class else result.stored
+
+
+def sample_of(dataset: Dataset, row: int, fetched: Sequence[Stretch]) -> Sample:
+    """`dataset[row]`, with the bytes that have been fetched for it."""
+    kind = _RenumberedSample if isinstance(dataset, _Renumbered) else Sample
+    return kind(dataset, row, fetched)
+
+
+def _names(manifest: Manifest) -> list[str]:
+    return manifest.attributes.get("classes") or []
+
+
+def _keys(names: Iterable[str]) -> Iterator[tuple[str, int]]:
+    """Two classes may share a name, as ImageNet's two cranes do. They are told apart by their order."""
+    seen: Counter[str] = Counter()
+    for name in names:
+        yield name, seen[name]
+        seen[name] += 1
+
+
+class _Renumbered(Dataset):
+    def __init__(self, stored: Dataset, table: Sequence[str]) -> None:
+        vars(self).update(vars(stored))
+        self.stored = stored
+        self.table = table
+        numbers = {key: number for number, key in enumerate(_keys(table))}
+        # The new number of each stored one.
+        self.labels = [numbers.setdefault(key, len(numbers)) for key in _keys(_names(stored.manifest))]
+        names = [name for name, _ in numbers]
+        self.unknown = names[len(table) :]
+        self.manifest = replace(stored.manifest, attributes={**stored.manifest.attributes, "classes": names})
+
+    def __getitem__(self, row: int) -> Sample:
+        return _RenumberedSample(self, row)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Renumbered, (self.stored, self.table)
+
+    def samples(self, rows: Iterable[int], fields_only: bool = False) -> Iterator[Sample]:
+        return map(_RenumberedSample.like, super().samples(rows, fields_only))
+
+
+class _RenumberedSample(Sample):
+    __slots__ = ()
+    dataset: _Renumbered
+
+    @classmethod
+    def like(cls, sample: Sample) -> Sample:
+        return cls(sample.dataset, sample.row, sample._fetched)
+
+    @property
+    def fields(self) -> dict[str, Any]:
+        if self._fields is None:
+            fields = super().fields
+            for labelled in (fields, *_instances(fields)):
+                label = labelled.get("label")
+                if type(label) is int and 0 <= label < len(self.dataset.labels):
+                    labelled["label"] = self.dataset.labels[label]
+        return super().fields
+
+    def sharing_members(self) -> list[Sample]:
+        return list(map(self.like, super().sharing_members()))
+
+
+def _instances(fields: Mapping[str, Any]) -> list[dict[str, Any]]:
+    found = fields.get("instances")
+    return [one for one in found if isinstance(one, dict)] if isinstance(found, list) else []
+
+
+class _Watched(dict[str, Any]):
+    """A dict that notes which keys are looked up."""
+
+    def __init__(self, items: Mapping[str, Any], looked_up: set[str]) -> None:
+        super().__init__(items)
+        self._looked_up = looked_up
+
+    def __getitem__(self, key: str) -> Any:
+        self._looked_up.add(key)
+        return super().__getitem__(key)
+
+    def get(self, key: str, default: Any = None) -> Any:
+        self._looked_up.add(key)
+        return super().get(key, default)
+
+
+def _goes_by_number(engine: Engine[Any], dataset: _Renumbered) -> bool:
+    """Whether the task reads a sample's label and never its class's name, seen by batching a few samples.
+
+    A task that needs no labels, or looks names up for itself, can be given classes that training lacked.
+    """
+    looked_up: set[str] = set()
+    watched = copy.copy(dataset)
+    watched.manifest = replace(dataset.manifest, attributes=_Watched(dataset.manifest.attributes, looked_up))
+    engine.check_dataset(watched)
+    rng = np.random.default_rng(0)
+    for group, rows in engine.recipe.kinds_in(dataset).items():
+        context = Context(training=False, group=group)
+        for row in rows[:: max(1, len(rows) // _SAMPLES_TRIED)]:
+            with suppress(BadSample), preserving_globals():
+                sample = watched[int(row)]
+                fields = dict(sample.fields)
+                if _instances(fields):
+                    fields["instances"] = [_Watched(one, looked_up) for one in _instances(fields)]
+                sample._fields = _Watched(fields, looked_up)
+                engine.collate([engine.prepare(sample, rng, context)], rng, context)
+    return "label" in looked_up and looked_up.isdisjoint({"classes", "class", "category"})
