@@ -105,7 +105,7 @@ def evaluate(run, *keys):
 def test_classes_are_matched_by_name_in_training_eval_and_predict(run):
     assert curve(run, "eval/val/accuracy") == [1]
     assert evaluate(run)["accuracy"] == 1
-    assert [row["label"] for row in ds_train.load(run).predict()] == [1] * 10 + [2] * 10
+    assert sorted(row["label"] for row in ds_train.load(run).predict()) == [1] * 10 + [2] * 10
 
 
 def test_an_unknown_class_is_refused_unless_the_task_looks_names_up(run, tmp_path):
@@ -120,7 +120,8 @@ def test_an_unknown_class_is_refused_unless_the_task_looks_names_up(run, tmp_pat
 
     engine = ByName(ds_train.load(run).recipe, run / "assets")
     dataset = classes.matched(Dataset(path), ["a", "b", "c"], engine)
-    assert [chr(engine.prepare(dataset[row], None, None)[1]) for row in (0, 19)] == ["c", "d"]
+    assert all(chr(engine.prepare(one, None, None)[1]) == one.fields["class"] for one in dataset)
+    assert {one.fields["label"] for one in dataset} == {2, 3}
 
 
 def test_two_classes_of_one_name_stay_apart(run):

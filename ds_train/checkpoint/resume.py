@@ -1,7 +1,7 @@
 """Find where a job starts, and restore that on any layout."""
 
 import logging
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -97,7 +97,7 @@ def _resume(run: Run, ranks: Ranks) -> Start | None:
 def _tidy(store: Store, damaged: dict[Path, str], state: RunState) -> None:
     for path, problem in damaged.items():
         log.warning("%s. The checkpoint is set aside as %s", problem, store.set_aside(path).name)
-    store.point_to(asdict(state))  # A kill may have come between a checkpoint and its `latest` file.
+    store.point_to(state.to_json())  # A kill may have come between a checkpoint and its `latest` file.
 
 
 def _branch(run: Run, ranks: Ranks) -> Start | None:
