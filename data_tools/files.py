@@ -5,7 +5,6 @@ import io
 import json
 import os
 import re
-import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,6 +13,7 @@ from typing import Any, TextIO
 import yaml
 
 from data_tools.errors import UserError
+from data_tools.work_folder import holding
 
 MAX_SETTINGS_BYTES = 16 << 20
 # YAML and Hjson are parsed in Python, at seconds per megabyte.
@@ -203,40 +203,15 @@ def write_atomically(path: Path, text: str) -> None:
 
 @contextmanager
 def new_file(out: Path, overwrite: bool = False) -> Iterator[Path]:
-    """Yield a scratch path that becomes `out` if the block succeeds."""
-    if out.exists() and not overwrite:
-        raise UserError(f"{out}: already exists; name a new file, or pass --overwrite")
-    out.parent.mkdir(parents=True, exist_ok=True)
-    scratch = out.with_name(f".{out.name}.partial-{os.getpid()}")
-    try:
-        yield scratch
-        scratch.replace(out)
-    finally:
-        scratch.unlink(missing_ok=True)
-
-
-def check_new_folder(out: Path, marker: str | None, overwrite: bool, option: str = "--overwrite") -> None:
-    """`overwrite` only replaces a folder that holds `marker`, so a mistyped path deletes nothing."""
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
-        if not marker or not (out / marker).is_file():
-            raise UserError(f"{out}: already exists and holds other files; name a new folder")
-        if not overwrite:
-            raise UserError(f"{out}: already exists; name a new folder, or pass {option}")
-
-
-@contextmanager
-def new_folder(out: Path, marker: str | None = None, overwrite: bool = False) -> Iterator[Path]:
-    """Yield a scratch folder that becomes `out` if the block succeeds."""
-    check_new_folder(out, marker, overwrite)
-    out = out.resolve()
-    scratch = out.with_name(f".{out.name}.partial-{os.getpid()}")
-    replaced = out.with_name(f".{out.name}.replaced-{os.getpid()}")
-    scratch.mkdir(parents=True)
-    try:
+    """Yield a scratch path that becomes `out` if the block succeeds, clearing a killed try's."""
+    work = out.with_name(f".{out.name}.unfinished")
+    with holding(work, out, is_worth_keeping=lambda: False):
+        if out.is_dir():
+            raise UserError(f"{out}: is a folder; name a new file")
+        if out.exists() and not overwrite:
+            raise UserError(f"{out}: already exists; name a new file, or pass --overwrite")
+        scratch = work / f"new-{out.name}"
         yield scratch
         if out.exists():
-            out.rename(replaced)
-        scratch.rename(out)
-        shutil.rmtree(replaced, ignore_errors=True)
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)
+            sync(scratch)  # Otherwise a power cut could take both the old file and the new.
+        scratch.replace(out)

@@ -9,13 +9,13 @@ from typing import Any, Literal
 import numpy as np
 
 from data_tools.errors import UserError
-from data_tools.files import naming
+from data_tools.files import naming, new_file
 from ds_train.checkpoint import header
 from ds_train.checkpoint.formats import weight_files
 from ds_train.checkpoint.formats.checks import Meanwhile
 from ds_train.checkpoint.formats.safetensors_file import write_safetensors
 from ds_train.checkpoint.formats.torch_writer import write_torch_file
-from ds_train.checkpoint.outputs import check_place, new_export, new_weights_file
+from ds_train.checkpoint.outputs import check_place, new_export
 from ds_train.checkpoint.saved import SavedModel
 from ds_train.checkpoint.transformers_files import as_transformers, copy_from_trainer, write_companions
 from ds_train.checkpoint.verify import require_sound
@@ -45,7 +45,7 @@ def export(saved: SavedModel, out: Path, options: ExportOptions) -> None:
     tensors = prepare(stored, options)
     suffix = out.suffix.lower()
     if suffix in _FILE_SUFFIXES:
-        with new_weights_file(out, options.overwrite) as scratch:
+        with new_file(out, options.overwrite) as scratch:
             (write_safetensors if suffix == ".safetensors" else write_torch_file)(scratch, tensors)
             checks.wait()
         return

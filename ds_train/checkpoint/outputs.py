@@ -1,14 +1,11 @@
 """Where ds-ckpt may write. An output appears whole or not at all, and replaces only an earlier one."""
 
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager
 from pathlib import Path
 
 from data_tools.errors import UserError
-from data_tools.files import sync
 from data_tools.folder_swap import replacing_folder
 from data_tools.overlap import check_apart, lies_in
-from data_tools.work_folder import holding
 from ds_train.checkpoint import header
 from ds_train.checkpoint.saved import CHECKPOINTS
 from ds_train.checkpoint.zero.files import holds_zero_files
@@ -48,19 +45,3 @@ def _exported_in(folder: Path) -> list[str] | None:
 def new_checkpoint_folder(out: Path) -> AbstractContextManager[Path]:
     """Yield a folder that becomes `out` if the block succeeds. `out` must be new or empty."""
     return replacing_folder(out, lambda _: None, overwrite=False, flush_new=False)
-
-
-@contextmanager
-def new_weights_file(out: Path, overwrite: bool) -> Iterator[Path]:
-    """Yield a path that becomes `out` if the block succeeds. What a killed command left is cleared."""
-    work = out.with_name(f".{out.name}.unfinished")
-    with holding(work, out, is_worth_keeping=lambda: False):
-        if out.is_dir():
-            raise UserError(f"{out}: is a folder; name a new file")
-        if out.exists() and not overwrite:
-            raise UserError(f"{out}: already exists; name a new file, or pass --overwrite")
-        scratch = work / out.name
-        yield scratch
-        if out.exists():
-            sync(scratch)  # Otherwise a power cut could take both the old file and the new.
-        scratch.replace(out)

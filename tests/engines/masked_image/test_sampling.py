@@ -96,6 +96,16 @@ def write(classes, **options):
     return write_samples(draw, classes, PredictOptions(**options), 4, RankTeam(Ranks()))
 
 
+def test_new_samples_replace_the_old_and_keep_a_users_files(tmp_path):
+    write(Classes(2), out=tmp_path, per_class=3)
+    (tmp_path / "mine.png").write_text("mine")
+    write(Classes(2), out=tmp_path, per_class=1, overwrite=True)
+    assert sorted(path.name for path in tmp_path.rglob("*.png")) == ["000000.png", "000000.png", "mine.png"]
+    (tmp_path / ".samples").write_text("")  # As the first release left it.
+    with pytest.raises(UserError, match="does not list which files are predictions"):
+        write(Classes(2), out=tmp_path, overwrite=True)
+
+
 def test_no_output_replaces_other_files(tmp_path):
     for name in ("grid.png", "all.npz", "files"):
         write(Classes(2), out=tmp_path / name)
