@@ -19,7 +19,8 @@ def find_blocks(model: nn.Module) -> list[nn.Module]:
     """Return the modules to recompute or compile one at a time. None of them lies inside another.
 
     They are the layers that a transformers model names, or else the outermost modules with parameters whose
-    class is repeated: first among the members of one container, and failing that anywhere in the model.
+    class is repeated: first among the members of one container, and failing that anywhere in the model,
+    where torch's own single layers do not count.
     """
     named = {name for module in model.modules() for name in getattr(module, "_no_split_modules", None) or ()}
     layers = _outermost(model, lambda module: type(module).__name__ in named and _can_be_block(module))
@@ -29,8 +30,12 @@ def find_blocks(model: nn.Module) -> list[nn.Module]:
         if isinstance(container, _CONTAINERS)
         for member in _repeated(container.children())
     }
-    composites = set(_repeated(module for module in model.modules() if list(module.children())))
+    composites = set(_repeated(module for module in model.modules() if not _is_stock_layer(module)))
     return layers or _outermost(model, members.__contains__) or _outermost(model, composites.__contains__)
+
+
+def _is_stock_layer(module: nn.Module) -> bool:
+    return type(module).__module__.startswith("torch.") and not list(module.children())
 
 
 def _can_be_block(module: nn.Module) -> bool:

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from data_tools.errors import UserError, first_line
 from ds_train.tensors import StoredTensor
@@ -49,6 +50,17 @@ def copy_extra_state(model: nn.Module, twin: nn.Module) -> None:
     """Give a second build of a model the first one's extra state."""
     for (_, module), (_, twin_module) in zip(_owners(model), _owners(twin), strict=True):
         twin_module.set_extra_state(module.get_extra_state())
+
+
+def read_extra_state(model: nn.Module) -> dict[str, list[Any]]:
+    """Return each module's extra state as plain values, which can be compared with later ones."""
+    return {
+        key: [
+            leaf.tolist() if isinstance(leaf, Tensor) else leaf
+            for leaf in tree_leaves(module.get_extra_state())
+        ]
+        for key, module in _owners(model)
+    }
 
 
 def _owners(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:

@@ -97,7 +97,7 @@ def optimizer_step(
     if skipped:
         zero.passes.undo()
     elif statistics and merged.samples:
-        with torch.no_grad():
+        with torch.no_grad(), zero.passes.absorbing():
             engine.absorb(zero.module, statistics)
     return StepResult(merged, update, weights, rates, skipped)
 

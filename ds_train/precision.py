@@ -23,6 +23,7 @@ from ds_train.spectral_norm import find_spectral_norms
 _LAYERS_WITH_WEIGHTS = (
     _ConvNd,
     nn.Bilinear,
+    nn.EmbeddingBag,
     nn.GroupNorm,
     nn.LayerNorm,
     nn.Linear,
@@ -30,6 +31,8 @@ _LAYERS_WITH_WEIGHTS = (
     nn.PReLU,
     nn.RNNBase,
     nn.RNNCellBase,
+    nn.TransformerEncoder,
+    nn.TransformerEncoderLayer,
 )
 
 

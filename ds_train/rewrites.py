@@ -31,6 +31,14 @@ class WeightWatch:
     def begin_step(self) -> None:
         self._versions = [parameter._version for *_, parameter in self._places]
 
+    def rewritten(self, written: Collection[Tensor]) -> dict[str, nn.Parameter]:
+        """Return the parameters changed since `begin_step`, given those changed through `.data`."""
+        return {
+            name: parameter
+            for (name, *_, parameter), version in zip(self._places, self._versions, strict=True)
+            if parameter._version != version or parameter in written
+        }
+
     def problem(self, written: Collection[Tensor], allows_writes: bool) -> str | None:
         """Say what the model has done to its parameters since `begin_step` that cannot be trained rightly.
 
@@ -38,15 +46,16 @@ class WeightWatch:
             written: The tensors that were changed through `.data`.
             allows_writes: Whether the weights that the model sees are the only copy.
         """
-        for (name, module, key, parameter), version in zip(self._places, self._versions, strict=True):
+        for name, module, key, parameter in self._places:
             if module._parameters.get(key) is not parameter:
                 return f"the model replaces its parameter {name} as it runs. Make it once, in __init__."
-            if not allows_writes and (parameter._version != version or parameter in written):
-                return (
-                    f"the model's forward pass rewrites {name}, as max_norm or clamping `.data` does, and "
-                    "ZeRO would undo that. Clamp or normalise a copy instead, or train with deepspeed=zero0 "
-                    "and precision=fp32 on one rank."
-                )
+        rewritten = [] if allows_writes else list(self.rewritten(written))
+        if rewritten:
+            return (
+                f"the model's forward pass rewrites {rewritten[0]}, as max_norm or clamping `.data` does, "
+                "and ZeRO would undo that. Clamp or normalise a copy instead, or train with deepspeed=zero0 "
+                "and precision=fp32 on one rank."
+            )
         for name, parameter in self._frozen:
             if parameter.requires_grad:
                 return (

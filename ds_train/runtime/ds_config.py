@@ -21,6 +21,9 @@ _UNSUPPORTED = {
     "fp16.fp16_master_weights_and_grads": "master weights stay in fp32",
     "bf16.bf16_master_weights_and_grads": "master weights stay in fp32",
     "bf16.bf16_optimizer_states": "optimizer state stays in fp32",
+    "data_types.buffer_dtype": "buffers stay in fp32, and are cast where they meet 16-bit weights",
+    "activation_checkpointing.partition_activations": "it would do nothing; see train.checkpoint_activations",
+    "activation_checkpointing.cpu_checkpointing": "it would do nothing; see train.checkpoint_activations",
     "tensor_parallel.autotp_size": "only ZeRO data parallelism is supported",
     "pipeline": "only ZeRO data parallelism is supported",
     "expert_parallel": "only ZeRO data parallelism is supported",
@@ -58,6 +61,12 @@ def resolve_deepspeed(recipe: Recipe, world: int, total_steps: int, warns: bool 
         warn("running ZeRO stage 1, because DeepSpeed gets %s gradients wrong at stage 0", recipe.precision)
         stage = 1
     config.set("zero_optimization.stage", int(stage))
+    for key, least_stage in (("offload_optimizer", 1), ("offload_param", 3)):
+        if stage < least_stage and config.get(f"zero_optimization.{key}.device") == "cpu":
+            raise UserError(
+                f"{path}: zero_optimization.{key} would do nothing at stage {stage}. "
+                f"Remove it, or set zero_optimization.stage to {least_stage}."
+            )
     if config.get("zero_optimization.round_robin_gradients"):
         warn("ignoring round_robin_gradients, under which DeepSpeed mislocates master weights")
         config.set("zero_optimization.round_robin_gradients", False)

@@ -10,6 +10,7 @@ from data_tools.errors import UserError
 from ds_train.blocks import cache_configs, caches_off
 from ds_train.buffers import Buffers
 from ds_train.config import Train
+from ds_train.extra_state import read_extra_state
 from ds_train.refusals import sparse_gradient_error
 from ds_train.rewrites import WeightWatch, writes_through_data
 from ds_train.runtime import internals
@@ -59,6 +60,9 @@ class Passes:
         # Compiled code would be compiled once with that check and once without.
         self._may_check_empty = self._stage == 3 and not train.compile
         self._kinds_seen: set[Hashable] = set()
+        self._has_absorbed = False
+        # Reading it may wait for the device, so only the first step is checked.
+        self._first_extra_state = read_extra_state(engine.module) if ranks.world > 1 else {}
 
     @contextmanager
     def step(self) -> Iterator[None]:
@@ -128,6 +132,7 @@ class Passes:
         """
         has_one_copy = self._stage == 0 and self._ranks.world == 1
         problem = self._weights.problem(self._written, allows_writes=has_one_copy) or self._buffers.problem
+        problem = problem or self._check_extra_state()
         shapes = sorted((name, tuple(value.shape)) for name, value in statistics.items())
         unused = [name for parameter, name in self._gradients.names.items() if parameter not in self._used]
         try:
@@ -141,6 +146,37 @@ class Passes:
             self.undo()
             raise
         return set(unused).intersection(*all_unused), self._buffers.merge()
+
+    def _check_extra_state(self) -> str | None:
+        before, self._first_extra_state = self._first_extra_state, {}
+        after = read_extra_state(self._engine.module) if before else {}
+        for name in before:
+            if repr(before[name]) != repr(after[name]):
+                return (
+                    f"the model's forward pass changes {name}, so each rank would keep its own. "
+                    "Train on one rank (--ranks=1), or update it in Engine.absorb."
+                )
+        return None
+
+    @contextmanager
+    def absorbing(self) -> Iterator[None]:
+        """Surround `Engine.absorb`. The first time, refuse it if it uses parameters in a way that is lost."""
+        if self._has_absorbed:
+            yield
+            return
+        self._has_absorbed = True
+        self._weights.begin_step()
+        with ExitStack() as stack:
+            written = stack.enter_context(writes_through_data(self._weights.parameters))
+            if self._stage == 3:
+                stack.enter_context(RefuseEmptyParameters(self._engine.module))
+            yield
+        for name, parameter in self._weights.rewritten(written).items():
+            if self._stage == 3 or (self._stage > 0 and parameter.requires_grad):
+                raise UserError(
+                    f"Engine.absorb changes the parameter {name}, and ZeRO-{self._stage} would undo that. "
+                    "Make it a buffer, or train with deepspeed=zero0 and precision=fp32."
+                )
 
     def undo(self) -> None:
         """Put the buffers back as the step found them."""

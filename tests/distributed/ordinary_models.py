@@ -244,6 +244,7 @@ class Penalised(Net):
 class OrdinaryRecipe(Recipe):
     net: str
     contrastive: bool = False
+    clamps_in_absorb: bool = False
     infinite_step: int = 0
     undecodable: tuple[int, ...] = ()
 
@@ -287,7 +288,11 @@ class OrdinaryEngine(Engine):
             return Outcome({}, pairs={"error": Pairs(first, second, first.new_tensor(3.0))})
         total = (predicted - batch["x"]).square().mean((1, 2)).sum()
         is_poisoned = batch["step"] and batch["step"] == self.recipe.infinite_step
-        return Outcome({"error": total * torch.inf if is_poisoned else total})
+        statistics = {"total": total} if self.recipe.clamps_in_absorb else {}
+        return Outcome({"error": total * torch.inf if is_poisoned else total}, statistics=statistics)
+
+    def absorb(self, model, statistics):
+        model.last.bias.clamp_(-1, 1)
 
 
 RECIPE, ENGINE = OrdinaryRecipe, OrdinaryEngine
