@@ -43,6 +43,7 @@ def read_ids(path: Path) -> Iterator[Entry]:
     """The entries of a list of ids, from its header `id` on if a title stands above that."""
     entries = read_list(path, MAX_IDS_BYTES)
     head = list(islice(entries, _MAX_TITLE_LINES))
+    _refuse_table(path, head, "id")
     return chain(head[_header_position(head, "id") or 0 :], entries)
 
 
@@ -55,9 +56,11 @@ def read_classes(path: Path, in_use: Collection[str]) -> list[str]:
     """
     entries = list(read_list(path, MAX_CLASSES_BYTES))
     head = entries[:_MAX_TITLE_LINES]
+    if head and head[0][1] not in in_use:
+        _refuse_table(path, head, _CLASS_HEADER)
     header = _header_position(head, _CLASS_HEADER)
     if header is not None and not any(name in in_use for _, name in head[: header + 1]):
-        entries = entries[header + 1 :]
+        return [name for _, name in entries[header + 1 :]]
     entries = [(number, name) for number, name in entries if name in in_use or not _REMARK.match(name)]
     gaps = [above for above, below in pairwise(entries) if below[0] > above[0] + 1]
     if len(entries) > 2 and gaps == entries[:1] and entries[0][1] not in in_use:
@@ -67,6 +70,16 @@ def read_classes(path: Path, in_use: Collection[str]) -> list[str]:
             "remove it, or the empty line below it"
         )
     return [name for _, name in entries]
+
+
+def _refuse_table(path: Path, head: list[Entry], pattern: str) -> None:
+    """Refuse a file whose first line is the header of several columns."""
+    for number, text in head[:1]:
+        cells = [cell.strip(' "') for cell in re.split(r"[,;\t]", text)]
+        if len(cells) > 1 and any(re.fullmatch(pattern, cell, re.IGNORECASE) for cell in cells):
+            raise UserError(
+                f"{path}, line {number}: has {len(cells)} columns; keep only the one to be listed"
+            )
 
 
 def _header_position(head: list[Entry], pattern: str) -> int | None:

@@ -61,7 +61,7 @@ def test_a_pipe_loses_no_line():
         "cat\ndog, brown\nowl\n",
         '\ufeff"cat"\r\n"dog, brown"\r\n""\r\n"owl"',
         'cat,,\n"dog, brown",,\nowl,,\n,,\n',
-        "Class name\ncat\ndog, brown\nowl\n",
+        "Class name\ncat\n\ndog, brown\nowl\n",
         'Our animals\n""\nlabel\ncat\ndog, brown\nowl\n',
         "sep=,\n# Exported today\ncat\ndog, brown\nowl\n",
         "```\ncat\ndog, brown\nowl\n```\n",
@@ -97,3 +97,11 @@ def test_a_title_above_the_ids_is_left_out():
 def test_a_space_that_breaks_yaml_is_named(text, cause):
     with pytest.raises(UserError, match=f"recipe, line 2.*{cause}"):
         parse_yaml(text, "recipe")
+
+
+def test_a_table_is_not_taken_for_a_list():
+    table = write("table.csv", "id,name\n1,cat\n")
+    with pytest.raises(UserError, match="line 1: has 2 columns"):
+        read_ids(table)
+    with pytest.raises(UserError, match="line 1: has 2 columns"):
+        read_classes(table, set())
