@@ -22,6 +22,7 @@ from benchmarks import (
     position,
     remote,
     rival,
+    startup,
     steadiness,
     touch_align,
     touch_loading,
@@ -102,6 +103,7 @@ PARTS: dict[str, Callable[[Bench], Iterable[str | Comparison]]] = {
     "checkpoints": _checkpoints,
     "agreement": _agreement,
     "rival": lambda bench: chain([f"\n{HEADER}"], rival.measure(bench.folder)),
+    "startup": lambda bench: startup.measure(bench.folder),
     "steadiness": lambda bench: steadiness.measure(bench.folder),
 }
 

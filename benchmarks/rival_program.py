@@ -7,7 +7,7 @@ import io
 import json
 import random
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -101,11 +101,16 @@ def train(reader: str, checkpoint: str, source: str, *keys: str) -> None:
     assert trainer.is_deepspeed_enabled and trainer.deepspeed.dp_world_size == arguments.world_size
 
 
-if __name__ == "__main__":
+def as_rival(program: Callable[[], None]) -> None:
+    """Run a Trainer's program on this rank, set up as ours would be."""
     from ds_train.runtime.internals import prepare_deepspeed
     from ds_train.runtime.ranks import Ranks
 
     with Ranks.join() as ranks:  # The same threads as ours, and no more compiling.
         prepare_deepspeed(ranks.device)
         sys.modules["deepspeed"].ops.__compatible_ops__.setdefault("deepspeed_shm_comm", False)
-        train(*sys.argv[2:])
+        program()
+
+
+if __name__ == "__main__":
+    as_rival(lambda: train(*sys.argv[2:]))

@@ -14,8 +14,10 @@ import torch
 from torch import Tensor, nn
 
 from ds_train.deferred import DeferredTensors
+from ds_train.generators import preserving_globals
+from ds_train.refusals import check_model
 from ds_train.task import Engine, WeightFile
-from ds_train.tensors import Shapes, StoredTensor
+from ds_train.tensors import Shapes, StoredTensor, is_extra_state
 
 
 @dataclass(frozen=True)
@@ -90,6 +92,7 @@ def build(engine: Engine[Any], files: Sequence[PartFile] = (), defer: bool = Tru
             module = engine.build_model()
     finally:
         _part_loader.reset(outer)
+    check_model(module)
     deferred.allocate_all_but(module.parameters())
     return BuiltModel(module, deferred, loaded)
 
@@ -118,7 +121,6 @@ def empty_model(engine: Engine[Any]) -> nn.Module:
     emptied = {
         parameter: nn.Parameter(torch.empty_like(parameter, device="meta"), parameter.requires_grad)
         for parameter in model.parameters()
-        if not nn.parameter.is_lazy(parameter)
     }
     for module in model.modules():
         for name, parameter in module._parameters.items():
@@ -134,7 +136,7 @@ def model_shapes(engine: Engine[Any]) -> Shapes:
 
 def tensors_of(module: nn.Module) -> dict[str, Tensor]:
     """A module's parameters and persistent buffers, detached. Tied ones appear under each of their names."""
-    return {name: value for name, value in module.state_dict().items() if isinstance(value, Tensor)}
+    return {name: value for name, value in module.state_dict().items() if not is_extra_state(name)}
 
 
 def shapes_in(tensors: Mapping[str, Tensor]) -> Shapes:
@@ -157,17 +159,11 @@ def placeholder(deferred: DeferredTensors, stored: StoredTensor) -> Tensor:
 @contextmanager
 def seeded_generators(seed: int) -> Iterator[None]:
     """Seed torch's, NumPy's and Python's global generators, and put them back afterwards."""
-    python_state = random.getstate()
-    numpy_state = np.random.get_state()
-    gpus = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
-    try:
-        with torch.random.fork_rng(gpus, device_type="cuda"):
-            random.seed(seed)
-            np.random.seed(seed % 2**32)
-            torch.default_generator.manual_seed(seed % 2**64)
-            if gpus:
-                torch.cuda.manual_seed(seed % 2**64)
-            yield
-    finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
+    gpu = torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_initialized() else None
+    with preserving_globals(gpu):
+        random.seed(seed)
+        np.random.seed(seed % 2**32)
+        torch.default_generator.manual_seed(seed % 2**64)
+        if gpu:
+            torch.cuda.manual_seed(seed % 2**64)
+        yield

@@ -15,12 +15,13 @@ from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
 
-from ds_train.blocks import recompute_blocks
+from ds_train.blocks import find_blocks, recompute_blocks
 from ds_train.building import empty_model
 from ds_train.contrast import with_contrasts
 from ds_train.data.loader import moved
+from ds_train.modes import start_training
+from ds_train.precision import DTYPES, place_model
 from ds_train.task import Batch, Engine
-from ds_train.weights import set_precision
 
 META = torch.device("meta")
 
@@ -33,15 +34,14 @@ class Cost(NamedTuple):
 
 
 def meta_model(engine: Engine[Any], recomputes: bool = False) -> nn.Module:
-    model = empty_model(engine)
-    set_precision(model.to(META), engine.recipe.precision)
+    model = place_model(empty_model(engine), META, DTYPES[engine.recipe.precision])
     if recomputes:
-        recompute_blocks(engine.blocks(model))
+        recompute_blocks(list(engine.blocks(model)) or find_blocks(model))
     for parameter in model.parameters():
         parameter.grad = torch.empty_like(parameter) if parameter.requires_grad else None
     for network in engine.frozen():
         network.on(META)
-    return model.train()
+    return start_training(model)
 
 
 def dry_run(

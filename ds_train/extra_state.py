@@ -10,16 +10,10 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from data_tools.errors import UserError, first_line
-from ds_train.tensors import StoredTensor
+from ds_train.tensors import EXTRA_STATE, StoredTensor
 
-_KEY = "_extra_state"
 # How the output of `torch.save` begins.
 _SIGNATURE = b"PK\x03\x04"
-
-
-def is_extra_state(name: str) -> bool:
-    """Whether this key of a state dict is extra state, which has no fixed shape and which a file may lack."""
-    return name.rpartition(".")[2] == _KEY
 
 
 def save_extra_state_as_tensors(model: nn.Module) -> None:
@@ -66,11 +60,11 @@ def read_extra_state(model: nn.Module) -> dict[str, list[Any]]:
 def _owners(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
     for name, module in model.named_modules():
         if type(module).get_extra_state is not nn.Module.get_extra_state:
-            yield f"{name}.{_KEY}".lstrip("."), module
+            yield f"{name}.{EXTRA_STATE}".lstrip("."), module
 
 
 def _encode_in_state_dict(module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
-    state[prefix + _KEY] = _encode(state[prefix + _KEY])
+    state[prefix + EXTRA_STATE] = _encode(state[prefix + EXTRA_STATE])
 
 
 def _encode(state: Any) -> Tensor:

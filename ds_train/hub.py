@@ -8,8 +8,9 @@ from typing import Any
 from huggingface_hub import errors, hf_hub_download, is_offline_mode
 
 from data_tools.errors import UserError, first_line
-from data_tools.files import read_settings
+from data_tools.files import read_settings, too_large
 
+MAX_TOKENIZER_BYTES = 256 << 20
 _WEIGHTS = (
     "model.safetensors",
     "model.safetensors.index.json",
@@ -54,6 +55,13 @@ _ENCODER_KEYS = (
 
 def find_file(key: str, model: str, *names: str) -> Path | None:
     """The first of `names` that the model has. `key` is the recipe's, for messages."""
+    found = _locate(key, model, names)
+    if found and found.suffix in (".json", ".txt") and found.stat().st_size > MAX_TOKENIZER_BYTES:
+        raise too_large(found, MAX_TOKENIZER_BYTES)
+    return found
+
+
+def _locate(key: str, model: str, names: tuple[str, ...]) -> Path | None:
     folder = Path(model).expanduser()
     if folder.is_dir():
         return next((folder / name for name in names if (folder / name).is_file()), None)

@@ -11,12 +11,14 @@ from data_tools.errors import UserError
 from data_tools.reader import Dataset
 from data_tools.storage.location import Location
 from ds_train.advice import advising
+from ds_train.building import model_shapes
 from ds_train.checkpoint.saved import SavedModel
 from ds_train.checkpoint.verify import require_sound
 from ds_train.data import classes
 from ds_train.evaluate import DatasetPass
 from ds_train.faults import Faults
 from ds_train.generators import preserving_globals
+from ds_train.precision import DTYPES, place_model
 from ds_train.recipe import load_recipe, split_overrides, validate
 from ds_train.registry import engine_type
 from ds_train.run import open_datasets
@@ -25,7 +27,7 @@ from ds_train.state import RunState
 from ds_train.task import Engine
 from ds_train.team import RankTeam
 from ds_train.tensors import check_fit
-from ds_train.weights import model_shapes, set_precision, whole_model
+from ds_train.weights import whole_model
 
 log = logging.getLogger(__name__)
 
@@ -79,8 +81,8 @@ class LoadedModel:
         require_sound(saved)
         weights = saved.weights()
         check_fit(saved.path, weights, model_shapes(engine))
-        self.model = whole_model(engine, weights).to(ranks.device).eval()
-        set_precision(self.model, engine.recipe.precision)
+        self.model = whole_model(engine, weights).eval()
+        place_model(self.model, ranks.device, DTYPES[engine.recipe.precision])
 
     @torch.no_grad()
     def predict(self, **options: Any) -> list[dict[str, Any]]:

@@ -20,6 +20,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from ds_train.constants import move_constants
 from ds_train.spectral_norm import find_spectral_norms
 
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _LAYERS_WITH_WEIGHTS = (
     _ConvNd,
     nn.Bilinear,

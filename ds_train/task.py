@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from data_tools.errors import UserError
 from data_tools.reader import Dataset, Sample
 from data_tools.record import Record
+from data_tools.storage.location import Location
 from ds_train.config import Recipe, Section
 from ds_train.frozen import Frozen, seeded
 from ds_train.tensors import StoredTensor, in_memory
@@ -143,12 +144,12 @@ class Evaluation(Protocol):
         A `context` replaces the usual one, and each of its epochs has other random draws.
         """
 
-    def over(self, path: Path | str) -> "Evaluation":
+    def over(self, path: Location | str) -> "Evaluation":
         """A pass over another dataset."""
 
 
 # Starts a pass over a dataset, by default the run's first validation set.
-OpenData = Callable[[Path | str | None], Evaluation]
+OpenData = Callable[[Location | str | None], Evaluation]
 
 
 class Batcher(ABC):
@@ -221,11 +222,13 @@ class Engine(Batcher, Generic[TaskRecipe]):
         return ParameterGroup("model")
 
     def blocks(self, model: nn.Module) -> Iterable[nn.Module]:
-        """The modules that are recomputed or compiled one at a time: by default, the model's `blocks()`."""
-        if inspect.ismethod(own := getattr(model, "blocks", None)):
-            return own()
-        layers = getattr(model, "_no_split_modules", None) or ()  # Those of a transformers model.
-        return [one for one in model.modules() if type(one).__name__ in layers]
+        """Return the modules to recompute or compile one at a time.
+
+        By default those are what the model's own `blocks()` returns. Given none, the core takes a
+        transformers model's layers, or else the model's repeated modules.
+        """
+        own = getattr(model, "blocks", None)
+        return own() if inspect.ismethod(own) else []
 
     def frozen(self) -> Iterable[Frozen]:
         """The networks that it keeps outside the model."""

@@ -15,6 +15,7 @@ from ds_train import floats
 
 Shapes = Mapping[str, tuple[int, ...]]
 CHUNK = 1 << 20
+EXTRA_STATE = "_extra_state"
 _LISTED_KEYS = 20
 
 
@@ -135,6 +136,11 @@ def convert_each(
     return {name: converted[tensor] for name, tensor in tensors.items()}
 
 
+def is_extra_state(name: str) -> bool:
+    """Whether this key of a state dict is extra state, which has no fixed shape and which a file may lack."""
+    return name.rpartition(".")[2] == EXTRA_STATE
+
+
 def check_fit(origin: object, tensors: Mapping[str, StoredTensor], shapes: Shapes, remedy: str = "") -> None:
     problems = {
         "missing from the file": [name for name in shapes if name not in tensors],
@@ -143,7 +149,7 @@ def check_fit(origin: object, tensors: Mapping[str, StoredTensor], shapes: Shape
             for name, shape in shapes.items()
             if name in tensors and tensors[name].shape != shape
         ],
-        "not in the model": [name for name in tensors if name not in shapes],
+        "not in the model": [name for name in tensors if name not in shapes and not is_extra_state(name)],
     }
     lines = [line for cause, names in problems.items() for line in listing(cause, names)]
     if lines:

@@ -1,4 +1,4 @@
-"""Check that a task gives the same run on any hardware."""
+"""Check that a task trains as in plain PyTorch, and gives the same run on any hardware."""
 
 import json
 import math
@@ -7,18 +7,26 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from ds_train.checkpoint.saved import SavedModel
 from ds_train.checkpoint.zero.reader import ZeroCheckpoint
+from ds_train.config import Recipe
+from ds_train.data.mixture import Mixture
 from ds_train.messages import show_messages
 from ds_train.recipe import load_recipe
 from ds_train.registry import engine_type
 from ds_train.run import METRICS, Run
 from ds_train.runtime import launch, signals, supervisor
+
+if TYPE_CHECKING:
+    from ds_train.runtime.ranks import Ranks
+
+Losses = Mapping[str, float | None]
 
 _TOLERANCE = 1e-4
 _FIXED = ("precision=fp32", "run.deterministic=true", "log.every=1", "log.wandb=disabled", "eval.every=0")
@@ -27,12 +35,24 @@ _SHARDED = ("deepspeed=zero3", "data.workers=2", "train.checkpoint_activations=t
 
 
 def check_task(recipe: str | os.PathLike[str], *overrides: str, steps: int = 20) -> dict[str, float]:
-    """Train on several layouts, with and without interruptions, and raise AssertionError if they differ.
+    """Check that a task trains as in plain PyTorch, and gives the same run on any hardware.
 
-    Returns the largest relative gap in the losses of each comparison.
+    It trains in fp32 on one rank. That run is compared with a plain PyTorch loop, with one that is stopped
+    and resumed, with one at ZeRO-3 on two ranks, and with one that changes its layout halfway.
+
+    Args:
+        recipe: A YAML file, or a built-in recipe's name.
+        overrides: `key=value` settings, as on the command line.
+        steps: The length of each run.
+
+    Returns:
+        The largest relative gap in the losses of each comparison: "plain", "resumed", "sharded" and "moved".
+
+    Raises:
+        AssertionError: With the first difference of each comparison, or the error that ended a run.
     """
     with tempfile.TemporaryDirectory() as temporary:
-        folder, halfway = Path(temporary), f"run.stop_after={steps // 2}"
+        folder = Path(temporary)
 
         def run(name: str, *changes: str) -> list[str]:
             own = [f"train.steps={steps}", f"run.dir={folder / name}", "run.stop_after=null"]
@@ -40,35 +60,40 @@ def check_task(recipe: str | os.PathLike[str], *overrides: str, steps: int = 20)
 
         source, *keys = run("reference")
         Run(load_recipe(source, keys)).check(1)
-        _train(folder, 1, [run("reference", *_PLAIN), run("resumed", *_PLAIN, halfway)])
-        shutil.copytree(folder / "resumed", folder / "moved")
         pair = min(2, supervisor.count_gpus() or 2)
+        first_runs = [
+            run("reference", *_PLAIN),
+            run("first-step", *_PLAIN, "run.stop_after=1"),
+            run("resumed", *_PLAIN, f"run.stop_after={steps // 2}"),
+        ]
+        _train(folder, 1, first_runs)
+        shutil.copytree(folder / "resumed", folder / "moved")
         _train(folder, pair, [run("sharded", *_SHARDED), run("moved", "deepspeed=zero2")])
-        _train(folder, 1, [run("resumed", *_PLAIN)])
+        _train(folder, 1, [run("resumed", *_PLAIN)], plainly=run("reference", *_PLAIN))
 
-        gaps, problems = {}, []
+        plain = json.loads((folder / "plain.json").read_text())
+        gaps = {"plain": plain["gap"]}
+        problems = [f"against a plain PyTorch loop, {first}" for first in plain["differences"][:1]]
         for name, tolerance, what in (
             ("resumed", 0.0, "after resuming on the same layout"),
             ("sharded", _TOLERANCE, f"on {pair} ranks at ZeRO-3, with loader workers and recomputation"),
             ("moved", _TOLERANCE, f"after moving to {pair} ranks at ZeRO-2"),
         ):
-            expected, found = _losses(folder / "reference"), _losses(folder / name)
-            each = {key: _gap(found.get(key), value) for key, value in expected.items()}
-            gaps[name] = max(each.values())
-            differing = [
-                *(f"{key} is {found.get(key)}, not {expected[key]}" for key in each if each[key] > tolerance),
-                *_other_buffers(folder / name, folder / "reference", 10 * tolerance),
-            ]
-            problems += [f"{what}, {first}" for first in differing[:1]]
+            gaps[name], differences = _compare_losses(
+                _losses(folder / name), _losses(folder / "reference"), tolerance
+            )
+            differences += _other_buffers(folder / name, _buffers(folder / "reference"), 10 * tolerance)
+            problems += [f"{what}, {first}" for first in differences[:1]]
     if problems:
         raise AssertionError(f"{recipe} gives another run:" + "".join(f"\n  {one}" for one in problems))
     return gaps
 
 
-def _train(folder: Path, ranks: int, runs: Sequence[list[str]]) -> None:
-    (folder / "runs.json").write_text(json.dumps(runs))
+def _train(folder: Path, ranks: int, runs: Sequence[list[str]], plainly: list[str] | None = None) -> None:
+    """Start ranks that train each of `runs`, and then compare the run `plainly` with a plain loop."""
+    (folder / "jobs.json").write_text(json.dumps({"runs": runs, "plainly": plainly}))
     result = subprocess.run(
-        [sys.executable, "-m", __name__, str(ranks), str(folder / "runs.json")],
+        [sys.executable, "-m", __name__, str(ranks), str(folder / "jobs.json")],
         env={**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
@@ -94,22 +119,70 @@ def _gap(found: float | None, expected: float | None) -> float:
     return abs(found - expected) / (abs(expected) or 1)
 
 
-def _other_buffers(run: Path, reference: Path, tolerance: float) -> Iterator[str]:
-    """A running average that each rank keeps for itself need not show in the training loss."""
-    found, expected = (ZeroCheckpoint(SavedModel.find(one).path) for one in (run, reference))
-    for name in sorted(expected.weights.keys() - expected.optimizer.keys()):
-        if not np.allclose(found.weights[name].whole(), expected.weights[name].whole(), tolerance, tolerance):
+def _compare_losses(found: Losses, expected: Losses, tolerance: float) -> tuple[float, list[str]]:
+    """The largest relative gap, and a line for each loss that is beyond the tolerance."""
+    gaps = {key: _gap(found.get(key), value) for key, value in expected.items()}
+    differences = [f"{key} is {found.get(key)}, not {expected[key]}" for key in gaps if gaps[key] > tolerance]
+    return max(gaps.values()), differences
+
+
+def _buffers(run: Path) -> dict[str, np.ndarray]:
+    """The tensors of a run's last checkpoint that no optimizer trains."""
+    saved = ZeroCheckpoint(SavedModel.find(run).path)
+    trained = {saved.weights[name] for name in saved.optimizer}
+    return {name: tensor.whole() for name, tensor in saved.weights.items() if tensor not in trained}
+
+
+def _other_buffers(run: Path, expected: Mapping[str, np.ndarray], tolerance: float) -> Iterator[str]:
+    """Name the buffers that differ. A wrong running average need not show in the training loss."""
+    for name, found in _buffers(run).items():
+        if name in expected and not np.allclose(found, expected[name], tolerance, tolerance):
             yield f"{name} ends with other values"
 
 
-def _train_as_rank(runs: Sequence[list[str]]) -> None:
+def _other_gradients(run: Path, expected: Mapping[str, np.ndarray], beta: float) -> Iterator[str]:
+    """Name the gradients that differ. After one step, Adam's first moment is the gradient times 1 − β₁."""
+    noise = 0.1 * _TOLERANCE * max(np.abs(gradient).max(initial=0) for gradient in expected.values())
+    for name, state in ZeroCheckpoint(SavedModel.find(run).path).optimizer.items():
+        found = state.moments["exp_avg"].whole() / (1 - beta)
+        wanted = expected.get(name, np.zeros_like(found))
+        if not np.allclose(found, wanted, 0, noise + _TOLERANCE * np.abs(wanted).max(initial=0)):
+            yield f"{name} has another gradient at step 1"
+
+
+def _compare_with_plain_loop(recipe: Recipe, ranks: "Ranks") -> dict[str, Any]:
+    from ds_train.plain_loop import other_first_weights, train_plainly
+    from ds_train.weights import first_model
+
+    run = Run(recipe)
+    engine = engine_type(recipe)(recipe, run.assets)
+    engine.start_training(list(run.train.values()))
+    model = first_model(engine).whole()
+    differences = list(other_first_weights(engine, model))
+    plain = train_plainly(engine, model, Mixture(recipe, run.train), ranks.device)
+    if plain.first_gradients:
+        differences += _other_gradients(
+            run.folder.with_name("first-step"), plain.first_gradients, recipe.optim.betas[0]
+        )
+    expected = {f"loss at step {step}": loss for step, loss in plain.losses.items()}
+    gap, other_losses = _compare_losses(_losses(run.folder), expected, _TOLERANCE)
+    differences += [*other_losses, *_other_buffers(run.folder, plain.last_buffers, 10 * _TOLERANCE)]
+    return {"gap": gap, "differences": differences}
+
+
+def _work_as_rank(jobs_file: Path) -> None:
     from ds_train.runtime.ranks import Ranks
     from ds_train.trainer import train
 
+    jobs = json.loads(jobs_file.read_text())
     with Ranks.join(deterministic=True) as ranks:
-        for source, *keys in runs:
+        for source, *keys in jobs["runs"]:
             recipe = load_recipe(source, keys)
             train(recipe, engine_type(recipe), ranks)
+        if jobs["plainly"]:
+            source, *keys = jobs["plainly"]
+            comparison = _compare_with_plain_loop(load_recipe(source, keys), ranks)
+            jobs_file.with_name("plain.json").write_text(json.dumps(comparison))
 
 
 if __name__ == "__main__":
@@ -117,4 +190,4 @@ if __name__ == "__main__":
         sys.exit(supervisor.supervise(int(sys.argv[1]), sys.argv[1:]))
     signals.unblock()
     show_messages()
-    launch.run_reporting_once(lambda: _train_as_rank(json.loads(Path(sys.argv[2]).read_text())))
+    launch.run_reporting_once(lambda: _work_as_rank(Path(sys.argv[2])))

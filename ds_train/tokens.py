@@ -9,15 +9,18 @@ from typing import Any
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors
 
 from data_tools.errors import BadSample, UserError
+from data_tools.files import read_text
 from data_tools.reader import Dataset
+from ds_train.hub import MAX_TOKENIZER_BYTES
 
 TOKENIZER = "tokenizer.json"
 _VOCABULARY_ROWS = 4096
 
 
 def read_tokenizer(path: Path, most_tokens: int) -> Any:
+    text = read_text(path, MAX_TOKENIZER_BYTES)
     try:
-        tokenizer = Tokenizer.from_str(path.read_text(encoding="utf-8"))
+        tokenizer = Tokenizer.from_str(text)
     except Exception as error:  # The library raises nothing narrower.
         raise UserError(f"{path}: not a readable tokenizer: {error}") from None
     tokenizer.no_padding()

@@ -10,6 +10,7 @@ from data_tools.errors import UserError, first_line
 from data_tools.reader import Dataset
 from ds_train import best
 from ds_train.advice import advising
+from ds_train.building import model_shapes
 from ds_train.checkpoint.formats.checks import never
 from ds_train.checkpoint.resume import Start, begin
 from ds_train.checkpoint.saver import Saver
@@ -35,7 +36,7 @@ from ds_train.tracking.efficiency import Efficiency
 from ds_train.tracking.journal import Journal
 from ds_train.tracking.meter import Meter
 from ds_train.tracking.profiler import Profiler
-from ds_train.weights import first_model, model_shapes
+from ds_train.weights import first_model
 
 log = logging.getLogger(__name__)
 

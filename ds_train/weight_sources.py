@@ -17,7 +17,7 @@ from ds_train.checkpoint.verify import require_sound
 from ds_train.registry import suggest
 from ds_train.task import Engine, WeightFile
 from ds_train.tensor_names import match_names
-from ds_train.tensors import Shapes, StoredTensor, check_fit, listing, matches
+from ds_train.tensors import EXTRA_STATE, Shapes, StoredTensor, check_fit, listing, matches
 
 log = logging.getLogger(__name__)
 
@@ -158,7 +158,7 @@ def _without_other_parts(
     path: Path, tensors: dict[str, StoredTensor], shapes: Shapes
 ) -> dict[str, StoredTensor]:
     """Leave out the top-level modules that this model does not have, such as another task's head."""
-    parts = {_part(name) for name in shapes}
+    parts = {EXTRA_STATE, *map(_part, shapes)}
     kept = {name: tensor for name, tensor in tensors.items() if _part(name) in parts}
     if not kept:
         in_file = ", ".join(list(tensors)[:3]) or "none"

@@ -1,6 +1,5 @@
 """Decide each parameter's first value: from a file, or else from the model's own code and the seed."""
 
-import logging
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 from pathlib import Path
@@ -10,18 +9,13 @@ import torch
 from torch import Tensor, nn
 
 from ds_train.building import BuiltModel, PartFile, build, read_tensor, tensors_of
-from ds_train.building import empty_model as empty_model
-from ds_train.building import model_shapes as model_shapes
+from ds_train.extra_state import load_extra_state
 from ds_train.frozen import usual_values
 from ds_train.seeds import derive_seed
 from ds_train.task import Engine
 from ds_train.tensors import StoredTensor, matches
 from ds_train.weight_sources import refuse_lacking, supplied_tensors
-from ds_train.weight_sources import starting_weights as starting_weights
 
-log = logging.getLogger(__name__)
-
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _NAMED_IN_SUMMARY = 4
 
 
@@ -59,6 +53,7 @@ class FirstModel:
                 buffer.detach().copy_(read_tensor(stored[name]))
             elif self._own[name][0] is unloaded:
                 buffer.detach().copy_(self._own[name][1])
+        load_extra_state(self.module, stored)
 
     def value(self, name: str) -> Tensor:
         """Compute the whole first value of a parameter, in fp32."""
@@ -123,7 +118,6 @@ def first_model(
     unloaded = build(engine, defer=defer) if built.loaded and init.replace else None
     first = FirstModel(engine, built, stored, unloaded)
     first.summary = _summary(first, origins)
-    log.info("%s", first.summary)
     return first
 
 
@@ -132,15 +126,9 @@ def whole_model(engine: Engine[Any], stored: Mapping[str, StoredTensor]) -> nn.M
     return first_model(engine, stored).whole()
 
 
-def set_precision(model: nn.Module, precision: str) -> None:
-    """Buffers stay fp32, as they do under DeepSpeed."""
-    for parameter in model.parameters():
-        parameter.data = parameter.data.to(DTYPES[precision])
-
-
 def _named_tensors(module: nn.Module) -> dict[str, Tensor]:
     named = [*module.named_parameters(), *module.named_buffers()]
-    return {name: tensor.detach() for name, tensor in named if not nn.parameter.is_lazy(tensor)}
+    return {name: tensor.detach() for name, tensor in named}
 
 
 def _check_loaded_parts(built: BuiltModel, excused: list[str]) -> None:
@@ -165,10 +153,10 @@ def _summary(first: FirstModel, origins: Mapping[str, Path]) -> str:
     parts = [f"{count:,} tensors from {path}" for path, count in counts.items()]
     fresh = [name for name, path in files.items() if not path]
     if not parts:
-        return f"first weights: all {len(fresh):,} tensors from the task's own code"
+        return f"all {len(fresh):,} tensors from the task's own code"
     if fresh:
         more = ", …" if len(fresh) > _NAMED_IN_SUMMARY else ""
         parts.append(
             f"{len(fresh):,} from the task's own code ({', '.join(fresh[:_NAMED_IN_SUMMARY])}{more})"
         )
-    return f"first weights: {', '.join(parts)}"
+    return ", ".join(parts)

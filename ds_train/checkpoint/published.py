@@ -5,6 +5,7 @@ from pathlib import Path
 
 from data_tools.errors import UserError
 from ds_train.assets import write_assets
+from ds_train.building import model_shapes
 from ds_train.checkpoint import header
 from ds_train.checkpoint.export import ExportOptions, prepare, write_weights
 from ds_train.checkpoint.outputs import check_place, new_export
@@ -14,7 +15,7 @@ from ds_train.recipe import dump_recipe, load_recipe
 from ds_train.registry import engine_type
 from ds_train.run import open_datasets
 from ds_train.tensors import check_fit
-from ds_train.weights import model_shapes, starting_weights
+from ds_train.weight_sources import starting_weights
 
 _REMEDY = "Name the recipe and keys that describe the published model."
 

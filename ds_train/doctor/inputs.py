@@ -17,7 +17,7 @@ from ds_train.plan.workload import open_workload
 from ds_train.registry import engine_type
 from ds_train.run import Run
 from ds_train.units import bytes_text
-from ds_train.weights import starting_weights
+from ds_train.weights import first_model
 
 _REMOTE_SHARDS, _THREADS = 64, 16
 _DATA_REMEDY = "correct data.train or data.val, or copy the dataset again; `ds-shard verify` checks all of it"
@@ -74,8 +74,7 @@ class Inputs:
             return "come from the checkpoint"
         with tempfile.TemporaryDirectory() as assets:
             write_assets(kind, recipe, self._run.train.values() if self._run else (), Path(assets))
-            found = starting_weights(kind(recipe, Path(assets)))
-        return f"{len(found):,} pretrained tensors fit the model" if found else "the model starts at random"
+            return first_model(kind(recipe, Path(assets))).summary
 
     def _samples(self) -> str:
         assert self._run

@@ -61,7 +61,7 @@ class Workload:
 
     def _sizes(self, model: nn.Module) -> ModelSizes:
         frozen = [network.on(META) for network in self.engine.frozen()]
-        groups = group_parameters(model, self.engine.parameter_group)
+        groups = group_parameters(model, self.engine.parameter_group, self.engine.recipe.optim.no_decay)
         return ModelSizes(
             groups=[[one.numel() for one in group.values()] for group in groups.values()],
             untrained=sum(one.numel() for one in model.parameters() if not one.requires_grad),

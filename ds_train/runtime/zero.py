@@ -24,14 +24,14 @@ from torch import Tensor, nn
 
 from data_tools.errors import UserError
 from ds_train.blocks import compile_blocks, find_blocks, recompute_blocks
+from ds_train.building import empty_model
 from ds_train.checkpoint.zero.state import ParameterState
 from ds_train.constants import move_constants, share_constants
 from ds_train.extra_state import copy_extra_state, save_extra_state_as_tensors
 from ds_train.memory_layout import keep_channels_last, keep_recurrent_weights_in_place
 from ds_train.modes import evaluation_mode, start_training
 from ds_train.optim import MISSED_STEPS, Optimizer, Stretch
-from ds_train.precision import accept_fp32_inputs
-from ds_train.refusals import check_model
+from ds_train.precision import DTYPES, accept_fp32_inputs
 from ds_train.running_statistics import unsync_batch_norms
 from ds_train.runtime import internals, launch
 from ds_train.runtime.ds_config import resolve_deepspeed
@@ -39,7 +39,7 @@ from ds_train.runtime.passes import GradientWatch, Passes
 from ds_train.runtime.ranks import Ranks
 from ds_train.runtime.tuning import gathered_copy_fits, tuned
 from ds_train.task import Engine
-from ds_train.weights import DTYPES, FirstModel, empty_model
+from ds_train.weights import FirstModel
 
 log = logging.getLogger(__name__)
 
@@ -84,6 +84,8 @@ class ZeroEngine:
             self.optimizer.adamw.state[tensor] = {"step": torch.zeros((), device=tensor.device), **moments}
             self.optimizer.stretches[tensor] = []
         self._load_weights(first)
+        if first.summary:
+            log.info("first weights: %s", first.summary)
         self.passes = Passes(self.model, gradients, self._recipe.train, ranks)
         # Whether evaluation gets a whole model, which each rank may call as often as it likes.
         self.gathers = self._decide_gathering(sizes, ranks)
@@ -109,7 +111,6 @@ class ZeroEngine:
 
     def _prepare(self, module: nn.Module, config: dict[str, Any], device: torch.device) -> nn.Module:
         """Put the model on the device, with memory for its parameters but no values in them yet."""
-        check_model(module)
         train, dtype = self._recipe.train, DTYPES[self._recipe.precision]
         keep_channels_last(module)
         keep_recurrent_weights_in_place(module)

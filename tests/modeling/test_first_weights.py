@@ -149,7 +149,7 @@ def test_pretrained_weights_are_those_of_from_pretrained(folder, tmp_path):
         first = first_model(language(source, tmp_path))
         assert_equal(first.whole().state_dict(), plain(folder).state_dict())
         count = len(list(first.module.parameters()))
-        assert first.summary == f"first weights: {count} tensors from {source / 'model.safetensors'}"
+        assert first.summary == f"{count} tensors from {source / 'model.safetensors'}"
 
 
 def test_the_assets_describe_a_transformers_model_unless_it_was_changed(folder, tmp_path):

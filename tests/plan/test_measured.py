@@ -15,11 +15,12 @@ from ds_train.data.mixture import Mixture
 from ds_train.dry_run import backpropagate
 from ds_train.plan.layouts import Planner
 from ds_train.plan.workload import open_workload
+from ds_train.precision import DTYPES, place_model
 from ds_train.recipe import load_recipe
 from ds_train.registry import engine_type, task_names
 from ds_train.run import Run
 from ds_train.runtime.ds_config import PRESETS
-from ds_train.weights import set_precision, whole_model
+from ds_train.weights import whole_model
 from tests.distributed.many_runs import on_each, open_trainer
 from tests.engines.helpers import engine_of
 from tests.support import DEVICE, at_most
@@ -64,7 +65,7 @@ def measure(recipe, ranks):
         for step in (1, *by_stream.values())
         for batches in training_batches(engine, mixture, range(step, step + 1), ranks)
     ]
-    set_precision(model := whole_model(engine, {}).to(ranks.device), recipe.precision)
+    model = place_model(whole_model(engine, {}), ranks.device, DTYPES[recipe.precision])
     engine.losses(model, steps[0][0].on(ranks.device))  # Fills caches, such as those of attention masks.
     ranks.gather(None)
     # This freezes the objects so far, which are then not listed.
@@ -133,7 +134,7 @@ def test_activations_are_within_20_percent(task, precision, recomputes, data_of,
         size = engine.recipe.train.micro_batch
         planned, batches = workload.demand(size, recomputes), workload.micro_batches(size)
     model = whole_model(engine, {}).to(DEVICE).train()
-    set_precision(model, precision)
+    place_model(model, DEVICE, DTYPES[precision])
     recompute_blocks(engine.blocks(model) if recomputes else [])
     peaks = []
     for batch in (one.on(DEVICE) for one in batches):

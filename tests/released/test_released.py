@@ -11,9 +11,9 @@ from safetensors.numpy import load_file
 import ds_train
 from data_tools.look.verify import problems
 from data_tools.reader import Dataset
+from ds_train.building import model_shapes
 from ds_train.plan.workload import open_workload
 from ds_train.recipe import load_recipe
-from ds_train.weights import model_shapes
 from tests.checkpoint.foreign import ds_ckpt
 from tests.distributed.many_runs import train
 from tests.released import task, write  # noqa: F401 (a saved recipe may name only a task that is imported)

@@ -9,6 +9,7 @@ import torch
 
 from data_tools.errors import UserError
 from data_tools.files import text_lines
+from data_tools.lists import MAX_ENTRY_LENGTH
 from ds_train.engines.touch_align.captions import Captions, Tokens
 from ds_train.engines.touch_align.config import PredictOptions
 from ds_train.outputs import check_free, output_file
@@ -50,7 +51,7 @@ def write_embeddings(out: Path, samples: Sequence[Embedded]) -> dict[str, Any]:
 
 def listed_captions(path: Path, captions: Captions) -> dict[Tokens, str]:
     found: dict[Tokens, str] = {}
-    for number, text in text_lines(path):
+    for number, text in text_lines(path, MAX_ENTRY_LENGTH):
         found.setdefault(captions.encode(text), text.strip())
         if len(found) > MAX_CAPTIONS:
             raise UserError(f"{path}, line {number}: over the limit of {MAX_CAPTIONS:,} captions")

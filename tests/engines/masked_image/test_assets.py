@@ -8,7 +8,8 @@ from data_tools.errors import BadSample, UserError
 from data_tools.generators.labelled_shapes import CLASSES
 from data_tools.reader import Dataset
 from data_tools.record import Record
-from ds_train.weights import starting_weights, whole_model
+from ds_train.weight_sources import starting_weights
+from ds_train.weights import whole_model
 from tests.engines.helpers import batch_of, export_of
 from tests.support import dataset_of, picture
 

@@ -16,7 +16,8 @@ from ds_train.engines.masked_image.config import Tokenizer
 from ds_train.engines.masked_image.quantizer import Quantizer, Stage
 from ds_train.engines.masked_image.scales import Scales
 from ds_train.recipe import load_recipe
-from ds_train.weights import starting_weights, whole_model
+from ds_train.weight_sources import starting_weights
+from ds_train.weights import whole_model
 from tests.engines.helpers import batch_of, lively_model
 
 

@@ -13,11 +13,13 @@ from transformers.models.vit.modeling_vit import ViTForImageClassification
 
 import ds_train
 from data_tools.errors import UserError
+from ds_train.building import model_shapes
 from ds_train.engines.polygon import losses, metrics
 from ds_train.engines.polygon.engine import PolygonEngine
 from ds_train.engines.polygon.scorer import PairScorer
 from ds_train.engines.polygon.sequences import Coding
-from ds_train.weights import model_shapes, starting_weights, whole_model
+from ds_train.weight_sources import starting_weights
+from ds_train.weights import whole_model
 from tests.checkpoint.foreign import ds_ckpt
 from tests.engines.helpers import engine_of
 from tests.parity import Case, capture

@@ -12,7 +12,8 @@ from data_tools.reader import Dataset
 from ds_train.engines.touch_align.model import unit
 from ds_train.engines.touch_align.sensor_table import UNIVERSAL_ROW
 from ds_train.engines.touch_align.towers import patchify
-from ds_train.weights import starting_weights, whole_model
+from ds_train.weight_sources import starting_weights
+from ds_train.weights import whole_model
 from tests.data_tools.helpers import pack, write
 from tests.engines.helpers import export_of, lively_model
 from tests.support import picture

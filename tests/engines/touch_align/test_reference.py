@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import ds_train
+from ds_train.building import model_shapes
 from ds_train.contrast import with_contrasts
 from ds_train.engines.touch_align import data, losses
 from ds_train.engines.touch_align.decoder import fixed_positions
@@ -14,7 +15,6 @@ from ds_train.engines.touch_align.towers import patchify
 from ds_train.recipe import built_in_recipes, load_recipe
 from ds_train.schedule import learning_rate
 from ds_train.task import Context, Outcome
-from ds_train.weights import model_shapes
 from tests.checkpoint.foreign import ds_ckpt
 from tests.engines.helpers import engine_of
 from tests.parity import Case, capture

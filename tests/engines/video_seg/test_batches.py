@@ -15,7 +15,7 @@ from ds_train.engines.video_seg.masks import mask_logits
 from ds_train.engines.video_seg.pictures import mask_png
 from ds_train.engines.video_seg.text import mirrored
 from ds_train.task import Context
-from ds_train.weights import starting_weights
+from ds_train.weight_sources import starting_weights
 from tests import referring
 from tests.data_tools.helpers import encoded, pack
 from tests.engines.helpers import batch_of, engine_of, lively_model

@@ -12,6 +12,7 @@ from torch.nn import functional
 from transformers.models.deformable_detr.modeling_deformable_detr import MultiScaleDeformableAttention
 
 import ds_train
+from ds_train.building import model_shapes
 from ds_train.engines.video_seg import data, losses, metrics, published
 from ds_train.engines.video_seg.engine import VideoSegEngine
 from ds_train.engines.video_seg.masks import enlarged, mask_logits
@@ -20,7 +21,6 @@ from ds_train.engines.video_seg.sampling import weighted_samples
 from ds_train.recipe import built_in_recipes, load_recipe
 from ds_train.schedule import learning_rate
 from ds_train.tensors import in_memory
-from ds_train.weights import model_shapes
 from tests.checkpoint.foreign import ds_ckpt
 from tests.engines.helpers import engine_of
 from tests.parity import Case, capture

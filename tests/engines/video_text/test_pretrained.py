@@ -5,7 +5,8 @@ from transformers import BertForMaskedLM
 from data_tools.errors import UserError
 from ds_train.models.swin_sizes import SWIN_SIZES, SwinSize
 from ds_train.models.video_swin import VideoSwin
-from ds_train.weights import starting_weights, whole_model
+from ds_train.weight_sources import starting_weights
+from ds_train.weights import whole_model
 from tests.checkpoint.foreign import ds_ckpt
 
 SMALL_BERT = {"vocab_size": 200, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
