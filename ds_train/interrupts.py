@@ -40,8 +40,13 @@ class Interrupts:
     @contextmanager
     def ending_together(self) -> Iterator[None]:
         """In this block, a stop breaks off any wait for data, and what one rank raises, all raise."""
-        with self._ranks.roll_call.sharing_errors(), giving_up_when(self.is_wanted_here):
+        with self._ranks.roll_call.sharing_errors(), giving_up_when(self._ends_the_wait):
             yield
+
+    def _ends_the_wait(self) -> bool:
+        """A rank that is waiting looks for the stop file more often, as rank 0 may be waiting for it."""
+        self._next_look = min(self._next_look, time.monotonic() + 1)
+        return self.is_wanted_here()
 
     def decide(self, cast: Collection[str]) -> None:
         """`cast` has each vote that any rank gave."""

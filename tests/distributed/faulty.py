@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from data_tools.errors import UserError
+from data_tools.storage import waiting
 from tests.distributed.toy import ToyEngine
 from tests.distributed.toy_config import ToyRecipe
 
@@ -19,12 +20,19 @@ def is_last_rank():
     return int(os.environ["RANK"]) == int(os.environ["WORLD_SIZE"]) - 1
 
 
+def object_to_it(*_):
+    raise UserError("a block objects")
+
+
 class FaultyEngine(ToyEngine):
     """The name of the run's folder says what goes wrong, on the last rank alone and at `STEP`."""
 
+    def is_armed(self, fault):
+        folder = self.recipe.run.dir
+        return folder.name.split(".")[0] == fault and not folder.with_name(f"{folder.name}.mended").exists()
+
     def strikes(self, fault, step, at=STEP):
-        is_armed = not (self.recipe.run.dir.parent / f"{self.recipe.run.dir.name}.mended").exists()
-        return self.recipe.run.dir.name.split(".")[0] == fault and step == at and is_armed and is_last_rank()
+        return self.is_armed(fault) and step == at and is_last_rank()
 
     def prepare(self, sample, rng, context):
         row, values = super().prepare(sample, rng, context)
@@ -38,6 +46,9 @@ class FaultyEngine(ToyEngine):
             batch["inputs"] += torch.rand(()) + np.random.rand() + random.random()
         if self.strikes("collate", batch["step"]):
             raise ZeroDivisionError("a bug in collate")
+        if self.strikes("stuck", batch["step"]):
+            (self.recipe.run.dir / "STOP").touch()
+            waiting.sleep(600)  # As for a store that is down.
         if self.strikes("worker", batch["step"]):
             os.kill(os.getpid(), signal.SIGKILL)
         return batch
@@ -54,6 +65,9 @@ class FaultyEngine(ToyEngine):
         step = batch["step"]
         if self.recipe.run.dir.name.startswith("globals"):
             batch["inputs"] = batch["inputs"] + np.random.rand() + random.random()
+        if self.is_armed("inside") and step == STEP:
+            batch["rows"].tolist()  # This ends a dry run.
+            model.module.blocks[1][1].register_forward_hook(object_to_it)
         outcome = super().losses(model, batch)
         if self.strikes("forward", step) or self.strikes("evaluation", step, at=0):
             raise UserError("the model objects")

@@ -19,6 +19,7 @@ FAULTS = {
     "collate": ({"deepspeed": "zero3"}, "ZeroDivisionError: a bug in collate", STEP - 1),
     "worker": ({"data": {"workers": 1}}, "died with signal: Killed", None),
     "forward": ({}, "the model objects", STEP - 1),
+    "inside": ({"deepspeed": "zero3"}, "a block objects", STEP - 1),  # On all ranks.
     "count": ({}, "'rare' is in `weights`, but not in `counts`", STEP - 1),
     "sum": ({}, "'rare' is in `weights`, but not in the sums", STEP - 1),
     "keys": ({"deepspeed": "zero0"}, "only some have 'mean_row', 'other_row'", STEP - 1),
@@ -57,8 +58,9 @@ def runs(clips, tmp_path_factory):
     for name, (settings, _, _) in FAULTS.items():
         add(name, **settings)
         plan += [partial(note_saved, root / name), partial(mend, root / name)]
-        if name in ("collate", "forward", "preview"):
+        if name in ("inside", "forward", "preview"):
             add(name, **settings)
+    add("stuck")
     add("absorb")
     add("empty", train={"steps": 2})
     add("gap", train={"steps": 3})
@@ -91,6 +93,12 @@ def test_a_fault_on_one_rank_costs_no_step(runs, name):
         for key in ("loss", "eval/val/loss"):
             assert curve(run, key) == pytest.approx(curve(whole, key), rel=1e-5)
         np.testing.assert_allclose(tensors(run)["mean"], tensors(whole)["mean"], rtol=1e-6)
+
+
+def test_a_stop_breaks_off_one_ranks_wait_for_data_and_saves(runs):
+    run, (report,) = runs["stuck"]
+    assert not report["done"] and "stopped by the stop file" in report["messages"]
+    assert SavedModel.find(run).header["step"] == len(rows_of(run)) == STEP - 1
 
 
 def test_a_half_made_update_is_not_saved(runs):
