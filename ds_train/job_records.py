@@ -70,6 +70,6 @@ def task_source(task: str, engine_type: type) -> dict[str, str]:
 
 def changed_files(jobs: Sequence[Mapping[str, Any]], source: Mapping[str, str], step: int) -> list[str]:
     """Name the task's files that differ from those of the job that trained `step`."""
-    trainer = next((job for job in reversed(jobs) if job.get("step", 0) < step), {})
-    before = trainer.get("source", {})
+    begun_earlier = [job for job in jobs if job.get("step", 0) < step]
+    before = begun_earlier[-1].get("source", {}) if begun_earlier else {}
     return [name for name, digest in source.items() if before.get(name, digest) != digest]

@@ -207,7 +207,7 @@ class Run:
 
 
 def _files_in(folder: Path) -> list[Path]:
-    return sorted(path for path in folder.rglob("*") if path.is_file())
+    return sorted(path for path in folder.rglob("*") if path.is_file() or path.is_symlink())
 
 
 def _move(path: Path, target: Path) -> None:

@@ -70,7 +70,7 @@ def as_transformers(
     if list(chosen) not in (list(stored), names) or not all(name.startswith(prefix) for name in stored):
         return None
     tensors = dict(zip(names, chosen.values(), strict=True))
-    tied = {}
+    tied: dict[str, str] = {}
     for alias, name in description.get("tied", {}).items():
         if alias in tensors and tensors[alias] is tensors.get(name) and alias not in (name, *tied.values()):
             tied[alias] = name
