@@ -75,7 +75,7 @@ def test_a_stopped_cache_goes_on_where_it_was(make_engine, shapes, tmp_path, mon
         cache(engine, shapes / "val", tmp_path / "parts")
 
 
-@pytest.mark.parametrize("count", [2, pytest.param(50, marks=pytest.mark.full)])
+@pytest.mark.parametrize("count", [2, pytest.param(65, marks=pytest.mark.full)])
 def test_a_killed_cache_leaves_the_old_tokens_or_the_new(make_engine, shapes, tmp_path, count):
     engine = make_engine("data.workers=0")
     out = tmp_path / "tokens"
