@@ -5,6 +5,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+import fsspec
 import pytest
 
 from data_tools import folder_swap
@@ -15,6 +16,7 @@ from data_tools.storage.location import locate
 from data_tools.storage.remote import Url
 from tests import kills
 from tests.data_tools.helpers import files_in, shard, tar_of, write
+from tests.object_store import ObjectStore
 from tests.support import picture
 
 PACK = "pack table in/t.csv {out} --shard-records=3"
@@ -34,7 +36,8 @@ COMMANDS = {
         30,
     ),
 }
-IN_A_STORE = {"split": 30, "split-over": 50, "index-over": 10}
+IN_A_STORE = {"split": 35, "split-over": 45, "index-over": 10}
+ON_S3 = {"split-over": 6}
 
 
 def cases(full_counts, quick):
@@ -146,8 +149,16 @@ def test_a_killed_writer_loses_nothing(inputs, name, count):
     assert files_in("in") == inputs
 
 
-@pytest.mark.parametrize(("name", "count"), list(cases(IN_A_STORE, quick={})))
-def test_a_killed_writer_loses_nothing_in_a_store(inputs, s3, monkeypatch, name, count):
+@pytest.mark.parametrize(("name", "count"), list(cases(IN_A_STORE, quick={"split-over": 3})))
+def test_a_killed_writer_loses_nothing_in_a_store(inputs, name, count):
+    fsspec.register_implementation(ObjectStore.protocol, ObjectStore, clobber=True)
+    Path("objects").mkdir()
+    kill_a_writer(name, count, locate("objects://bucket/out"))
+    assert files_in("in") == inputs
+
+
+@pytest.mark.parametrize(("name", "count"), list(cases(ON_S3, quick={})))
+def test_a_killed_writer_loses_nothing_on_s3(inputs, s3, monkeypatch, name, count):
     def announced(change):
         return lambda *given: sys.audit(kills.EVENT) or change(*given)
 
