@@ -4,7 +4,6 @@ import logging
 import math
 import operator
 from collections.abc import Collection, Mapping
-from functools import reduce
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -100,7 +99,10 @@ def _settings(values: dict[str, Any], recipe: Recipe) -> dict[str, Any]:
     settings = {"eval.micro_batch": values["eval"]["micro_batch"] or values["train"]["micro_batch"]}
     for key in recipe.free_keys:
         if key not in Recipe.free_keys:
-            settings[key] = reduce(lambda tree, name: (tree or {}).get(name), key.split("."), values)
+            value: Any = values
+            for name in key.split("."):
+                value = (value or {}).get(name)
+            settings[key] = value
     return settings
 
 

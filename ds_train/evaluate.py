@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,6 +9,7 @@ import torch
 from torch import nn
 
 from data_tools.reader import Dataset
+from data_tools.storage.location import Location
 from ds_train.contrast import with_contrasts
 from ds_train.data.loader import Job, MicroBatch, load, share
 from ds_train.data.mixture import Pick
@@ -48,7 +48,7 @@ class DatasetPass:
         self._is_tried = np.zeros(len(self.dataset), bool)
         self._failed: dict[int, dict[str, Any]] = {}
 
-    def over(self, path: Path | str) -> "DatasetPass":
+    def over(self, path: Location | str) -> "DatasetPass":
         return replace(self, dataset=self.match_classes(Dataset(path, self.dataset.remote)))
 
     def coverage(self) -> dict[str, float]:
