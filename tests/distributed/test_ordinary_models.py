@@ -1,5 +1,6 @@
 """Any model trains as in a plain PyTorch loop, on any layout, or is refused by name."""
 
+import json
 import re
 import traceback
 from dataclasses import dataclass, field
@@ -12,6 +13,7 @@ from data_tools.errors import UserError
 from ds_train.data.loader import training_batches
 from ds_train.data.mixture import Mixture
 from ds_train.run import Run
+from ds_train.runtime import ds_config
 from ds_train.runtime.ranks import Ranks
 from ds_train.weights import whole_model
 from tests.distributed.many_runs import on_each, open_trainer
@@ -61,6 +63,8 @@ FULL = [
     *(case("Norms", preset, contrastive=True, recomputes=True) for preset in ("zero0", "zero3")),
     *(case(net, "zero3", precision="bf16") for net in ("Norms", "Assorted", "Spectral", "CalledTwice")),
     *(case(net, "zero1", precision="bf16") for net in ("Norms", "Experts", "Assorted")),
+    case("Experts", "zero1", precision="fp16"),
+    case("Norms", "zero2", precision="fp16"),
     case("Norms", "zero2", undecodable=range(22, 190)),
     case("Spectral", "zero1 zero2", contrastive=True),
     case("Parametrised", "zero3", recomputes=True),
@@ -94,14 +98,24 @@ FULL = [
 FULL = [one for one in FULL if one not in QUICK]
 
 
+def with_low_loss_scale(preset, folder):
+    """Finding a scale would skip steps that the plain loop takes."""
+    path = folder.with_suffix(".json")
+    path.write_text(
+        json.dumps(json.loads(ds_config.PRESETS[preset].read_text()) | {"fp16": {"loss_scale": 8}})
+    )
+    return str(path)
+
+
 def recipes_of(case, clips, folder):
     presets = case.presets.split()
+    is_fp16 = case.changes.get("precision") == "fp16"
     return [
         OrdinaryRecipe.model_validate(
             {
                 "task": "tests.distributed.ordinary_models",
                 "net": case.net,
-                "deepspeed": preset,
+                "deepspeed": with_low_loss_scale(preset, folder) if is_fp16 else preset,
                 "data": {
                     "train": str(clips / "train"),
                     # Evaluating would renormalise that table too, which the plain loop does not do.
