@@ -21,6 +21,7 @@ from ds_train.constants import move_constants
 from ds_train.spectral_norm import find_spectral_norms
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_NORMALIZATIONS = (functional.batch_norm, functional.instance_norm, torch.batch_norm, torch.instance_norm)
 _LAYERS_WITH_WEIGHTS = (
     _ConvNd,
     nn.Bilinear,
@@ -122,12 +123,10 @@ class _NormalizeInFp32(TorchFunctionMode):
     """Give a norm layer fp32 weights to go with its running statistics, which 16 bits could not average."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = dict(kwargs or {})
-        if func is functional.batch_norm or func is functional.instance_norm:
-            for name in ("weight", "bias"):
-                if kwargs.get(name) is not None:
-                    kwargs[name] = kwargs[name].float()
-        return func(*args, **kwargs)
+        kwargs = kwargs or {}
+        if func not in _NORMALIZATIONS or not args:
+            return func(*args, **kwargs)
+        return func(args[0], *_cast(args[1:], torch.float32), **_cast(kwargs, torch.float32))
 
 
 class _CastOnMismatch(TorchFunctionMode):

@@ -19,7 +19,7 @@ def unsync_batch_norms(model: nn.Module) -> None:
     """Make each SyncBatchNorm normalise over its micro-batch, and not over however many ranks there are."""
     for module in model.modules():
         if isinstance(module, nn.SyncBatchNorm):
-            module.forward = partial(_BatchNorm.forward, module)
+            module.forward = partial(_BatchNorm.forward, module)  # type: ignore[method-assign]
 
 
 class RunningStatistics:

@@ -79,6 +79,13 @@ def test_a_16_bit_model_takes_fp32_inputs(name, is_training):
     assert {one.dtype for key, one in model.named_buffers() if "running" in key} <= {torch.float32}
 
 
+@pytest.mark.full
+def test_norm_layers_compile_in_16_bits():
+    model = place_model(nn.Sequential(nn.Linear(7, 7), nn.BatchNorm1d(4)), DEVICE, torch.bfloat16)
+    inputs = torch.randn(8, 4, 7, device=DEVICE)
+    torch.testing.assert_close(torch.compile(model, backend="aot_eager")(inputs), model(inputs))
+
+
 def test_fp32_values_that_meet_no_weight_are_not_rounded():
     class Timed(nn.Linear):
         def forward(self, x, time):

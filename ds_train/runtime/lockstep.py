@@ -19,6 +19,8 @@ from ds_train.runtime import internals
 from ds_train.runtime.roll_call import RollCall
 
 Result = TypeVar("Result")
+# The type of the autograd nodes at which gradients reach parameters.
+_ACCUMULATE_GRAD = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
 
 
 class _LeftRouteError(BaseException):
@@ -46,6 +48,7 @@ class Lockstep:
         Raises:
             UserError: On every rank, if they took different paths.
         """
+        returned: tuple[Result, Tensor | None] | None
         if self._stage < 3:
             returned = forward()
         elif kind in self._routes:
@@ -114,7 +117,7 @@ class Lockstep:
         while waiting:
             node = waiting.pop()
             for place, (source, _) in enumerate(node.next_functions):
-                if type(source) is torch._C._functions.AccumulateGrad:
+                if type(source) is _ACCUMULATE_GRAD:
                     use = (-node._sequence_nr(), place)
                     first_use[source] = max(use, first_use.get(source, use))
                 elif source not in seen:
