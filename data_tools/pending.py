@@ -7,7 +7,7 @@ marker in the folder above them, and count once that exists.
 """
 
 import json
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from data_tools.errors import UserError
@@ -70,7 +70,7 @@ def _pending_for_reader(folder: Location) -> Pending | None:
     if not isinstance(folder, Path):
         if folder.protocol in WEB:
             return None
-        folder = replace(folder, options=replace(folder.options, patience_seconds=0))
+        folder = folder.impatient()
     try:
         return Pending.find(folder)
     except (UserError, PermissionError):
