@@ -6,7 +6,7 @@ code that takes a step.
 
 from collections.abc import Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ from torch.nn import functional
 
 from ds_train.building import tensors_of
 from ds_train.constants import move_constants
-from ds_train.data.loader import MicroBatch, training_batches
+from ds_train.data.loader import MicroBatch, load, step_jobs, training_batches
 from ds_train.data.mixture import Mixture
 from ds_train.deferred import LARGE
 from ds_train.modes import start_training
@@ -103,6 +103,21 @@ def other_first_weights(engine: Engine[Any], model: nn.Module) -> Iterator[str]:
             continue
         if is_exact or not _is_drawn_alike(found[name].double(), expected.double()):
             yield f"{name} starts with other values"
+
+
+@torch.no_grad()
+def means_for_sums(
+    engine: Engine[Any], model: nn.Module, mixture: Mixture, device: torch.device
+) -> Iterator[str]:
+    """Name the loss terms that stay as they are when a micro-batch is doubled, though their count doubles."""
+    job = step_jobs(mixture, 1, Ranks(device=device))[0]
+    doubled = replace(job, picks=job.picks * 2)
+    batches = list(load(engine, mixture.datasets, [job, doubled], 0, Ranks(device=device)))
+    once, twice = (_forward(engine, model.eval(), batch, device).sums for batch in batches)
+    for term in once:
+        count_doubles = batches[1].counts[term] >= 1.9 * batches[0].counts[term] > 0
+        if count_doubles and once[term] and 0.8 < twice[term] / once[term] < 1.25:
+            yield f"the loss term {term!r} is a mean, and must be a sum over what `counts` counts"
 
 
 def _is_drawn_alike(found: Tensor, expected: Tensor) -> bool:

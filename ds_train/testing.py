@@ -31,10 +31,11 @@ Losses = Mapping[str, float | None]
 _TOLERANCE = 1e-4
 _FIXED = ("precision=fp32", "run.deterministic=true", "log.every=1", "log.wandb=disabled", "eval.every=0")
 _PLAIN = ("deepspeed=zero0", "data.workers=0", "train.checkpoint_activations=false")
-_SHARDED = ("deepspeed=zero3", "data.workers=2", "train.checkpoint_activations=true")
 
 
-def check_task(recipe: str | os.PathLike[str], *overrides: str, steps: int = 20) -> dict[str, float]:
+def check_task(
+    recipe: str | os.PathLike[str], *overrides: str, steps: int = 20, stage: int = 3
+) -> dict[str, float]:
     """Check that a task trains as in plain PyTorch, and gives the same run on any hardware.
 
     It trains in fp32 on one rank. That run is compared with a plain PyTorch loop, with one that is stopped
@@ -44,6 +45,7 @@ def check_task(recipe: str | os.PathLike[str], *overrides: str, steps: int = 20)
         recipe: A YAML file, or a built-in recipe's name.
         overrides: `key=value` settings, as on the command line.
         steps: The length of each run.
+        stage: The highest ZeRO stage to use. A model whose ranks run different modules needs 1.
 
     Returns:
         The largest relative gap in the losses of each comparison: "plain", "resumed", "sharded" and "moved".
@@ -66,18 +68,24 @@ def check_task(recipe: str | os.PathLike[str], *overrides: str, steps: int = 20)
             run("first-step", *_PLAIN, "run.stop_after=1"),
             run("resumed", *_PLAIN, f"run.stop_after={steps // 2}"),
         ]
-        _train(folder, 1, first_runs)
-        shutil.copytree(folder / "resumed", folder / "moved")
-        _train(folder, pair, [run("sharded", *_SHARDED), run("moved", "deepspeed=zero2")])
-        _train(folder, 1, [run("resumed", *_PLAIN)], plainly=run("reference", *_PLAIN))
-
+        _train(folder, 1, first_runs, plainly=run("reference", *_PLAIN))
         plain = json.loads((folder / "plain.json").read_text())
+        shutil.copytree(folder / "resumed", folder / "moved")
+        recomputation = f"train.checkpoint_activations={plain['has_blocks']}"
+        sharded = run("sharded", f"deepspeed=zero{stage}", "data.workers=2", recomputation)
+        _train(folder, pair, [sharded, run("moved", f"deepspeed=zero{min(stage, 2)}")])
+        _train(folder, 1, [run("resumed", *_PLAIN)])
+
         gaps = {"plain": plain["gap"]}
         problems = [f"against a plain PyTorch loop, {first}" for first in plain["differences"][:1]]
         for name, tolerance, what in (
             ("resumed", 0.0, "after resuming on the same layout"),
-            ("sharded", _TOLERANCE, f"on {pair} ranks at ZeRO-3, with loader workers and recomputation"),
-            ("moved", _TOLERANCE, f"after moving to {pair} ranks at ZeRO-2"),
+            (
+                "sharded",
+                _TOLERANCE,
+                f"on {pair} ranks at ZeRO-{stage}, with loader workers and recomputation",
+            ),
+            ("moved", _TOLERANCE, f"after moving to {pair} ranks at ZeRO-{min(stage, 2)}"),
         ):
             gaps[name], differences = _compare_losses(
                 _losses(folder / name), _losses(folder / "reference"), tolerance
@@ -151,7 +159,8 @@ def _other_gradients(run: Path, expected: Mapping[str, np.ndarray], beta: float)
 
 
 def _compare_with_plain_loop(recipe: Recipe, ranks: "Ranks") -> dict[str, Any]:
-    from ds_train.plain_loop import other_first_weights, train_plainly
+    from ds_train.blocks import find_blocks
+    from ds_train.plain_loop import means_for_sums, other_first_weights, train_plainly
     from ds_train.weights import first_model
 
     run = Run(recipe)
@@ -159,7 +168,8 @@ def _compare_with_plain_loop(recipe: Recipe, ranks: "Ranks") -> dict[str, Any]:
     engine.start_training(list(run.train.values()))
     model = first_model(engine).whole()
     differences = list(other_first_weights(engine, model))
-    plain = train_plainly(engine, model, Mixture(recipe, run.train), ranks.device)
+    mixture = Mixture(recipe, run.train)
+    plain = train_plainly(engine, model, mixture, ranks.device)
     if plain.first_gradients:
         differences += _other_gradients(
             run.folder.with_name("first-step"), plain.first_gradients, recipe.optim.betas[0]
@@ -167,7 +177,9 @@ def _compare_with_plain_loop(recipe: Recipe, ranks: "Ranks") -> dict[str, Any]:
     expected = {f"loss at step {step}": loss for step, loss in plain.losses.items()}
     gap, other_losses = _compare_losses(_losses(run.folder), expected, _TOLERANCE)
     differences += [*other_losses, *_other_buffers(run.folder, plain.last_buffers, 10 * _TOLERANCE)]
-    return {"gap": gap, "differences": differences}
+    differences += means_for_sums(engine, model, mixture, ranks.device)
+    has_blocks = bool(list(engine.blocks(model)) or find_blocks(model))
+    return {"gap": gap, "differences": differences, "has_blocks": has_blocks}
 
 
 def _work_as_rank(jobs_file: Path) -> None:

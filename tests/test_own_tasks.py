@@ -26,7 +26,7 @@ from tests.support import ROOT, command, curve, rows_of, tensors
 EXAMPLE = ROOT / "examples" / "classify.yaml"
 TASK = """
 from tests.distributed.toy import ToyEngine, ToyRecipe as RECIPE
-import random, torch
+import torch
 
 class ENGINE(ToyEngine):
 {}
@@ -155,15 +155,26 @@ def test_a_task_that_cannot_be_used_says_why(site, task, source, message):
     ("method", "message"),
     [
         (
-            "def prepare(self, sample, rng, context): return sample.row, rng.random(7) + random.random()",
-            "after resuming on the same layout, loss at step 1 is",
+            "calls = 0\n    def prepare(self, sample, rng, context):\n"
+            "        self.calls += 1\n        return sample.row, rng.random(7) + self.calls % 5",
+            "after resuming on the same layout, loss at step 3 is",
+        ),
+        (
+            "def losses(self, model, batch):\n        outcome = super().losses(model, batch)\n"
+            "        outcome.sums['main'] /= len(batch['rows'])\n        return outcome",
+            "the loss term 'main' is a mean",
         ),
         (
             "def build_model(self):\n        model = super().build_model()\n"
-            "        model.register_buffer('calls', torch.zeros(1))\n"
-            "        model.register_forward_hook(lambda *_: (model.calls.add_(model.training), None)[1])\n"
-            "        return model",
-            "calls ends with other values",
+            "        if torch._C._len_torch_dispatch_stack():\n"
+            "            model.mean += 1\n        return model",
+            "mean starts with other values",
+        ),
+        (
+            "def losses(self, model, batch):\n        outcome = super().losses(model, batch)\n"
+            "        main, extra = outcome.sums['main'], not hasattr(model, 'module')\n"
+            "        outcome.sums['main'] = main + extra * (main - main.detach())\n        return outcome",
+            "has another gradient at step 1",
         ),
     ],
 )
