@@ -1,7 +1,7 @@
 """What an engine tells the core about its task.
 
 An engine holds no loop, rank, collective, precision or checkpoint code. Its randomness comes from the
-generators it is given, or from torch's default ones, which the core seeds for each micro-batch.
+generators it is given, or from the global ones of torch, NumPy and Python, which the core seeds.
 """
 
 import inspect

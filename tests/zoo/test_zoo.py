@@ -49,6 +49,11 @@ def plain_run(recipe):
     run = Run(recipe)
     engine = ZooEngine(recipe, run.assets)
     model = ZOO[recipe.architecture].kind.from_pretrained(recipe.model, dtype=torch.float32).train()
+    with torch.device("meta"):
+        as_written = ZOO[recipe.architecture].kind.from_config(model.config)
+    for name, parameter in model.named_parameters():
+        # from_pretrained thaws what the model's own code froze, such as a fixed table of positions.
+        parameter.requires_grad_(as_written.get_parameter(name).requires_grad)
     if recipe.lora:
         model = with_lora(model)
         drawn = first_model(engine).whole().state_dict()
@@ -65,6 +70,7 @@ def gap(found, expected):
 def results(shapes, tmp_path_factory):
     """For each model and layout, the largest relative gap in the losses, or the refusal."""
     folder = tmp_path_factory.mktemp("zoo")
+    transformers.logging.disable_progress_bar()
     recipes = {}
     for name in CHOSEN:
         architecture = name.split()[0]
@@ -97,7 +103,7 @@ def results(shapes, tmp_path_factory):
 
 
 def named_module(refusal, modules):
-    words = set(re.findall(r"[\w.]*\w", refusal))
+    words = set(word.removesuffix(".weight") for word in re.findall(r"[\w.]*\w", refusal))
     return max((module for module in modules if module in words), key=len, default=None)
 
 
