@@ -12,12 +12,15 @@ setup(
     long_description_content_type="text/markdown",
     python_requires=">=3.11",
     packages=find_packages(include=["data_tools*", "ds_train*", "ds_configs*"]),
-    package_data={"ds_configs": ["*.json", "recipes/*/*.yaml", "demos/*.sh"], "data_tools.look": ["*.css"]},
+    package_data={
+        "ds_configs": ["*.json", "recipes/*/*.yaml", "demos/*.sh"],
+        "data_tools.inspect": ["*.css"],
+    },
     install_requires=[
         "aiohttp>=3.10,<4",
         "av>=17",
         "braceexpand>=0.1.7,<1",
-        "deepspeed>=0.20.3,<0.21",  # ds_train/runtime/internals.py relies on this series
+        "deepspeed>=0.20.3,<0.21",  # ds_train/zero/internals.py relies on this series
         "fsspec>=2025.3",
         "h5py>=3.11,<4",
         "hjson>=3,<4",
@@ -66,9 +69,9 @@ setup(
     },
     entry_points={
         "console_scripts": [
-            "ds-train = ds_train.cli:main",
-            "ds-shard = data_tools.cli:main",
-            "ds-ckpt = ds_train.checkpoint.cli:main",
+            "ds-train = ds_train.commands.main:main",
+            "ds-shard = data_tools.cli.main:main",
+            "ds-ckpt = ds_train.commands.ds_ckpt:main",
         ]
     },
 )

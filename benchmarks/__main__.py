@@ -31,7 +31,7 @@ from benchmarks import (
 from benchmarks.corpus import Corpus, build_corpus, clips, photos
 from benchmarks.launcher import launch
 from benchmarks.timing import HEADER, SECONDS_HEADER, Comparison
-from data_tools.parallel import available_cores
+from data_tools.util.parallel import available_cores
 
 
 @dataclass

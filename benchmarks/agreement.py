@@ -9,9 +9,9 @@ import numpy as np
 
 from data_tools.generators import moving_shapes
 from data_tools.packing.writer import PackOptions, write_dataset
-from ds_train.recipe import load_recipe
-from ds_train.registry import engine_type
-from ds_train.runtime.ranks import Ranks
+from ds_train.distributed.ranks import Ranks
+from ds_train.recipe.loading import load_recipe
+from ds_train.recipe.registry import engine_type
 
 _PRECISIONS = ("fp32", "bf16", "fp16")
 _SETTINGS = [

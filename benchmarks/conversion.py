@@ -16,7 +16,7 @@ from benchmarks.timing import Comparison, race
 from ds_train.checkpoint.saved import CHECKPOINTS, SavedModel
 
 _Command = Sequence[str | Path]
-_DS_CKPT = [sys.executable, "-c", "from ds_train.checkpoint.cli import main; main()"]
+_DS_CKPT = [sys.executable, "-c", "from ds_train.commands.ds_ckpt import main; main()"]
 
 
 def _run(command: _Command) -> None:

@@ -10,15 +10,15 @@ from torch.nn import functional
 
 from benchmarks.corpus import Corpus
 from benchmarks.timing import Comparison, race
-from ds_train.assets import write_assets
 from ds_train.data.loader import training_batches
 from ds_train.data.mixture import Mixture
+from ds_train.distributed.ranks import Ranks
 from ds_train.engines.video_text.engine import VideoTextEngine
 from ds_train.engines.video_text.model import VideoText
-from ds_train.recipe import load_recipe
-from ds_train.runtime.ranks import Ranks
+from ds_train.modeling.assets import write_assets
+from ds_train.modeling.first_weights import whole_model
+from ds_train.recipe.loading import load_recipe
 from ds_train.task import Batch
-from ds_train.weights import whole_model
 
 _BATCH = 4
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from ds_train.runtime.launch import free_port
+from ds_train.distributed.launch import free_port
 
 ROOT, BIN = Path(__file__).parent.parent, Path(sys.executable).parent
 

@@ -22,7 +22,7 @@ from ds_train.config import Recipe
 from ds_train.data import transforms
 from ds_train.data.loader import training_batches
 from ds_train.data.mixture import Mixture
-from ds_train.runtime.ranks import Ranks
+from ds_train.distributed.ranks import Ranks
 
 BATCH, SIZE = 8, 224
 _SHUFFLE_BUFFER = 1000

@@ -9,17 +9,17 @@ import deepspeed
 import torch
 
 from benchmarks.timing import Comparison, race
-from ds_train.checkpoint.resume import begin
 from ds_train.data.loader import training_batches
+from ds_train.distributed.ranks import Ranks
 from ds_train.engines.video_text.engine import VideoTextEngine
-from ds_train.recipe import load_recipe
-from ds_train.run import Run
-from ds_train.runtime.ds_config import resolve_deepspeed
-from ds_train.runtime.guard import guarded
-from ds_train.runtime.ranks import Ranks
-from ds_train.runtime.tuning import tuned
+from ds_train.modeling.first_weights import whole_model
+from ds_train.recipe.loading import load_recipe
+from ds_train.run.folder import Run
+from ds_train.run.guard import guarded
 from ds_train.trainer import Trainer
-from ds_train.weights import whole_model
+from ds_train.training.resume import begin
+from ds_train.zero.ds_config import resolve_deepspeed
+from ds_train.zero.tuning import tuned
 
 _ROUNDS = 100
 
@@ -74,5 +74,5 @@ def compare(folder: Path, ranks: Ranks) -> Comparison:
 if __name__ == "__main__":
     with Ranks.join() as joined:
         comparison = compare(Path(sys.argv[-1]), joined)
-        if joined.is_first:
+        if joined.is_rank_zero:
             (Path(sys.argv[-1]) / "overhead.txt").write_text(comparison.row())

@@ -13,9 +13,9 @@ import webdataset
 
 from benchmarks.corpus import Pictures, generated
 from benchmarks.timing import Comparison, race
-from data_tools.files import sync
 from data_tools.packing.writer import PackOptions, write_dataset
 from data_tools.sources import imagefolder
+from data_tools.util.files import sync
 
 _FILES, _SHARD_BYTES = 12_000, 128 << 20
 _OPEN = "import sys; from data_tools.reader import Dataset; d = Dataset(sys.argv[1]); d[len(d) // 2].fields"

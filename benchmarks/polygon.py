@@ -16,11 +16,11 @@ from benchmarks.timing import Comparison, race
 from data_tools.generators import buildings
 from data_tools.packing.writer import PackOptions, write_dataset
 from data_tools.reader import Dataset
-from ds_train.assets import write_assets
 from ds_train.engines.polygon.engine import PolygonEngine
-from ds_train.recipe import load_recipe
+from ds_train.modeling.assets import write_assets
+from ds_train.modeling.first_weights import whole_model
+from ds_train.recipe.loading import load_recipe
 from ds_train.task import Batch, Context
-from ds_train.weights import whole_model
 
 _TILES = 8
 

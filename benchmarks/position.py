@@ -5,11 +5,11 @@ from types import SimpleNamespace
 from typing import Any
 
 from benchmarks.timing import Comparison, race
-from data_tools.manifest import Manifest
+from data_tools.shards.manifest import Manifest
 from ds_train.data.loader import step_jobs
 from ds_train.data.mixture import Mixture
-from ds_train.recipe import load_recipe
-from ds_train.runtime.ranks import Ranks
+from ds_train.distributed.ranks import Ranks
+from ds_train.recipe.loading import load_recipe
 
 
 def compare() -> Comparison:

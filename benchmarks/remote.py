@@ -14,11 +14,11 @@ from benchmarks.launcher import launch
 from benchmarks.store import Store
 from benchmarks.timing import Comparison, race
 from data_tools.reader import Dataset
-from data_tools.storage.read_ahead import read_ahead
+from data_tools.shards.read_ahead import read_ahead
 from data_tools.storage.remote import RemoteOptions
 from data_tools.storage.spans import Span
 from ds_train.data.order import StreamOrder
-from ds_train.runtime.ranks import Ranks
+from ds_train.distributed.ranks import Ranks
 
 _LATENCY = 0.03
 # ImageNet's count and mean size.

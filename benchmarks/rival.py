@@ -14,7 +14,7 @@ from benchmarks.timing import Comparison
 from data_tools.generators import labelled_shapes
 from data_tools.packing.writer import PackOptions, write_dataset
 from ds_train.checkpoint.saved import checkpoint_name
-from ds_train.recipe import load_recipe
+from ds_train.recipe.loading import load_recipe
 
 _EXAMPLE = ROOT / "examples" / "classify.yaml"
 # One epoch, with a checkpoint at each tenth.

@@ -17,8 +17,8 @@ from transformers import AutoModelForImageClassification, Trainer, TrainerCallba
 
 from data_tools.reader import Dataset
 from ds_train.data.transforms import IMAGENET_MEAN, IMAGENET_STD
-from ds_train.recipe import load_recipe
-from ds_train.runtime.ds_config import PRESETS
+from ds_train.recipe.loading import load_recipe
+from ds_train.zero.ds_config import PRESETS
 
 _MEAN, _STD = np.array([IMAGENET_MEAN, IMAGENET_STD], np.float32)
 
@@ -103,8 +103,8 @@ def train(reader: str, checkpoint: str, source: str, *keys: str) -> None:
 
 def as_rival(program: Callable[[], None]) -> None:
     """Run a Trainer's program on this rank, set up as ours would be."""
-    from ds_train.runtime.internals import prepare_deepspeed
-    from ds_train.runtime.ranks import Ranks
+    from ds_train.distributed.ranks import Ranks
+    from ds_train.zero.internals import prepare_deepspeed
 
     with Ranks.join() as ranks:  # The same threads as ours, and no more compiling.
         prepare_deepspeed(ranks.device)

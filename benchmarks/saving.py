@@ -6,14 +6,14 @@ from contextlib import closing
 from pathlib import Path
 
 from benchmarks.timing import Comparison, race
-from data_tools.files import sync
-from ds_train.checkpoint.resume import begin
+from data_tools.util.files import sync
 from ds_train.data.loader import training_batches
+from ds_train.distributed.ranks import Ranks
 from ds_train.engines.video_text.engine import VideoTextEngine
-from ds_train.recipe import load_recipe
-from ds_train.run import Run
-from ds_train.runtime.ranks import Ranks
+from ds_train.recipe.loading import load_recipe
+from ds_train.run.folder import Run
 from ds_train.trainer import Trainer
+from ds_train.training.resume import begin
 
 _ROUNDS = 3
 # The video-text model with a fusion encoder the size of BERT-large: 305M parameters.
@@ -41,7 +41,7 @@ def compare(folder: Path, stage: str, ranks: Ranks) -> list[Comparison]:
 
         def settle() -> None:
             trainer.saver.finish()
-            ranks.on_first(lambda: shutil.rmtree(plain, ignore_errors=True))
+            ranks.on_rank_zero(lambda: shutil.rmtree(plain, ignore_errors=True))
             trainer.state.step += 1
 
         def ours() -> None:
@@ -68,5 +68,5 @@ if __name__ == "__main__":
     scratch = Path(sys.argv[-2])
     with Ranks.join() as joined:
         comparisons = compare(scratch, sys.argv[-1], joined)
-        if joined.is_first:
+        if joined.is_rank_zero:
             (scratch / "saving.txt").write_text("\n".join(map(Comparison.row, comparisons)))

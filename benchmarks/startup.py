@@ -20,9 +20,9 @@ from benchmarks.launcher import at_most, started, under_deepspeed
 from benchmarks.startup_task import READY
 from data_tools.generators import labelled_shapes
 from data_tools.packing.writer import PackOptions, write_dataset
-from ds_train.plan.workload import open_workload
-from ds_train.recipe import load_recipe
-from ds_train.runtime.ds_config import PRESETS, resolve_deepspeed
+from ds_train.commands.plan.workload import open_workload
+from ds_train.recipe.loading import load_recipe
+from ds_train.zero.ds_config import PRESETS, resolve_deepspeed
 
 _BILLION = {"hidden_size": 2048, "intermediate_size": 5632, "num_hidden_layers": 20, "num_key_value_heads": 4}
 _TINY = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "vocab_size": 1000}

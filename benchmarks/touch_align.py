@@ -15,15 +15,15 @@ from benchmarks.timing import Comparison, race
 from data_tools.generators import presses
 from data_tools.packing.writer import PackOptions, write_dataset
 from data_tools.reader import Dataset
-from ds_train.assets import write_assets
-from ds_train.contrast import with_contrasts
 from ds_train.engines.touch_align import losses
 from ds_train.engines.touch_align.engine import TouchAlignEngine
 from ds_train.engines.touch_align.model import unit
 from ds_train.engines.touch_align.towers import SEEN_FRAMES
-from ds_train.recipe import load_recipe
+from ds_train.modeling.assets import write_assets
+from ds_train.modeling.first_weights import whole_model
+from ds_train.recipe.loading import load_recipe
 from ds_train.task import Batch, Context, Outcome, Pairs
-from ds_train.weights import whole_model
+from ds_train.toolkit.contrastive import with_contrasts
 
 _COSTS = "\n| | GFLOPs per sample | Plain | Ratio |\n|---|---|---|---|"
 

@@ -11,17 +11,17 @@ from torch import Tensor
 
 from benchmarks.corpus import generated
 from benchmarks.timing import Comparison, race
-from data_tools.media.convert import Conversion
+from data_tools.packing.conversion import Conversion
 from data_tools.packing.writer import PackOptions, write_dataset
 from data_tools.reader import Dataset
 from data_tools.sources import touch
-from ds_train.assets import write_assets
 from ds_train.data.loader import Job, load
 from ds_train.data.mixture import Pick
+from ds_train.distributed.ranks import Ranks
 from ds_train.engines.touch_align import colours
 from ds_train.engines.touch_align.engine import TouchAlignEngine
-from ds_train.recipe import load_recipe
-from ds_train.runtime.ranks import Ranks
+from ds_train.modeling.assets import write_assets
+from ds_train.recipe.loading import load_recipe
 from ds_train.task import Context
 
 _FRAMES, _BATCH, _SIZE = 99, 16, 224

@@ -16,15 +16,15 @@ from data_tools.generators import referred_shapes
 from data_tools.media import pictures
 from data_tools.packing.writer import PackOptions, write_dataset
 from data_tools.reader import Dataset
-from ds_train.assets import write_assets
 from ds_train.data.transforms import resize
 from ds_train.engines.video_seg import data, losses
 from ds_train.engines.video_seg.engine import VideoSegEngine
 from ds_train.engines.video_seg.masks import CHANNELS, KERNEL_PARTS, STRIDE, enlarged
 from ds_train.engines.video_seg.model import Tracks
-from ds_train.recipe import load_recipe
+from ds_train.modeling.assets import write_assets
+from ds_train.modeling.first_weights import whole_model
+from ds_train.recipe.loading import load_recipe
 from ds_train.task import Batch, Context, Outcome
-from ds_train.weights import whole_model
 
 _SHAPE, _FRAMES = (360, 640), 8
 _SENTENCES = ("the red star", "the blue circle moving left", "the square", "the white thing that goes up")

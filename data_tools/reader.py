@@ -12,18 +12,18 @@ from typing import Any
 import numpy as np
 from zlib_ng.zlib_ng import crc32
 
-from data_tools import index, mapping
 from data_tools.errors import BadSample, UserError
-from data_tools.index_table import open_table
 from data_tools.media import pictures
 from data_tools.media.videos import Video
-from data_tools.mismatch import MismatchJudge
-from data_tools.pending import Current
-from data_tools.record import FIELDS_MEMBER, PHOTO
+from data_tools.shards import index, mapping
+from data_tools.shards.index_table import open_table
+from data_tools.shards.mismatch import MismatchJudge
+from data_tools.shards.pending import Current
+from data_tools.shards.read_ahead import read_ahead
+from data_tools.shards.record import FIELDS_MEMBER, PHOTO
+from data_tools.shards.shard_files import ShardFiles
 from data_tools.storage.location import Location, locate
-from data_tools.storage.read_ahead import read_ahead
 from data_tools.storage.remote import RemoteOptions, Url
-from data_tools.storage.shards import ShardFiles
 from data_tools.storage.spans import Place, Span, Stretch, spans_of
 
 

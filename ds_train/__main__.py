@@ -1,4 +1,4 @@
-from ds_train.cli import main
+from ds_train.commands.main import main
 
 if __name__ == "__main__":
     main()

@@ -28,7 +28,7 @@ from data_tools.errors import UserError
 from data_tools.reader import Dataset
 from data_tools.storage.location import Location, locate
 from data_tools.storage.remote import RemoteOptions, Url
-from ds_train.dataset_names import name_datasets
+from ds_train.util.dataset_names import name_datasets
 
 
 class Section(BaseModel):

@@ -11,8 +11,8 @@ from safetensors.numpy import save_file
 from torch import Tensor, nn
 
 from data_tools.errors import UserError
-from ds_train.seeds import derive_seed
-from ds_train.tensors import Shapes, StoredTensor
+from ds_train.tensors.stored import Shapes, StoredTensor
+from ds_train.util.seeds import derive_seed
 
 Arrays = dict[str, np.ndarray]
 Initializer = Callable[[str, Tensor, torch.Generator], None]

@@ -10,24 +10,24 @@ import torch
 from data_tools.errors import UserError
 from data_tools.reader import Dataset
 from data_tools.storage.location import Location
-from ds_train.advice import advising
-from ds_train.building import model_shapes
 from ds_train.checkpoint.saved import SavedModel
 from ds_train.checkpoint.verify import require_sound
 from ds_train.data import classes
-from ds_train.evaluate import DatasetPass
-from ds_train.faults import Faults
-from ds_train.generators import preserving_globals
-from ds_train.precision import DTYPES, place_model
-from ds_train.recipe import load_recipe, split_overrides, validate
-from ds_train.registry import engine_type
-from ds_train.run import open_datasets
-from ds_train.runtime.ranks import Ranks
-from ds_train.state import RunState
+from ds_train.distributed.ranks import Ranks
+from ds_train.distributed.team import RankTeam
+from ds_train.modeling.building import model_shapes
+from ds_train.modeling.first_weights import whole_model
+from ds_train.modeling.precision import DTYPES, place_model
+from ds_train.recipe.loading import load_recipe, split_overrides, validate
+from ds_train.recipe.registry import engine_type
+from ds_train.run.folder import open_datasets
+from ds_train.run.state import RunState
 from ds_train.task import Engine
-from ds_train.team import RankTeam
-from ds_train.tensors import check_fit
-from ds_train.weights import whole_model
+from ds_train.tensors.stored import check_fit
+from ds_train.training.evaluation import DatasetPass
+from ds_train.training.failure_limits import FailureLimits
+from ds_train.training.oom_advice import with_oom_advice
+from ds_train.util.global_generators import preserving_globals
 
 log = logging.getLogger(__name__)
 
@@ -36,19 +36,19 @@ _RECIPE_KEYS = ("precision", "task")
 
 def evaluate_saved(saved: SavedModel, overrides: Sequence[str], ranks: Ranks) -> dict[str, dict[str, float]]:
     """Return each validation set's metrics, with how many samples they cover."""
-    saved = ranks.on_first(lambda: saved)  # In a live run, each rank may have found another checkpoint.
+    saved = ranks.on_rank_zero(lambda: saved)  # In a live run, each rank may have found another checkpoint.
     engine = _engine(saved, overrides)
     datasets = open_datasets(engine.recipe.data.val, engine.recipe)
     if not datasets:
         raise UserError("nothing to evaluate on: pass data.val=DATASET")
     for dataset in datasets.values():
-        ranks.on_first(dataset.check_shards)
+        ranks.on_rank_zero(dataset.check_shards)
         engine.check_dataset(dataset)
     table = classes.table_of(saved)
     datasets = {name: classes.matched(dataset, table, engine) for name, dataset in datasets.items()}
-    with advising(engine.recipe, training=False):
+    with with_oom_advice(engine.recipe, training=False):
         loaded = LoadedModel(engine, saved, ranks)
-        faults = Faults(engine.recipe, RunState())
+        faults = FailureLimits(engine.recipe, RunState())
         return {name: loaded._pass_over(dataset, faults).scores() for name, dataset in datasets.items()}
 
 
@@ -56,11 +56,11 @@ def predict_saved(saved: SavedModel, arguments: Sequence[str], ranks: Ranks) -> 
     """Dotted keys, `precision` and `task` override the recipe. The others are the task's own."""
     pairs = split_overrides(arguments)
     overrides = [f"{key}={pairs.pop(key)}" for key in list(pairs) if "." in key or key in _RECIPE_KEYS]
-    saved = ranks.on_first(lambda: saved)
+    saved = ranks.on_rank_zero(lambda: saved)
     engine = _engine(saved, overrides)
     _require_predict(engine)
     validate(engine.predict_options, pairs, "command line")  # Before the weights are read.
-    with advising(engine.recipe, training=False):
+    with with_oom_advice(engine.recipe, training=False):
         return LoadedModel(engine, saved, ranks).predict(**pairs)
 
 
@@ -88,7 +88,7 @@ class LoadedModel:
     def predict(self, **options: Any) -> list[dict[str, Any]]:
         """Takes the keys of `ds-train predict`, and returns the rows that it prints."""
         _require_predict(self._engine)
-        faults = Faults(self.recipe, RunState())
+        faults = FailureLimits(self.recipe, RunState())
         passes: list[DatasetPass] = []
 
         def open_data(path: Location | str | None) -> DatasetPass:
@@ -109,7 +109,7 @@ class LoadedModel:
                 log.info("%s: used %d samples, and left out %d bad ones", one.dataset.path, used, bad)
         return rows
 
-    def _pass_over(self, dataset: Dataset, faults: Faults) -> DatasetPass:
+    def _pass_over(self, dataset: Dataset, faults: FailureLimits) -> DatasetPass:
         report = faults.note_bad_samples
         return DatasetPass(
             self._engine, self.model, dataset, self._ranks, report, match_classes=self._match_classes

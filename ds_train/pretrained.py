@@ -20,14 +20,14 @@ from transformers import AutoConfig, GenerationConfig
 from transformers.utils import logging
 
 from data_tools.errors import UserError
-from ds_train.building import PartFile, Supply, load_part, placeholder, seeded_generators, tensors_of
-from ds_train.checkpoint.formats.weight_files import open_tensors
-from ds_train.deferred import DeferredTensors
-from ds_train.hub import pretrained_file, pretrained_weights, processor_files
+from ds_train.modeling.building import PartFile, Supply, load_part, placeholder, seeded_generators, tensors_of
+from ds_train.modeling.deferred import DeferredTensors
+from ds_train.modeling.hub import pretrained_file, pretrained_weights, processor_files
+from ds_train.modeling.weight_sources import has_grown, tables_of
 from ds_train.task import WeightFile
-from ds_train.tensor_names import unwrapped
-from ds_train.tensors import StoredTensor, matches
-from ds_train.weight_sources import has_grown, tables_of
+from ds_train.tensors.formats.weight_files import open_tensors
+from ds_train.tensors.names import unwrapped
+from ds_train.tensors.stored import StoredTensor, matches
 
 
 def write_config(key: str, name: str, assets: Path, **changes: Any) -> None:

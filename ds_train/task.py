@@ -17,11 +17,11 @@ from torch import Tensor, nn
 
 from data_tools.errors import UserError
 from data_tools.reader import Dataset, Sample
-from data_tools.record import Record
+from data_tools.shards.record import Record
 from data_tools.storage.location import Location
 from ds_train.config import Recipe, Section
 from ds_train.frozen import Frozen, seeded
-from ds_train.tensors import StoredTensor, in_memory
+from ds_train.tensors.stored import StoredTensor, in_memory
 
 TaskRecipe = TypeVar("TaskRecipe", bound=Recipe)
 Work = TypeVar("Work")

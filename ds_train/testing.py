@@ -17,14 +17,14 @@ from ds_train.checkpoint.saved import SavedModel
 from ds_train.checkpoint.zero.reader import ZeroCheckpoint
 from ds_train.config import Recipe
 from ds_train.data.mixture import Mixture
-from ds_train.messages import show_messages
-from ds_train.recipe import load_recipe
-from ds_train.registry import engine_type
-from ds_train.run import METRICS, Run
-from ds_train.runtime import launch, signals, supervisor
+from ds_train.distributed import launch, signals, supervisor
+from ds_train.recipe.loading import load_recipe
+from ds_train.recipe.registry import engine_type
+from ds_train.run.folder import METRICS, Run
+from ds_train.util.messages import show_messages
 
 if TYPE_CHECKING:
-    from ds_train.runtime.ranks import Ranks
+    from ds_train.distributed.ranks import Ranks
 
 Losses = Mapping[str, float | None]
 
@@ -159,9 +159,9 @@ def _other_gradients(run: Path, expected: Mapping[str, np.ndarray], beta: float)
 
 
 def _compare_with_plain_loop(recipe: Recipe, ranks: "Ranks") -> dict[str, Any]:
-    from ds_train.blocks import find_blocks
-    from ds_train.plain_loop import means_for_sums, other_first_weights, train_plainly
-    from ds_train.weights import first_model
+    from ds_train.modeling.blocks import find_blocks
+    from ds_train.modeling.first_weights import first_model
+    from ds_train.training.plain_loop import means_for_sums, other_first_weights, train_plainly
 
     run = Run(recipe)
     engine = engine_type(recipe)(recipe, run.assets)
@@ -183,7 +183,7 @@ def _compare_with_plain_loop(recipe: Recipe, ranks: "Ranks") -> dict[str, Any]:
 
 
 def _work_as_rank(jobs_file: Path) -> None:
-    from ds_train.runtime.ranks import Ranks
+    from ds_train.distributed.ranks import Ranks
     from ds_train.trainer import train
 
     jobs = json.loads(jobs_file.read_text())

@@ -8,50 +8,50 @@ from typing import Any
 
 from data_tools.errors import UserError, first_line
 from data_tools.reader import Dataset
-from ds_train import best
-from ds_train.advice import advising
-from ds_train.building import model_shapes
-from ds_train.checkpoint.formats.checks import never
-from ds_train.checkpoint.resume import Start, begin
-from ds_train.checkpoint.saver import Saver
 from ds_train.checkpoint.zero.reader import ZeroCheckpoint
 from ds_train.config import Recipe
 from ds_train.data import classes
 from ds_train.data.loader import MicroBatch, training_batches
 from ds_train.data.mixture import Mixture
-from ds_train.evaluate import DatasetPass
-from ds_train.faults import Faults
-from ds_train.interrupts import Interrupts
-from ds_train.objective import optimizer_step
-from ds_train.run import Run
-from ds_train.runtime.guard import guarded
-from ds_train.runtime.ranks import Ranks
-from ds_train.runtime.roll_call import Interrupted
-from ds_train.runtime.zero import ZeroEngine
-from ds_train.tally import check_counts
+from ds_train.distributed.ranks import Ranks
+from ds_train.distributed.roll_call import Interrupted
+from ds_train.modeling.building import model_shapes
+from ds_train.modeling.first_weights import first_model
+from ds_train.modeling.precision import tf32_products
+from ds_train.run.folder import Run
+from ds_train.run.guard import guarded
 from ds_train.task import Engine
-from ds_train.tensors import check_fit
-from ds_train.tf32 import tf32_products
+from ds_train.tensors.formats.checks import never
+from ds_train.tensors.stored import check_fit
 from ds_train.tracking.efficiency import Efficiency
-from ds_train.tracking.journal import Journal
 from ds_train.tracking.meter import Meter
+from ds_train.tracking.metrics_logger import MetricsLogger
 from ds_train.tracking.profiler import Profiler
-from ds_train.weights import first_model
+from ds_train.training import best_metrics
+from ds_train.training.evaluation import DatasetPass
+from ds_train.training.failure_limits import FailureLimits
+from ds_train.training.loss_totals import check_counts
+from ds_train.training.oom_advice import with_oom_advice
+from ds_train.training.resume import Start, begin
+from ds_train.training.saver import Saver
+from ds_train.training.step import optimizer_step
+from ds_train.training.stop_requests import StopRequests
+from ds_train.zero.engine import ZeroEngine
 
 log = logging.getLogger(__name__)
 
 
 def train(recipe: Recipe, engine_type: type[Engine[Any]], ranks: Ranks) -> bool:
     """Returns False if the job was asked to stop before it was done."""
-    interrupts = Interrupts(recipe, ranks)
+    stop_requests = StopRequests(recipe, ranks)
     tf32 = recipe.run.tf32 and not recipe.run.deterministic
     with suppress(Interrupted):
-        with interrupts.ending_together():
+        with stop_requests.ending_together():
             run = Run(recipe)
-            ranks.on_first(run.checkpoints)  # Nothing is written into a folder that is not this run's.
-        with guarded(recipe, ranks), advising(recipe), tf32_products(tf32), suppress(Interrupted):
-            with interrupts.ending_together():
-                table = ranks.on_first(lambda: classes.new_table(run.train.values(), recipe.init.weights))
+            ranks.on_rank_zero(run.checkpoints)  # Nothing is written into a folder that is not this run's.
+        with guarded(recipe, ranks), with_oom_advice(recipe), tf32_products(tf32), suppress(Interrupted):
+            with stop_requests.ending_together():
+                table = ranks.on_rank_zero(lambda: classes.new_table(run.train.values(), recipe.init.weights))
                 run.train = {name: classes.renumbered(one, table) for name, one in run.train.items()}
                 start = begin(run, engine_type, ranks)
             if start.is_finished:
@@ -59,10 +59,12 @@ def train(recipe: Recipe, engine_type: type[Engine[Any]], ranks: Ranks) -> bool:
                 return True
             with closing(Trainer(run, start, engine_type, ranks)) as trainer:
                 return trainer.train()
-    interrupts.agree()
-    interrupts.acknowledge()
+    stop_requests.agree()
+    stop_requests.acknowledge()
     log.info(
-        "%s was stopped by %s before a step; the same command resumes it", recipe.run.dir, interrupts.reason
+        "%s was stopped by %s before a step; the same command resumes it",
+        recipe.run.dir,
+        stop_requests.reason,
     )
     return False
 
@@ -70,8 +72,8 @@ def train(recipe: Recipe, engine_type: type[Engine[Any]], ranks: Ranks) -> bool:
 class Trainer:
     def __init__(self, run: Run, start: Start, engine_type: type[Engine[Any]], ranks: Ranks) -> None:
         self.run, self.recipe, self.start, self.state, self.ranks = run, run.recipe, start, start.state, ranks
-        self.interrupts = Interrupts(self.recipe, ranks)
-        with self.interrupts.ending_together():
+        self.stop_requests = StopRequests(self.recipe, ranks)
+        with self.stop_requests.ending_together():
             self.engine = engine_type(self.recipe, run.assets)
             self._meet_data()
         self.mixture = Mixture(self.recipe, run.train, self.state.mixture_start)
@@ -80,13 +82,13 @@ class Trainer:
         self.last_step = min(self.mixture.total_steps, self.recipe.run.stop_after or self.mixture.total_steps)
         self.zero = self._load_model()
         efficiency = Efficiency(self.recipe, lambda: engine_type(self.recipe, run.assets), ranks)
-        self.journal = Journal(run, self.mixture, self.state, ranks, efficiency)
+        self.metrics_logger = MetricsLogger(run, self.mixture, self.state, ranks, efficiency)
         self.meter, self.profiler = Meter(ranks.device), Profiler(self.recipe, ranks)
-        self.faults = Faults(self.recipe, self.state, self.journal.bad_sample)
-        self.saver = Saver(run, self.mixture, self.zero, ranks, self.journal.flush)
+        self.faults = FailureLimits(self.recipe, self.state, self.metrics_logger.bad_sample)
+        self.saver = Saver(run, self.mixture, self.zero, ranks, self.metrics_logger.flush)
         if start.saved and start.resumes:
             self.saver.saved_step = self.state.step
-            best.recall_settings(self.state, start.saved.recipe, self.recipe)
+            best_metrics.recall_settings(self.state, start.saved.recipe, self.recipe)
         # False while an update is under way, when the weights belong to no step.
         self._is_sound = True
         start.release()
@@ -94,10 +96,10 @@ class Trainer:
     def _meet_data(self) -> None:
         """Give all datasets one numbering of classes, and refuse those that would end the job later."""
         run = self.run
-        self._classes = self.ranks.on_first(self._keep_class_table)
+        self._classes = self.ranks.on_rank_zero(self._keep_class_table)
         run.train = {name: self._match_classes(dataset) for name, dataset in run.train.items()}
         for dataset in [*run.train.values(), *run.val.values()]:
-            self.ranks.on_first(dataset.check_shards)
+            self.ranks.on_rank_zero(dataset.check_shards)
             self.engine.check_dataset(dataset)
         self.engine.start_training(list(run.train.values()))
         run.val = {name: self._match_classes(dataset) for name, dataset in run.val.items()}
@@ -130,22 +132,22 @@ class Trainer:
         # The loader is closed after saving, because a worker that is stuck makes that slow.
         with ExitStack() as stack:
             try:
-                with self.interrupts.ending_together(), advising(self.recipe):
+                with self.stop_requests.ending_together(), with_oom_advice(self.recipe):
                     steps = self._steps_to_take()
                     batches = training_batches(self.engine, self.mixture, steps, self.ranks)
                     self.take_steps(stack.enter_context(closing(batches)))
                     self.ranks.expect_all()
                     self.saver.finish()
-                    self.journal.raise_failure()
+                    self.metrics_logger.raise_failure()
             except Interrupted:
-                self.interrupts.agree()
+                self.stop_requests.agree()
                 self._save_and_wait()
             except Exception:
                 self._save_after_error()
                 raise
-        self.interrupts.acknowledge()
+        self.stop_requests.acknowledge()
         is_done = state.step >= self.last_step and not state.owes_evaluation
-        stopped = "" if is_done else f", stopped by {self.interrupts.reason}; the same command resumes it"
+        stopped = "" if is_done else f", stopped by {self.stop_requests.reason}; the same command resumes it"
         log.info("%s is at step %d of %d%s", self.run.folder, state.step, self.mixture.total_steps, stopped)
         return is_done
 
@@ -154,12 +156,12 @@ class Trainer:
         state = self.state
         if self.start.saved and not self.start.resumes:
             self.saver.save(state)  # From here on, a branch does not depend on its parent.
-        if not self.interrupts.agree():
+        if not self.stop_requests.agree():
             self._check_best_metrics()
             if state.owes_evaluation:
                 self._evaluate()
                 self.saver.save(state)
-        return range(state.step + 1, 0 if self.interrupts.reason else self.last_step + 1)
+        return range(state.step + 1, 0 if self.stop_requests.reason else self.last_step + 1)
 
     def _save_and_wait(self, prune: bool = True) -> None:
         if self.state.step:
@@ -187,19 +189,19 @@ class Trainer:
 
     def take_steps(self, batches: Iterable[Sequence[MicroBatch]]) -> None:
         recipe, state, is_due = self.recipe, self.state, self.mixture.is_due
-        with self.ranks.pulse.within(recipe.patience):  # The first step also starts workers and kernels.
+        with self.ranks.heartbeat.within(recipe.patience):  # The first step also starts workers and kernels.
             for micro_batches in self.meter.waiting_for(batches):
                 with self.profiler.step(state.step + 1):
                     must_save = self._step(micro_batches)
-                if state.owes_evaluation and not self.interrupts.reason:
+                if state.owes_evaluation and not self.stop_requests.reason:
                     if state.step == self.last_step:
                         self._save()  # Not even a kill during the last evaluation may cost the run.
                     must_save |= self._evaluate()
                 # Saving comes last, so that a checkpoint's step is fully logged and evaluated.
-                is_last = self.interrupts.reason or state.step == self.last_step
+                is_last = self.stop_requests.reason or state.step == self.last_step
                 if must_save or is_last or is_due(recipe.checkpoint.every, state.step):
                     self._save()
-                if self.interrupts.reason:
+                if self.stop_requests.reason:
                     break
 
     def _save(self) -> None:
@@ -211,12 +213,12 @@ class Trainer:
         weights = self._check_batches(micro_batches)
         if not micro_batches:
             must_keep = self._advance(has_counted=False)
-            self.journal.skipped_step()
-            self.journal.raise_failure()
+            self.metrics_logger.skipped_step()
+            self.metrics_logger.raise_failure()
             return must_keep
 
         def votes() -> dict[str, bool]:
-            cast = {**self.interrupts.votes(), "save": self.saver.is_pressing()}
+            cast = {**self.stop_requests.votes(), "save": self.saver.is_pressing()}
             self._is_sound = False  # The votes are cast just before the update.
             return cast
 
@@ -226,12 +228,12 @@ class Trainer:
         totals = result.merged.totals
         must_keep = self._advance(has_counted=any(weights[term] and totals[term][1] for term in weights))
         self._is_sound = True
-        self.ranks.pulse.limit = self.recipe.run.hang_seconds
+        self.ranks.heartbeat.limit = self.recipe.run.hang_seconds
         self.faults.count_skip(result.skipped)
-        self.journal.step(result, micro_batches[0])
+        self.metrics_logger.step(result, micro_batches[0])
         self.faults.note_bad_samples(result.merged.bad_samples)
-        self.interrupts.decide(result.merged.votes)
-        self.journal.raise_failure()
+        self.stop_requests.decide(result.merged.votes)
+        self.metrics_logger.raise_failure()
         self.faults.stop_if_diverged(self.mixture.total_steps)
         self.faults.stop_if_nothing_counts(weights, self.last_step)
         return must_keep or "save" in result.merged.votes
@@ -268,19 +270,19 @@ class Trainer:
                 names[name] = dict.fromkeys([*results[name], *one.loss_names])
                 picture = one.preview() if gathers else None
                 if picture is not None:
-                    self.journal.preview(name, picture)
-            results = self.ranks.on_first(lambda: results)  # Ranks must agree on the best, to the bit.
-            self.journal.evaluation(results)
-            self.journal.raise_failure()
-            best.check_names(best.goals_of(self.run), self.state, names)
-            is_best = best.note_best(self.run, self.state, results, gathered=gathers)
+                    self.metrics_logger.preview(name, picture)
+            results = self.ranks.on_rank_zero(lambda: results)  # Ranks must agree on the best, to the bit.
+            self.metrics_logger.evaluation(results)
+            self.metrics_logger.raise_failure()
+            best_metrics.check_names(best_metrics.goals_of(self.run), self.state, names)
+            is_best = best_metrics.note_best(self.run, self.state, results, gathered=gathers)
             self.state.owes_evaluation = False
-            self.interrupts.agree()
+            self.stop_requests.agree()
         return is_best
 
     def _check_best_metrics(self) -> None:
         """Refuse a misspelt metric now, from one micro-batch, unless only a whole evaluation can tell."""
-        goals = [goal for goal in best.goals_of(self.run) if goal.metric != "loss"]
+        goals = [goal for goal in best_metrics.goals_of(self.run) if goal.metric != "loss"]
         has_own_metrics = self.zero.gathers and type(self.engine).evaluate is not Engine.evaluate
         if not goals or has_own_metrics:
             return
@@ -290,7 +292,7 @@ class Trainer:
                 one = replace(start_pass(dataset), report=lambda samples: None)
                 one.losses(micro_batches=1)
                 names[name] = [*one.loss_names, "samples", "bad_samples"]
-        best.check_names(goals, self.state, names)
+        best_metrics.check_names(goals, self.state, names)
 
     @contextmanager
     def _evaluating(self) -> Iterator[Callable[[Dataset], DatasetPass]]:
@@ -299,7 +301,7 @@ class Trainer:
         self.ranks.expect_all()
         with (
             self._pause(),
-            advising(self.recipe, training=False),
+            with_oom_advice(self.recipe, training=False),
             self.zero.evaluating(gather=gathers) as model,
             self.ranks.roll_call.patient(self.recipe.run.hang_seconds if gathers else 0),
         ):
@@ -309,7 +311,7 @@ class Trainer:
                 dataset,
                 self.ranks,
                 report=self.faults.note_bad_samples,
-                interrupted=self.interrupts.is_wanted_here if gathers else self.interrupts.agree,
+                interrupted=self.stop_requests.is_wanted_here if gathers else self.stop_requests.agree,
                 in_training=True,
                 match_classes=self._match_classes,
             )
@@ -317,11 +319,11 @@ class Trainer:
     @contextmanager
     def _pause(self) -> Iterator[None]:
         """For work that is not training, and may be slow."""
-        with self.journal.pause(), self.ranks.pulse.within(self.recipe.patience):
+        with self.metrics_logger.pause(), self.ranks.heartbeat.within(self.recipe.patience):
             yield
 
     def close(self) -> None:
         self.profiler.close()
         self.saver.close()
-        self.journal.close()
+        self.metrics_logger.close()
         self.zero.close()

@@ -9,10 +9,10 @@ export PATH="$PWD/.venv/bin:$PATH"
 
 tests() { pytest --full -q -rfEs --tb=short "$@"; }
 run_doctor() { ds-train doctor --ranks "$(python -c 'import torch; print(torch.cuda.device_count() or 2)')"; }
-run_precisions() { tests tests/distributed/test_precisions.py -v; }
-run_layouts() { tests tests/distributed -k "every_layout or compiled or waits_for_the_device"; }
-run_resume() { tests tests/distributed -k "resume"; }
-run_plan() { tests tests/plan; }
+run_precisions() { tests tests/integration/test_precisions.py -v; }
+run_layouts() { tests tests/integration -k "every_layout or compiled or waits_for_the_device"; }
+run_resume() { tests tests/integration -k "resume"; }
+run_plan() { tests tests/integration/test_plan_measured.py; }
 run_benchmarks() {
     python -m benchmarks --only trainer step masked-image touch-align video-seg polygon checkpoints agreement \
         rival steadiness

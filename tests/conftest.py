@@ -6,8 +6,8 @@ from hypothesis import HealthCheck, settings
 
 from data_tools.generators import buildings, labelled_shapes, moving_shapes, presses, referred_shapes
 from data_tools.packing.writer import PackOptions, write_dataset
-from tests.servers import s3_server
-from tests.support import GENERATED, SHARED
+from tests.support.helpers import GENERATED, SHARED
+from tests.support.servers import s3_server
 
 # Tests reach no tracking service and no cloud metadata server.
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", AWS_EC2_METADATA_DISABLED="true")

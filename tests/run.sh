@@ -13,8 +13,7 @@ if (($#)); then
 fi
 
 # Checks that only compute use the time that the others leave idle.
-patient=(tests/engines tests/models tests/plan/test_plan.py tests/test_{docs,recipe}.py tests/data/test_order.py
-    tests/data_tools/test_{coco,dataset,imagefolder,media,rasters,real_sources,referring,table,touch,tsv}.py)
+patient=(tests/unit)
 log=$(mktemp) status=0
 trap 'rm "$log"' EXIT
 (

@@ -9,7 +9,7 @@ from PIL import Image, ImageDraw
 from data_tools.generators import drawing
 from data_tools.generators.drawing import SUPERSAMPLING
 from data_tools.media.labels import box_around
-from data_tools.record import Entry, Record, Source
+from data_tools.shards.record import Entry, Record, Source
 
 SIZE = 96
 _ROOFS = ((190, 90, 65), (165, 165, 170), (215, 205, 185), (110, 135, 175), (150, 115, 85))

@@ -6,7 +6,7 @@ import random
 from PIL import ImageDraw
 
 from data_tools.generators import drawing
-from data_tools.record import Entry, Record, Source
+from data_tools.shards.record import Entry, Record, Source
 
 SIZE = 64
 CLASSES = [

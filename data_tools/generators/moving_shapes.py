@@ -8,7 +8,7 @@ from PIL import Image, ImageDraw
 
 from data_tools.generators import drawing
 from data_tools.generators.drawing import COLOURS, SUPERSAMPLING
-from data_tools.record import Entry, Record, Source
+from data_tools.shards.record import Entry, Record, Source
 
 WIDTH, HEIGHT, FRAMES = 80, 64, 8
 # The corners of each outline, as distances from the centre at equal angles.

@@ -8,12 +8,12 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
-from data_tools import sensors
 from data_tools.generators import drawing
 from data_tools.media import pictures
-from data_tools.record import Encoded, Entry, Record, Source
+from data_tools.shards.record import Encoded, Entry, Record, Source
 from data_tools.sources.touch.moments import CLIP_FRAMES, Moment
 from data_tools.sources.touch.segments import record_of
+from data_tools.util import sensors
 
 SIZE, FRAMES = 64, 5
 TEXTURES = ["bumps", "grid", "pits", "ridges", "rings", "zigzags"]

@@ -11,7 +11,7 @@ from data_tools.generators import drawing
 from data_tools.generators.drawing import COLOURS, SUPERSAMPLING
 from data_tools.generators.moving_shapes import DIRECTIONS, OUTLINES, Shape, draw
 from data_tools.media import pictures
-from data_tools.record import Entry, Record, Source
+from data_tools.shards.record import Entry, Record, Source
 from data_tools.sources.referring.windows import with_clips
 
 WIDTH, HEIGHT, FRAMES, WINDOW = 128, 96, 6, 3

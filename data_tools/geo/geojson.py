@@ -13,11 +13,11 @@ from rasterio.crs import CRS
 from rasterio.errors import CRSError
 from shapely import Polygon, STRtree
 
-from data_tools import progress
 from data_tools.errors import BadSample, UserError
 from data_tools.geo import outlines, rasters
-from data_tools.record import BAD_ROW, Skip
-from data_tools.sources.json_stream import sections
+from data_tools.shards.record import BAD_ROW, Skip
+from data_tools.util import progress
+from data_tools.util.json_stream import sections
 
 DEGREES = CRS.from_epsg(4326)
 

@@ -17,8 +17,8 @@ from rasterio.errors import NotGeoreferencedWarning, RasterioError
 from rasterio.windows import Window
 
 from data_tools.errors import BadSample, UserError
-from data_tools.mapping import natural_order
-from data_tools.sources import media_files
+from data_tools.packing import media_files
+from data_tools.shards.mapping import natural_order
 
 EXTENSIONS = ("tif", "tiff", "png", "jpg", "jpeg")
 # GDAL's other formats stay off: some of them name further files, or addresses.

@@ -11,14 +11,14 @@ import shapely
 from PIL import Image
 from shapely import Polygon, STRtree, affinity
 
-from data_tools import progress
 from data_tools.errors import BadSample, UserError
 from data_tools.geo import outlines, rasters
 from data_tools.geo.geojson import Footprints
 from data_tools.media import pictures
-from data_tools.parallel import ordered_map
-from data_tools.record import BAD_ROW, Entry, Record, Resources, Skip, stored_size
-from data_tools.sources import media_files
+from data_tools.packing import media_files
+from data_tools.shards.record import BAD_ROW, Entry, Record, Resources, Skip, stored_size
+from data_tools.util import progress
+from data_tools.util.parallel import ordered_map
 
 log = logging.getLogger(__name__)
 

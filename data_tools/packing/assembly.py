@@ -4,13 +4,13 @@ import logging
 from collections import Counter
 
 from data_tools.errors import UserError
-from data_tools.index import IndexWriter
-from data_tools.manifest import Manifest
 from data_tools.packing.contents import Contents
 from data_tools.packing.output import Output
 from data_tools.packing.replacing import SKIPPED
 from data_tools.packing.skips import Budget, SkipLog
-from data_tools.record import BAD_ROW, Skip
+from data_tools.shards.index import IndexWriter
+from data_tools.shards.manifest import Manifest
+from data_tools.shards.record import BAD_ROW, Skip
 
 log = logging.getLogger(__name__)
 

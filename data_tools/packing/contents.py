@@ -9,8 +9,8 @@ from dataclasses import asdict, dataclass
 
 import numpy as np
 
-from data_tools import index
-from data_tools.manifest import StoredFile
+from data_tools.shards import index
+from data_tools.storage.checksums import StoredFile
 
 
 @dataclass

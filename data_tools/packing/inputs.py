@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from data_tools.errors import UserError
-from data_tools.overlap import lies_in
-from data_tools.record import Entry, Resources, Skip, Source
+from data_tools.shards.record import Entry, Resources, Skip, Source
 from data_tools.storage.location import Location, locate
+from data_tools.storage.overlap import lies_in
 
 
 def named_inputs(arguments: Mapping[str, Any]) -> Iterator[Location]:

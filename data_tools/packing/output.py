@@ -15,16 +15,16 @@ from functools import partial
 from pathlib import Path
 from typing import IO
 
-from data_tools import index, manifest
 from data_tools.errors import UserError
-from data_tools.files import naming, sync
-from data_tools.manifest import UNFINISHED, Manifest
 from data_tools.packing import replacing
 from data_tools.packing.contents import Contents
 from data_tools.packing.replacing import SKIPPED, own_files
-from data_tools.pending import PENDING
+from data_tools.shards import index, manifest
+from data_tools.shards.manifest import UNFINISHED, Manifest
+from data_tools.shards.pending import PENDING
 from data_tools.storage.location import Location, names_in, size_of
-from data_tools.work_folder import LOCK, holding
+from data_tools.util.files import naming, sync
+from data_tools.util.work_folder import LOCK, holding
 
 _DESCRIPTIONS = (index.ROWS, index.MEMBERS, SKIPPED)
 _RECEIPT = ".receipt"

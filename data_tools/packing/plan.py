@@ -8,13 +8,13 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from data_tools import progress
-from data_tools.conditions import values_at
 from data_tools.errors import UserError
+from data_tools.packing.conditions import values_at
 from data_tools.packing.skips import SkipLog
 from data_tools.packing.ties import Ties
-from data_tools.record import BAD_ROW, Entry, Resources, Skip, Source
-from data_tools.scratch import raw, scratch_database, text_of
+from data_tools.shards.record import BAD_ROW, Entry, Resources, Skip, Source
+from data_tools.util import progress
+from data_tools.util.scratch import raw, scratch_database, text_of
 
 TRAIN, VAL = "train", "val"
 # Any source can be grouped by these without having such a field, since shared pictures always stay together.

@@ -1,4 +1,4 @@
-"""Put finished datasets in place, all or nothing. `data_tools.pending` says how readers see it."""
+"""Put finished datasets in place, all or nothing. `data_tools.shards.pending` says how readers see it."""
 
 import os
 import re
@@ -6,11 +6,11 @@ import uuid
 from collections.abc import Sequence
 from pathlib import Path
 
-from data_tools import index, manifest
-from data_tools.files import naming, sync
-from data_tools.manifest import UNFINISHED, Manifest
-from data_tools.pending import PENDING, Pending
+from data_tools.shards import index, manifest
+from data_tools.shards.manifest import UNFINISHED, Manifest
+from data_tools.shards.pending import PENDING, Pending
 from data_tools.storage.location import Location, names_in
+from data_tools.util.files import naming, sync
 
 SKIPPED = "skipped.jsonl"
 _SHARD = re.compile(r"shard-\d{6,}\.tar")

@@ -7,12 +7,12 @@ from typing import IO
 
 from zlib_ng.zlib_ng import crc32
 
-from data_tools.checksums import Checksummed
 from data_tools.errors import BadSample
-from data_tools.index import NO_ANNOTATION
-from data_tools.mapping import MAX_FIELD_BYTES
 from data_tools.packing.contents import Contents, ContentsBuilder
-from data_tools.record import FIELDS_MEMBER, Record, group_of
+from data_tools.shards.index import NO_ANNOTATION
+from data_tools.shards.mapping import MAX_FIELD_BYTES
+from data_tools.shards.record import FIELDS_MEMBER, Record, group_of
+from data_tools.storage.checksums import Checksummed
 
 _BLANK = tarfile.TarInfo("").tobuf(tarfile.USTAR_FORMAT)
 _BEFORE_SIZE, _TIME, _AFTER_SUM = _BLANK[100:124], _BLANK[135:148], _BLANK[154:]

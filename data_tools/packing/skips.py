@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import IO
 
 from data_tools.errors import UserError
-from data_tools.record import BAD_ROW, Skip
+from data_tools.shards.record import BAD_ROW, Skip
 
 
 @dataclass

@@ -12,10 +12,10 @@ from typing import Any
 
 import xxhash
 
-from data_tools import progress
 from data_tools.errors import UserError
-from data_tools.parallel import ordered_map, tick
-from data_tools.record import Record, Source
+from data_tools.shards.record import Record, Source
+from data_tools.util import progress
+from data_tools.util.parallel import ordered_map, tick
 
 _RECORDS_PER_JOB = 256
 

@@ -9,21 +9,22 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from data_tools import manifest, progress
 from data_tools.errors import BadSample, UserError, at_place, placed
-from data_tools.media.convert import Conversion
-from data_tools.overlap import check_apart
 from data_tools.packing.assembly import Assembly
 from data_tools.packing.contents import Contents
+from data_tools.packing.conversion import Conversion
 from data_tools.packing.inputs import keeping_clear_of_pictures
 from data_tools.packing.output import Output, open_outputs, publish_together, shard_name
 from data_tools.packing.plan import Arrangement, Item, Plan
 from data_tools.packing.shard import ShardWriter
 from data_tools.packing.skips import Budget
-from data_tools.parallel import ordered_map, threaded_map, tick
-from data_tools.record import Record, Resources, Source, stored_size
-from data_tools.scratch import text_of
+from data_tools.shards import manifest
+from data_tools.shards.record import Record, Resources, Source, stored_size
 from data_tools.storage.location import Location
+from data_tools.storage.overlap import check_apart
+from data_tools.util import progress
+from data_tools.util.parallel import ordered_map, threaded_map, tick
+from data_tools.util.scratch import text_of
 
 _SIZING_RECORDS = 16
 

@@ -7,7 +7,7 @@ help. The options for shards, shuffling, splitting and resizing are added to eve
 from collections.abc import Callable
 from typing import Any
 
-from data_tools.record import Source
+from data_tools.shards.record import Source
 from data_tools.sources import coco, imagefolder, rasters, table, touch, tsv, webdataset
 from data_tools.sources.referring import a2d, expressions, jhmdb, refcoco
 

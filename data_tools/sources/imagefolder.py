@@ -8,12 +8,13 @@ from typing import Annotated, Any
 import typer
 
 from data_tools.errors import UserError
-from data_tools.files import read_text
-from data_tools.mapping import MAX_FIELD_BYTES
-from data_tools.record import BAD_ROW, Entry, Resources, Skip, Source
-from data_tools.sources import media_files, options
-from data_tools.sources.media_files import Files, has_extension, is_hidden
-from data_tools.sources.values import class_labels, class_name
+from data_tools.packing import media_files
+from data_tools.packing.media_files import Files, has_extension, is_hidden
+from data_tools.packing.values import class_labels, class_name
+from data_tools.shards.mapping import MAX_FIELD_BYTES
+from data_tools.shards.record import BAD_ROW, Entry, Resources, Skip, Source
+from data_tools.sources import options
+from data_tools.util.files import read_text
 
 MAX_DEPTH = 32
 _SPLITS = ("train", "training", "val", "valid", "validate", "validation", "dev", "test", "testing")

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from data_tools.foreign.tars import KeyEnd
+from data_tools.adopt.tars import KeyEnd
 from data_tools.media import labels
 
 AllCaptions = Annotated[

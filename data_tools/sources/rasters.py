@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from data_tools.errors import UserError
-from data_tools.record import Source
+from data_tools.shards.record import Source
 
 
 def source(

@@ -12,18 +12,18 @@ from functools import partial
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
-from data_tools.checksums import Checksummed
+from data_tools.adopt.samples import ForeignSample, Reading
+from data_tools.adopt.tars import compression_of, find_tars
 from data_tools.errors import BadSample, UserError
-from data_tools.files import naming
-from data_tools.foreign.samples import ForeignSample, Reading
-from data_tools.foreign.tars import compression_of, find_tars
-from data_tools.mapping import PACKED, Roles, role_finder
 from data_tools.media.labels import DrawnOn
-from data_tools.parallel import ordered_map
-from data_tools.record import BAD_ROW, Entry, Record, Resources, Skip, Source, stored_size
+from data_tools.packing.media_files import with_media
+from data_tools.shards.mapping import PACKED, Roles, role_finder
+from data_tools.shards.record import BAD_ROW, Entry, Record, Resources, Skip, Source, stored_size
 from data_tools.sources import options
-from data_tools.sources.media_files import with_media
+from data_tools.storage.checksums import Checksummed
 from data_tools.storage.location import Location, stamp_of
+from data_tools.util.files import naming
+from data_tools.util.parallel import ordered_map
 
 _OPENERS: dict[str, Callable[[IO[bytes]], Any]] = {"gzip": gzip.open, "bzip2": bz2.open, "xz": lzma.open}
 _packed_roles = role_finder(PACKED)

@@ -11,12 +11,11 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
-from data_tools.checksums import Checksummed
 from data_tools.errors import UserError
-from data_tools.files import sync
-from data_tools.manifest import StoredFile
+from data_tools.storage.checksums import Checksummed, StoredFile
 from data_tools.storage.remote import Url
 from data_tools.storage.spans import Span
+from data_tools.util.files import sync
 
 log = logging.getLogger(__name__)
 

@@ -9,8 +9,8 @@ from urllib.parse import unquote
 
 from data_tools import secrets
 from data_tools.errors import UserError
-from data_tools.files import read_limited, too_large
 from data_tools.storage.remote import WEB, RemoteOptions, Url
+from data_tools.util.files import read_limited, too_large
 
 Location = Path | Url
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from ds_train.checkpoint.saved import SavedModel
 from ds_train.checkpoint.zero.reader import ZeroCheckpoint
-from ds_train.tensors import CHUNK, StoredTensor, in_memory
+from ds_train.tensors.stored import CHUNK, StoredTensor, in_memory
 
 
 @dataclass(frozen=True)

@@ -9,18 +9,18 @@ from typing import Any, Literal
 import numpy as np
 
 from data_tools.errors import UserError
-from data_tools.files import naming, new_file
+from data_tools.util.files import naming, new_file
 from ds_train.checkpoint import header
-from ds_train.checkpoint.formats import weight_files
-from ds_train.checkpoint.formats.checks import Meanwhile
-from ds_train.checkpoint.formats.safetensors_file import write_safetensors
-from ds_train.checkpoint.formats.torch_writer import write_torch_file
 from ds_train.checkpoint.outputs import check_place, new_export
 from ds_train.checkpoint.saved import SavedModel
 from ds_train.checkpoint.transformers_files import as_transformers, copy_from_trainer, write_companions
 from ds_train.checkpoint.verify import require_sound
-from ds_train.floats import PRECISIONS
-from ds_train.tensors import StoredTensor, matches
+from ds_train.tensors.floats import PRECISIONS
+from ds_train.tensors.formats import weight_files
+from ds_train.tensors.formats.checks import Meanwhile
+from ds_train.tensors.formats.safetensors_file import write_safetensors
+from ds_train.tensors.formats.torch_writer import write_torch_file
+from ds_train.tensors.stored import StoredTensor, matches
 
 _FILE_SUFFIXES = (".safetensors", ".pt", ".pth", ".bin")
 

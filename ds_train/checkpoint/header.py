@@ -9,13 +9,14 @@ from typing import Any
 from zlib_ng.zlib_ng import crc32
 
 from data_tools.errors import UserError
-from data_tools.files import check_format, naming, read_text, write_atomically
-from ds_train.checkpoint.checksums import Checksum, checksum_of
+from data_tools.util.files import check_format, naming, read_text, write_atomically
 from ds_train.checkpoint.saved_secrets import clean_header, copy_recipe
+from ds_train.tensors.checksums import Checksum, checksum_of
 
 HEADER, RECIPE, ASSETS = "ds-train.json", "recipe.yaml", "assets"
 # A run folder has a recipe and assets too, beside a header of its own.
 RUN_HEADER = "run.json"
+LOCK_FOLDER = ".lock"
 CHECKPOINT_FORMAT, EXPORT_FORMAT = "ds-train checkpoint", "ds-train export"
 VERSIONS = {CHECKPOINT_FORMAT: 1, EXPORT_FORMAT: 1}
 # The first release listed every bad sample in the header, at 35 bytes each.

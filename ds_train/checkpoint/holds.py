@@ -5,6 +5,7 @@ systems lack flock or keep it to one machine, so there the reader also keeps tou
 """
 
 import fcntl
+import json
 import os
 import threading
 import uuid
@@ -14,8 +15,8 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from ds_train.checkpoint.header import RECIPE
-from ds_train.runtime.lock import is_used_elsewhere
+from ds_train.checkpoint.header import LOCK_FOLDER, RECIPE
+from ds_train.util.presence import is_alive
 
 # Beside the checkpoints.
 _LEASES = ".readers"
@@ -105,4 +106,16 @@ def _is_leased(checkpoint: Path, now: float) -> bool:
             if now - lease.stat().st_mtime < _EXPIRY_SECONDS:
                 return True
             lease.unlink()
+    return False
+
+
+def is_used_elsewhere(run: Path) -> bool:
+    """Whether the run's lock names a job that has not ended, and that this machine cannot see."""
+    for path in (run / LOCK_FOLDER).glob("*"):
+        try:
+            holder = json.loads(path.read_bytes())
+            if holder["state"] != "released" and is_alive(holder["process"]) is None:
+                return True
+        except (OSError, ValueError, LookupError):  # A job is writing it now.
+            return True
     return False

@@ -5,11 +5,11 @@ from collections.abc import Iterable
 from typing import Any
 
 from data_tools.errors import UserError
-from ds_train.checkpoint.formats.checks import never
 from ds_train.checkpoint.saved import SavedModel, saved_checkpoints
 from ds_train.checkpoint.zero.reader import ZeroCheckpoint
-from ds_train.floats import PRECISIONS, name_of
-from ds_train.tensors import StoredTensor
+from ds_train.tensors.floats import PRECISIONS, name_of
+from ds_train.tensors.formats.checks import never
+from ds_train.tensors.stored import StoredTensor
 
 
 def describe(saved: SavedModel, with_tensors: bool) -> dict[str, Any]:

@@ -4,8 +4,8 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 
 from data_tools.errors import UserError
-from data_tools.folder_swap import replacing_folder
-from data_tools.overlap import check_apart, lies_in
+from data_tools.storage.overlap import check_apart, lies_in
+from data_tools.util.folder_swap import replacing_folder
 from ds_train.checkpoint import header
 from ds_train.checkpoint.saved import CHECKPOINTS
 from ds_train.checkpoint.zero.files import holds_zero_files

@@ -6,15 +6,15 @@ from pathlib import Path
 from typing import Any
 
 from data_tools.errors import UserError
-from data_tools.parallel import available_cores
+from data_tools.util.parallel import available_cores
 from ds_train.checkpoint import header
-from ds_train.checkpoint.formats.torch_writer import write_torch_file
 from ds_train.checkpoint.outputs import check_place, new_checkpoint_folder
 from ds_train.checkpoint.saved import LATEST, SavedModel
 from ds_train.checkpoint.verify import require_sound
 from ds_train.checkpoint.zero.reader import ZeroCheckpoint
 from ds_train.checkpoint.zero.writer import Resharding
-from ds_train.floats import PRECISIONS
+from ds_train.tensors.floats import PRECISIONS
+from ds_train.tensors.formats.torch_writer import write_torch_file
 
 log = logging.getLogger(__name__)
 

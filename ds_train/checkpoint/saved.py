@@ -7,14 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from data_tools.errors import UserError
-from data_tools.files import text_lines
-from ds_train.checkpoint.formats.checks import Checker, at_once
-from ds_train.checkpoint.formats.weight_files import open_tensors, weights_in
+from data_tools.util.files import text_lines
 from ds_train.checkpoint.header import ASSETS, CHECKPOINT_FORMAT, HEADER, RECIPE, read_header
 from ds_train.checkpoint.holds import Hold
 from ds_train.checkpoint.zero.files import holds_zero_files
 from ds_train.checkpoint.zero.reader import ZeroCheckpoint
-from ds_train.tensors import StoredTensor
+from ds_train.tensors.formats.checks import Checker, at_once
+from ds_train.tensors.formats.weight_files import open_tensors, weights_in
+from ds_train.tensors.stored import StoredTensor
 
 CHECKPOINTS, LATEST = "checkpoints", "latest"
 # The names that DeepSpeed and the transformers Trainer give.

@@ -7,9 +7,9 @@ from typing import Any
 import yaml
 
 from data_tools.errors import UserError
-from data_tools.files import MAX_YAML_BYTES, naming, read_settings, read_text
 from data_tools.secrets import hide
-from ds_train.dataset_names import without_secrets
+from data_tools.util.files import MAX_YAML_BYTES, naming, read_settings, read_text
+from ds_train.util.dataset_names import without_secrets
 
 
 def clean_header(header: dict[str, Any], recipe: Path) -> dict[str, Any]:

@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from data_tools.errors import UserError
-from data_tools.files import sync, write_atomically
+from data_tools.util.files import sync, write_atomically
 from ds_train.checkpoint import header
-from ds_train.checkpoint.checksums import Checksum, size_problem
 from ds_train.checkpoint.holds import excluding_readers
 from ds_train.checkpoint.saved import CHECKPOINTS, LATEST, checkpoint_name, saved_checkpoints
+from ds_train.tensors.checksums import Checksum, size_problem
 
 _MAX_POINTER_BYTES = 64
 

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from data_tools.errors import UserError
-from data_tools.files import naming, parse_json, read_settings
-from ds_train.floats import name_of
-from ds_train.tensors import StoredTensor
+from data_tools.util.files import naming, parse_json, read_settings
+from ds_train.tensors.floats import name_of
+from ds_train.tensors.stored import StoredTensor
 
 # In the assets of a run whose model is exactly one transformers model, perhaps under a wrapper.
 DESCRIPTION = "transformers.json"

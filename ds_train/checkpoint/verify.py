@@ -4,12 +4,12 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 from data_tools.errors import UserError
-from data_tools.parallel import available_cores
-from ds_train.checkpoint import checksums
-from ds_train.checkpoint.formats.checks import never
+from data_tools.util.parallel import available_cores
 from ds_train.checkpoint.saved import SavedModel
 from ds_train.checkpoint.zero.files import ZeroFiles
 from ds_train.checkpoint.zero.reader import ZeroCheckpoint
+from ds_train.tensors import checksums
+from ds_train.tensors.formats.checks import never
 
 
 def problems(saved: SavedModel) -> list[str]:

@@ -16,13 +16,13 @@ from typing import Any
 import numpy as np
 
 from data_tools.errors import BadSample, UserError
-from data_tools.files import read_settings, write_atomically
-from data_tools.manifest import Manifest
 from data_tools.reader import Dataset, Sample
+from data_tools.shards.manifest import Manifest
 from data_tools.storage.spans import Stretch
+from data_tools.util.files import read_settings, write_atomically
 from ds_train.checkpoint.saved import SavedModel
-from ds_train.generators import preserving_globals
 from ds_train.task import Context, Engine
+from ds_train.util.global_generators import preserving_globals
 
 # Among a run's assets, so that checkpoints and exports have it too.
 TABLE = "training_classes.json"

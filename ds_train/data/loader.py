@@ -16,19 +16,19 @@ from torch.utils.data import DataLoader
 
 from data_tools.errors import BadSample, UserError
 from data_tools.reader import Dataset
+from data_tools.shards.read_ahead import read_ahead
+from data_tools.shards.shard_files import ShardFiles
 from data_tools.storage import waiting
-from data_tools.storage.read_ahead import read_ahead
-from data_tools.storage.shards import ShardFiles
 from data_tools.storage.spans import Span, Stretch
 from ds_train.data import forking
 from ds_train.data.classes import sample_of
 from ds_train.data.mixture import Mixture, Pick
 from ds_train.data.nested import map_tensors
-from ds_train.generators import preserving_globals, seed_globals
-from ds_train.runtime import signals
-from ds_train.runtime.ranks import Ranks
-from ds_train.seeds import derive_seed
+from ds_train.distributed import signals
+from ds_train.distributed.ranks import Ranks
 from ds_train.task import Batch, Batcher, Context
+from ds_train.util.global_generators import preserving_globals, seed_globals
+from ds_train.util.seeds import derive_seed
 
 _STAND_IN_TRIES = 256
 _SECONDS_PER_LOOK = 2.0
@@ -182,7 +182,7 @@ def _decoded(
             return
         if isinstance(result, Exception):
             raise result
-        ranks.pulse.beat()
+        ranks.heartbeat.beat()
         yield result
 
 

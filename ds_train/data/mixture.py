@@ -13,7 +13,7 @@ from data_tools.errors import UserError
 from data_tools.reader import Dataset
 from ds_train.config import Recipe
 from ds_train.data.order import StreamOrder
-from ds_train.seeds import derive_seed
+from ds_train.util.seeds import derive_seed
 
 log = logging.getLogger(__name__)
 

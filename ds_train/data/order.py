@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from ds_train.seeds import derive_seed
+from ds_train.util.seeds import derive_seed
 
 MAX_BLOCK_ROWS = 64
 WINDOW_BLOCKS = 128

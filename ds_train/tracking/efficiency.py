@@ -11,14 +11,14 @@ from typing import Any
 import torch
 
 from data_tools.errors import first_line
-from data_tools.parallel import available_cores
+from data_tools.util.parallel import available_cores
 from ds_train.config import Recipe
 from ds_train.data.loader import MicroBatch
-from ds_train.dry_run import dry_run, meta_model
-from ds_train.precision import DTYPES
-from ds_train.runtime import launch
-from ds_train.runtime.ranks import Ranks
+from ds_train.distributed import launch
+from ds_train.distributed.ranks import Ranks
+from ds_train.modeling.precision import DTYPES
 from ds_train.task import Engine
+from ds_train.tracking.dry_run import dry_run, meta_model
 from ds_train.tracking.meter import Reading
 from ds_train.tracking.progress import Speed
 

@@ -7,7 +7,7 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from data_tools.files import naming
+from data_tools.util.files import naming
 
 _LONGEST_ROW = 16 << 20
 

@@ -6,10 +6,10 @@ from contextlib import contextmanager
 
 import torch
 
-from data_tools.files import new_file
+from data_tools.util.files import new_file
 from ds_train.config import Recipe, step_range
-from ds_train.run import PROFILES
-from ds_train.runtime.ranks import Ranks
+from ds_train.distributed.ranks import Ranks
+from ds_train.run.folder import PROFILES
 
 log = logging.getLogger(__name__)
 
@@ -17,7 +17,9 @@ log = logging.getLogger(__name__)
 class Profiler:
     def __init__(self, recipe: Recipe, ranks: Ranks) -> None:
         self._folder = recipe.run.dir / PROFILES
-        self._wanted = step_range(recipe.log.profile) if recipe.log.profile and ranks.is_first else range(0)
+        self._wanted = (
+            step_range(recipe.log.profile) if recipe.log.profile and ranks.is_rank_zero else range(0)
+        )
         self._profile: torch.profiler.profile | None = None
         self._first = self._last = 0
 

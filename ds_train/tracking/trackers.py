@@ -18,7 +18,7 @@ from PIL import Image
 
 from data_tools.secrets import hide
 from ds_train.config import Recipe
-from ds_train.recipe import dump_recipe, recipe_values
+from ds_train.recipe.loading import dump_recipe, recipe_values
 
 log = logging.getLogger(__name__)
 

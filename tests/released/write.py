@@ -135,9 +135,9 @@ def write_runs(files):
 
 
 def built_in_shapes():
-    from ds_train.plan.workload import open_workload
-    from ds_train.recipe import built_in_recipes, load_recipe
-    from ds_train.weights import model_shapes
+    from ds_train.commands.plan.workload import open_workload
+    from ds_train.modeling.first_weights import model_shapes
+    from ds_train.recipe.loading import built_in_recipes, load_recipe
 
     shapes = {}
     for name in built_in_recipes():

@@ -11,13 +11,13 @@ import typer
 from PIL import Image
 
 from data_tools.errors import BadSample, at_place, placed
-from data_tools.lists import MAX_IDS_BYTES, read_list
 from data_tools.media import pictures, rle
 from data_tools.media.videos import Video
-from data_tools.record import BAD_ROW, Entry, Record, Skip, Source, stored_size
-from data_tools.sources import media_files
+from data_tools.packing import media_files
+from data_tools.shards.record import BAD_ROW, Entry, Record, Skip, Source, stored_size
 from data_tools.sources.referring import windows
 from data_tools.sources.referring.sentence_lists import read_by_video
+from data_tools.util.lists import MAX_IDS_BYTES, read_list
 
 _VIDEO_COLUMNS = ("video", "label", "start", "end", "height", "width", "frames", "annotated", "usage")
 _SPLITS = {"0": "train", "1": "test"}

@@ -8,15 +8,15 @@ from typing import Annotated, Any
 import numpy as np
 import typer
 
-from data_tools import progress
 from data_tools.errors import BadSample, UserError, at_place, placed
 from data_tools.media import pictures
-from data_tools.record import BAD_ROW, DAVIS, YOUTUBE, Entry, Record, Skip, Source
-from data_tools.sources import media_files
-from data_tools.sources.json_stream import sections
-from data_tools.sources.media_files import Files
+from data_tools.packing import media_files
+from data_tools.packing.media_files import Files
+from data_tools.packing.values import class_labels, class_name, id_text
+from data_tools.shards.record import BAD_ROW, DAVIS, YOUTUBE, Entry, Record, Skip, Source
 from data_tools.sources.referring import windows
-from data_tools.sources.values import class_labels, class_name, id_text
+from data_tools.util import progress
+from data_tools.util.json_stream import sections
 
 _ANNOTATORS, _LAST_OBJECT = 4, 254
 

@@ -12,8 +12,8 @@ import typer
 from data_tools.errors import BadSample, at_place, placed
 from data_tools.media import pictures, rle
 from data_tools.media.videos import evenly_spaced
-from data_tools.record import BAD_ROW, Entry, Record, Skip, Source, stored_size
-from data_tools.sources import media_files
+from data_tools.packing import media_files
+from data_tools.shards.record import BAD_ROW, Entry, Record, Skip, Source, stored_size
 from data_tools.sources.referring import windows
 from data_tools.sources.referring.sentence_lists import read_by_video
 

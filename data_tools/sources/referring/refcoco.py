@@ -8,10 +8,11 @@ import typer
 
 from data_tools.errors import UserError
 from data_tools.media.labels import DrawnOn
-from data_tools.record import BAD_ROW, Entry, Skip, Source
-from data_tools.scratch import Groups
-from data_tools.sources import coco, media_files, options
-from data_tools.sources.media_files import Files
+from data_tools.packing import media_files
+from data_tools.packing.media_files import Files
+from data_tools.shards.record import BAD_ROW, Entry, Skip, Source
+from data_tools.sources import coco, options
+from data_tools.util.scratch import Groups
 
 _IMAGES = "train2014"
 

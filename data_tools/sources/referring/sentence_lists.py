@@ -6,7 +6,7 @@ from collections.abc import Generator, Sequence
 from pathlib import Path
 
 from data_tools.errors import BadSample, UserError
-from data_tools.record import BAD_ROW, Skip
+from data_tools.shards.record import BAD_ROW, Skip
 from data_tools.sources.table.rows import read_rows
 
 # Each row's place and cells, by its video.

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from data_tools.record import KEYFRAMES, VIDEOS, Record, Window
+from data_tools.shards.record import KEYFRAMES, VIDEOS, Record, Window
 
 Length = Annotated[int, typer.Option(min=1, max=256, help="Frames in a training window.")]
 

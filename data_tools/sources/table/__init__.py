@@ -7,17 +7,18 @@ from typing import Annotated, Any
 
 import typer
 
-from data_tools import progress
 from data_tools.errors import BadSample, UserError
-from data_tools.mapping import assignments
 from data_tools.media.labels import DrawnOn
-from data_tools.record import BAD_ROW, Entry, Skip, Source
-from data_tools.scratch import Groups
-from data_tools.sources import media_files, options
-from data_tools.sources.media_files import Files
+from data_tools.packing import media_files
+from data_tools.packing.media_files import Files
+from data_tools.packing.values import id_text
+from data_tools.shards.mapping import assignments
+from data_tools.shards.record import BAD_ROW, Entry, Skip, Source
+from data_tools.sources import options
 from data_tools.sources.table.classes import Labels
 from data_tools.sources.table.rows import column_name, read_rows
-from data_tools.sources.values import id_text
+from data_tools.util import progress
+from data_tools.util.scratch import Groups
 
 # In order of preference.
 MEDIA_COLUMNS = (

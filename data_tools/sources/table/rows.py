@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from data_tools.errors import BadSample, UserError
-from data_tools.files import open_text, parse_json
-from data_tools.mapping import MAX_FIELD_BYTES
-from data_tools.sources.media_files import has_extension
+from data_tools.packing.media_files import has_extension
+from data_tools.shards.mapping import MAX_FIELD_BYTES
+from data_tools.util.files import open_text, parse_json
 
 MAX_TITLE_LINES = 20
 _SEPARATORS = "\t,;|"

@@ -8,8 +8,8 @@ from typing import Annotated, Any
 import typer
 
 from data_tools.errors import UserError
-from data_tools.mapping import assignments
-from data_tools.record import Entry, Resources, Skip, Source
+from data_tools.shards.mapping import assignments
+from data_tools.shards.record import Entry, Resources, Skip, Source
 from data_tools.sources import options
 from data_tools.sources.touch import pretraining, probing, recordings, segments
 from data_tools.sources.touch.moments import Index, Layout

@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from data_tools.errors import BadSample, UserError
-from data_tools.mapping import natural_order
 from data_tools.media import pictures
-from data_tools.record import BAD_ROW, Skip
-from data_tools.sources.media_files import has_extension, is_hidden
+from data_tools.packing.media_files import has_extension, is_hidden
+from data_tools.shards.mapping import natural_order
+from data_tools.shards.record import BAD_ROW, Skip
 from data_tools.sources.table.rows import read_rows
 
 log = logging.getLogger(__name__)

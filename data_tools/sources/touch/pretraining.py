@@ -5,11 +5,11 @@ import re
 from functools import partial
 from pathlib import Path
 
-from data_tools import sensors
 from data_tools.errors import BadSample, UserError
-from data_tools.files import read_settings
+from data_tools.packing.values import id_text
 from data_tools.sources.touch.moments import Index, Listed, each_row, pictures_in, whole_number
-from data_tools.sources.values import id_text
+from data_tools.util import sensors
+from data_tools.util.files import read_settings
 
 _YCB_STRIDE = 3
 # TacQuad's folders, in the order of its columns.

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from data_tools import pickles, sensors
 from data_tools.errors import BadSample, UserError
-from data_tools.files import MAX_SETTINGS_BYTES, read_settings, too_large
-from data_tools.record import Skip
+from data_tools.packing.values import id_text
+from data_tools.shards.record import Skip
 from data_tools.sources.touch.moments import Index, Listed, Moment, each_row, whole_number
-from data_tools.sources.values import id_text
+from data_tools.util import pickles, sensors
+from data_tools.util.files import MAX_SETTINGS_BYTES, read_settings, too_large
 
 _UNLABELLED = -1
 _LAST_OF_VERSION_1 = 100

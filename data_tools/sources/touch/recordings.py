@@ -6,11 +6,11 @@ from typing import Any
 
 from data_tools.errors import BadSample, UserError, placed
 from data_tools.media import videos
-from data_tools.sensors import sensor_name
-from data_tools.sources import media_files
+from data_tools.packing import media_files
+from data_tools.packing.values import class_name, id_text
 from data_tools.sources.table.rows import column_name, read_rows
 from data_tools.sources.touch.moments import CLIP_FRAMES, Frame, Index, Listed, Moment, each_row
-from data_tools.sources.values import class_name, id_text
+from data_tools.util.sensors import sensor_name
 
 # Each column's other names, in order of preference.
 _COLUMNS = {

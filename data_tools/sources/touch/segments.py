@@ -8,17 +8,17 @@ from typing import Any, NamedTuple
 
 from PIL import Image
 
-from data_tools import progress
 from data_tools.errors import BadSample, at_place, placed
-from data_tools.index import tag_of
 from data_tools.media import pictures
 from data_tools.media.videos import Video
-from data_tools.record import BAD_ROW, Encoded, Entry, Record, Skip, Window, stored_size
-from data_tools.scratch import Groups
-from data_tools.sources import media_files
+from data_tools.packing import media_files
+from data_tools.shards.index import tag_of
+from data_tools.shards.record import BAD_ROW, Encoded, Entry, Record, Skip, Window, stored_size
 from data_tools.sources.table.classes import Labels
 from data_tools.sources.touch.moments import Frame, Listed, Moment
 from data_tools.sources.touch.token_files import text_fields
+from data_tools.util import progress
+from data_tools.util.scratch import Groups
 
 # Longer runs would repeat fewer frames, but put more near-duplicates into a batch.
 MOMENTS = 16

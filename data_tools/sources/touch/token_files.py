@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from data_tools import pickles
 from data_tools.errors import BadSample, UserError
-from data_tools.files import open_text
+from data_tools.util import pickles
+from data_tools.util.files import open_text
 
 MAX_BYTES = 1 << 20
 _STORAGES = {

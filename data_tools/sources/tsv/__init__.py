@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from data_tools.errors import UserError
-from data_tools.record import Entry, Resources, Skip, Source
+from data_tools.shards.record import Entry, Resources, Skip, Source
 from data_tools.sources.options import AllCaptions
 from data_tools.sources.tsv.caption_json import add_caption_json
 from data_tools.sources.tsv.catalog import Catalog

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from data_tools.errors import UserError
-from data_tools.sources.json_stream import Section, sections
+from data_tools.packing.values import id_text
 from data_tools.sources.tsv.catalog import Catalog
-from data_tools.sources.values import id_text
+from data_tools.util.json_stream import Section, sections
 
 _ANSWER_NAMES = ("ans2label", "vocab")
 

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from data_tools.errors import UserError
-from data_tools.record import Entry, Skip, stored_size
-from data_tools.scratch import scratch_database
+from data_tools.shards.record import Entry, Skip, stored_size
 from data_tools.sources.tsv import rows
 from data_tools.sources.tsv.frames import FrameFile, Ticket
+from data_tools.util.scratch import scratch_database
 
 log = logging.getLogger(__name__)
 

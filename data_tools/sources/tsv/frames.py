@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from data_tools.errors import BadSample, UserError, placed
-from data_tools.files import parse_json
 from data_tools.media import pictures
-from data_tools.record import Encoded, Record
+from data_tools.shards.record import Encoded, Record
 from data_tools.sources.tsv.rows import MAX_ID_BYTES, quoted_cells, read_line, separator_of
 from data_tools.storage.location import stamp_of
+from data_tools.util.files import parse_json
 
 _SIGNATURES = (b"\xff\xd8\xff", b"\x89PNG", b"GIF8", b"RIFF")
 _DIALECT_ROWS = 16

@@ -10,10 +10,10 @@ from itertools import chain, islice, pairwise
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
-from data_tools import pickles
 from data_tools.errors import UserError
-from data_tools.files import is_utf16, text_lines, too_large
-from data_tools.parallel import ordered_map
+from data_tools.util import pickles
+from data_tools.util.files import is_utf16, text_lines, too_large
+from data_tools.util.parallel import ordered_map
 
 MAX_ROW_BYTES = 256 << 20
 MAX_ID_BYTES = 1024

@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from data_tools.errors import UserError
-from data_tools.files import parse_json, read_settings, text_lines
-from data_tools.sources.json_stream import sections
+from data_tools.packing.values import id_text
 from data_tools.sources.tsv.caption_json import caption_text
 from data_tools.sources.tsv.catalog import Catalog, position_key
 from data_tools.sources.tsv.rows import MAX_ROW_BYTES, quoted_cells, separator_of
-from data_tools.sources.values import id_text
+from data_tools.util.files import parse_json, read_settings, text_lines
+from data_tools.util.json_stream import sections
 
 _KEYS = ("img", "caption", "label", "caption_linelist", "linelist", "caption_coco_format", "composite")
 

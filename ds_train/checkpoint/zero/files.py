@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from data_tools.errors import UserError
-from ds_train.checkpoint.formats.checks import Checker, at_once
-from ds_train.checkpoint.formats.torch_reader import TorchFile
+from ds_train.tensors.formats.checks import Checker, at_once
+from ds_train.tensors.formats.torch_reader import TorchFile
 
 SHARED_MODEL_FILE = "mp_rank_00_model_states.pt"
 _RANK_FILE = re.compile(r"(bf16_)?zero_pp_rank_(\d+)_mp_rank_00_(model|optim)_states\.pt")

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from data_tools.pickles import inert_class
+from data_tools.util.pickles import inert_class
 from ds_train.checkpoint.zero.reader import ZeroCheckpoint
 
 _MODULE = "deepspeed.runtime.fp16.loss_scaler"

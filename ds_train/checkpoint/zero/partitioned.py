@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from ds_train.checkpoint.zero.state import Group, ParameterState, options_of, split_state
-from ds_train.tensors import StoredTensor, concatenate
+from ds_train.tensors.stored import StoredTensor, concatenate
 
 Item = TypeVar("Item")
 Shapes = dict[str, tuple[int, ...]]

@@ -11,13 +11,13 @@ from typing import Any
 import numpy as np
 
 from data_tools.errors import UserError
-from ds_train.checkpoint.formats.checks import Checker, at_once
 from ds_train.checkpoint.zero.files import SHARED_MODEL_FILE, ZeroFiles
 from ds_train.checkpoint.zero.partitioned import FlatGroups, SplitParameters, gather
 from ds_train.checkpoint.zero.state import Group, ParameterState, steps_taken
 from ds_train.checkpoint.zero.unpartitioned import WholeGroups
-from ds_train.floats import PRECISIONS
-from ds_train.tensors import StoredTensor
+from ds_train.tensors.floats import PRECISIONS
+from ds_train.tensors.formats.checks import Checker, at_once
+from ds_train.tensors.stored import StoredTensor
 
 log = logging.getLogger(__name__)
 

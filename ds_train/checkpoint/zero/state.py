@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ds_train.tensors import StoredTensor
+from ds_train.tensors.stored import StoredTensor
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from ds_train.checkpoint.zero.state import Group, ParameterState, options_of, split_state
-from ds_train.floats import convert, widen
-from ds_train.tensors import StoredTensor
+from ds_train.tensors.floats import convert, widen
+from ds_train.tensors.stored import StoredTensor
 
 _COMPARED_VALUES = 1024
 # Whether the named parameter can lie at this position in a group, and the room that it would take there.

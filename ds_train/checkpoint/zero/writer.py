@@ -10,14 +10,14 @@ from typing import Any
 import numpy as np
 
 from data_tools.errors import UserError
-from data_tools.pickles import inert_class
-from ds_train.checkpoint.formats.torch_reader import Size
+from data_tools.util.pickles import inert_class
 from ds_train.checkpoint.zero import files, loss_scale
 from ds_train.checkpoint.zero.partitioned import round_robin
 from ds_train.checkpoint.zero.reader import ZeroCheckpoint
 from ds_train.checkpoint.zero.state import Group
-from ds_train.floats import PRECISIONS
-from ds_train.tensors import StoredTensor, concatenate, convert_each, zeros
+from ds_train.tensors.floats import PRECISIONS
+from ds_train.tensors.formats.torch_reader import Size
+from ds_train.tensors.stored import StoredTensor, concatenate, convert_each, zeros
 
 _FP32 = PRECISIONS["fp32"]
 _DEFAULT_SUB_GROUP_SIZE = 10**9

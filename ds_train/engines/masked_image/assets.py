@@ -10,13 +10,13 @@ import xxhash
 from safetensors.numpy import load_file
 
 from data_tools.errors import UserError
-from data_tools.files import read_settings
-from ds_train.engines.masked_image import published, tokenizer
+from data_tools.util.files import read_settings
+from ds_train.engines.masked_image import convert_weights, tokenizer
 from ds_train.engines.masked_image.config import Inputs, MaskedImageRecipe, TokenizerSizes
 from ds_train.engines.masked_image.scales import Scales
 from ds_train.frozen import Arrays, random_arrays, save_arrays, shapes_of, stored_arrays
 from ds_train.task import Origins
-from ds_train.tensors import Shapes, check_fit
+from ds_train.tensors.stored import Shapes, check_fit
 
 log = logging.getLogger(__name__)
 
@@ -87,7 +87,7 @@ def _open(path: Path, sizes: TokenizerSizes, origins: Origins) -> tuple[Tokenize
     sizes = read_sizes(assets) if assets else sizes
     if assets and (assets / WEIGHTS).is_file():
         return sizes, load_file(assets / WEIGHTS)
-    tensors = published.from_vqvae(tensors)
+    tensors = convert_weights.from_vqvae(tensors)
     check_fit(
         path, tensors, _shapes(sizes), "tokenizer.weights must be a VQVAE with the recipe's tokenizer sizes."
     )

@@ -8,9 +8,9 @@ from functools import cached_property
 from pathlib import Path
 
 from data_tools.errors import BadSample, UserError
-from data_tools.files import read_settings
+from data_tools.packing.values import class_name
 from data_tools.reader import Dataset, Sample
-from data_tools.sources.values import class_name
+from data_tools.util.files import read_settings
 from ds_train.engines.masked_image.config import MaskedImageRecipe
 from ds_train.task import Origins
 

@@ -8,7 +8,7 @@ from data_tools.errors import UserError
 from data_tools.reader import Dataset, Sample
 from ds_train.data.transforms import resized_crop
 from ds_train.engines.masked_image.config import Inputs
-from ds_train.seeds import derive_seed
+from ds_train.util.seeds import derive_seed
 
 
 def check_pictures(dataset: Dataset) -> None:

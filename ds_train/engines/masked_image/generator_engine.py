@@ -12,7 +12,7 @@ from torch import Tensor
 
 from data_tools.errors import UserError
 from data_tools.reader import Dataset, Sample
-from ds_train.engines.masked_image import assets, crops, published, quality, token_cache, transformer
+from ds_train.engines.masked_image import assets, convert_weights, crops, quality, token_cache, transformer
 from ds_train.engines.masked_image.classes import Classes, check_labelled
 from ds_train.engines.masked_image.config import MaskedImageRecipe, PredictOptions, Sampling
 from ds_train.engines.masked_image.losses import token_outcome
@@ -22,7 +22,6 @@ from ds_train.engines.masked_image.scales import Scales
 from ds_train.engines.masked_image.tokenizer import FrozenTokenizer, to_images, to_pixels
 from ds_train.engines.masked_image.transformer import Generator, hidden_flags
 from ds_train.frozen import Frozen
-from ds_train.sheets import preview_sheet
 from ds_train.task import (
     Batch,
     Cacher,
@@ -37,7 +36,8 @@ from ds_train.task import (
     Team,
     WeightFile,
 )
-from ds_train.tensors import StoredTensor, in_memory
+from ds_train.tensors.stored import StoredTensor, in_memory
+from ds_train.toolkit.previews import preview_sheet
 
 _VALIDATION_RATIO = 0.5
 _UNDECAYED = ("bias", "log_sharpness", "start", "positions", "levels")
@@ -83,7 +83,7 @@ class GeneratorEngine(Engine[MaskedImageRecipe]):
 
     def pretrained(self) -> list[WeightFile]:
         model = self.recipe.model
-        convert = partial(published.from_generator, shared_blocks=model.depth - model.branch_blocks)
+        convert = partial(convert_weights.from_generator, shared_blocks=model.depth - model.branch_blocks)
         return [WeightFile("model.weights", model.weights, ("",), convert)] if model.weights else []
 
     def adapt(self, tensors: dict[str, StoredTensor], read: Reader) -> dict[str, StoredTensor]:

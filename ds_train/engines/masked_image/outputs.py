@@ -14,9 +14,9 @@ from PIL import Image
 from data_tools.errors import UserError
 from ds_train.engines.masked_image.classes import Classes
 from ds_train.engines.masked_image.config import PredictOptions
-from ds_train.outputs import check_free, output_file, output_folder
-from ds_train.sheets import sheet
 from ds_train.task import Team
+from ds_train.toolkit.outputs import check_free, output_file, output_folder
+from ds_train.toolkit.previews import sheet
 
 # A class's row, and a sample's number within the class.
 Wanted = Sequence[tuple[int, int]]

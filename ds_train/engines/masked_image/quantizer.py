@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ds_train.engines.masked_image.scales import Scales
-from ds_train.tf32 import tf32_products
+from ds_train.modeling.precision import tf32_products
 
 REFINERS = 4
 

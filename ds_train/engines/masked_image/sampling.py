@@ -12,7 +12,7 @@ from ds_train.engines.masked_image.config import Sampling
 from ds_train.engines.masked_image.quantizer import Quantizer
 from ds_train.engines.masked_image.scales import Scales
 from ds_train.engines.masked_image.transformer import Generator, Modulations, hidden_flags
-from ds_train.seeds import derive_seed
+from ds_train.util.seeds import derive_seed
 
 _PUBLISHED: Sequence[tuple[int, ...]] = ((1, 3), (1, 1, 2, 5))
 

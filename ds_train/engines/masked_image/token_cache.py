@@ -8,7 +8,7 @@ from torch import Tensor
 
 from data_tools.errors import BadSample, UserError
 from data_tools.reader import Dataset, Sample
-from data_tools.record import Record
+from data_tools.shards.record import Record
 from ds_train.engines.masked_image import crops
 from ds_train.engines.masked_image.config import Inputs
 from ds_train.engines.masked_image.tokenizer import FrozenTokenizer, to_images

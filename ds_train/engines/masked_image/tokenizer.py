@@ -12,7 +12,7 @@ from ds_train.engines.masked_image.config import TokenizerSizes
 from ds_train.engines.masked_image.quantizer import Quantizer, Stage
 from ds_train.engines.masked_image.scales import Scales
 from ds_train.frozen import Frozen
-from ds_train.tf32 import tf32_products
+from ds_train.modeling.precision import tf32_products
 
 
 def to_images(pixels: Tensor) -> Tensor:

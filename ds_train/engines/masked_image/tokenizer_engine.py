@@ -11,11 +11,18 @@ from torch import Tensor
 
 from data_tools.errors import UserError
 from data_tools.reader import Dataset, Sample
-from ds_train.engines.masked_image import assets, codebook, crops, published, quality, token_cache, tokenizer
+from ds_train.engines.masked_image import (
+    assets,
+    codebook,
+    convert_weights,
+    crops,
+    quality,
+    token_cache,
+    tokenizer,
+)
 from ds_train.engines.masked_image.config import MaskedImageRecipe, PredictOptions
 from ds_train.engines.masked_image.scales import Scales
 from ds_train.engines.masked_image.tokenizer import Vqvae, to_images, to_pixels
-from ds_train.sheets import preview_sheet
 from ds_train.task import (
     Batch,
     Context,
@@ -26,6 +33,7 @@ from ds_train.task import (
     ParameterGroup,
     WeightFile,
 )
+from ds_train.toolkit.previews import preview_sheet
 
 
 class TokenizerEngine(Engine[MaskedImageRecipe]):
@@ -48,7 +56,7 @@ class TokenizerEngine(Engine[MaskedImageRecipe]):
 
     def pretrained(self) -> list[WeightFile]:
         path = self.recipe.model.weights
-        return [WeightFile("model.weights", path, ("",), published.from_vqvae)] if path else []
+        return [WeightFile("model.weights", path, ("",), convert_weights.from_vqvae)] if path else []
 
     def parameter_group(self, name: str) -> ParameterGroup:
         return ParameterGroup("tokenizer", decay="bias" not in name and "norm" not in name)

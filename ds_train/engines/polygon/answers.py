@@ -10,11 +10,11 @@ from shapely import Polygon
 from torch import Tensor
 
 from data_tools.geo import outlines
-from ds_train.coco_scores import Json, mask_precision
 from ds_train.engines.polygon import coco, overlays
 from ds_train.engines.polygon.data import Tile
 from ds_train.engines.polygon.model import PolygonNet
 from ds_train.task import Batch
+from ds_train.toolkit.coco_scores import Json, mask_precision
 
 _PREVIEW_SIDE = 224
 

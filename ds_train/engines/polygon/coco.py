@@ -6,7 +6,7 @@ import numpy as np
 from shapely import Polygon
 
 from data_tools.geo.outlines import Ring, coco_shape, rings_of
-from ds_train.coco_scores import Json, filled
+from ds_train.toolkit.coco_scores import Json, filled
 
 CATEGORY = {"id": 100, "name": "building"}
 

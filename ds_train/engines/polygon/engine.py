@@ -13,14 +13,12 @@ from torch import Tensor
 from data_tools.errors import UserError
 from data_tools.geo import rasters
 from data_tools.reader import Dataset, Sample
-from ds_train.engines.polygon import answers, data, losses, metrics, published, sizes, starts
+from ds_train.engines.polygon import answers, convert_weights, data, losses, metrics, sizes, starts
 from ds_train.engines.polygon.config import PolygonRecipe, PredictOptions
 from ds_train.engines.polygon.footprints import Mapper
 from ds_train.engines.polygon.model import PolygonNet
 from ds_train.engines.polygon.sequences import Coding
-from ds_train.hub import pretrained_weights
-from ds_train.outputs import output_folder
-from ds_train.sheets import preview_sheet
+from ds_train.modeling.hub import pretrained_weights
 from ds_train.task import (
     Batch,
     Context,
@@ -33,6 +31,8 @@ from ds_train.task import (
     Team,
     WeightFile,
 )
+from ds_train.toolkit.outputs import output_folder
+from ds_train.toolkit.previews import preview_sheet
 
 
 class PolygonEngine(Engine[PolygonRecipe]):
@@ -58,10 +58,10 @@ class PolygonEngine(Engine[PolygonRecipe]):
     def pretrained(self) -> list[WeightFile]:
         model = self.recipe.model
         if model.weights:
-            return [WeightFile("model.weights", model.weights, ("",), published.from_pix2poly)]
+            return [WeightFile("model.weights", model.weights, ("",), convert_weights.from_pix2poly)]
         if not model.encoder.pretrained:
             return []
-        convert = partial(published.from_vit, grid=self.coding.size // self.sizes.encoder["patch_size"])
+        convert = partial(convert_weights.from_vit, grid=self.coding.size // self.sizes.encoder["patch_size"])
         return [
             WeightFile(
                 sizes.KEY, pretrained_weights(sizes.KEY, model.encoder.pretrained), ("encoder.",), convert

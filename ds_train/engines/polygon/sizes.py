@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from data_tools.errors import UserError
-from data_tools.files import read_settings
-from ds_train.engines.polygon import published
+from data_tools.util.files import read_settings
+from ds_train.engines.polygon import convert_weights
 from ds_train.engines.polygon.config import PolygonRecipe
-from ds_train.hub import pretrained_config
+from ds_train.modeling.hub import pretrained_config
 from ds_train.task import Origins, own_asset
 
 KEY = "model.encoder.pretrained"
@@ -32,7 +32,7 @@ def write_sizes(recipe: PolygonRecipe, origins: Origins, folder: Path) -> None:
     if origins.inherited:
         encoder, slots = Sizes.read(origins.inherited)
     elif model.weights:
-        slots = published.slots_in(origins.open_model(model.weights)[0]) or slots
+        slots = convert_weights.slots_in(origins.open_model(model.weights)[0]) or slots
     elif own.pretrained:
         stored = read_settings(pretrained_config(KEY, own.pretrained, "ViT", "vit"))
         encoder = {key: stored.get(key, usual) for key, usual in encoder.items()}

@@ -9,9 +9,9 @@ from transformers.models.clip.configuration_clip import CLIPConfig, CLIPTextConf
 from transformers.models.clip.modeling_clip import CLIPTextModelWithProjection
 
 from data_tools.errors import UserError
-from data_tools.files import read_settings
+from data_tools.util.files import read_settings
 from ds_train.engines.touch_align.config import Model, Tower
-from ds_train.hub import pretrained_config
+from ds_train.modeling.hub import pretrained_config
 from ds_train.task import own_asset
 
 KEY, _FILE = "model.clip", "clip.json"

@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from data_tools.errors import BadSample, UserError
 from data_tools.reader import Sample
-from data_tools.sensors import UNIVERSAL, sensor_name
+from data_tools.util.sensors import UNIVERSAL, sensor_name
 from ds_train.engines.touch_align import colours, data, predictions, probe
 from ds_train.engines.touch_align.config import PredictOptions
 from ds_train.engines.touch_align.model import TouchAlign
@@ -19,8 +19,8 @@ from ds_train.engines.touch_align.predictions import Embedded
 from ds_train.engines.touch_align.retrieval import recalls
 from ds_train.engines.touch_align.towers import SEEN_FRAMES, SENSOR_TOKENS
 from ds_train.engines.touch_align.training import Training
-from ds_train.sheets import preview_sheet
 from ds_train.task import Batch, Context, Evaluation, OpenData, Team
+from ds_train.toolkit.previews import preview_sheet
 
 log = logging.getLogger(__name__)
 

@@ -8,11 +8,11 @@ import numpy as np
 import torch
 
 from data_tools.errors import UserError
-from data_tools.files import text_lines
-from data_tools.lists import MAX_ENTRY_LENGTH
+from data_tools.util.files import text_lines
+from data_tools.util.lists import MAX_ENTRY_LENGTH
 from ds_train.engines.touch_align.captions import Captions, Tokens
 from ds_train.engines.touch_align.config import PredictOptions
-from ds_train.outputs import check_free, output_file
+from ds_train.toolkit.outputs import check_free, output_file
 
 MAX_CAPTIONS = 100_000
 

@@ -10,9 +10,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from data_tools.errors import UserError
-from data_tools.sources.values import class_name
-from ds_train.seeds import derive_seed
+from data_tools.packing.values import class_name
 from ds_train.task import Batch, Context, Evaluation
+from ds_train.util.seeds import derive_seed
 
 KIND = "probe"
 _HELD_OUT, _FEWEST_ITEMS = 0.1, 20

@@ -4,7 +4,7 @@ from collections.abc import Hashable, Sequence
 
 import numpy as np
 
-from ds_train.seeds import derive_seed
+from ds_train.util.seeds import derive_seed
 
 
 def recalls(

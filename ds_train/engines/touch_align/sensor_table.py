@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from data_tools import sensors
 from data_tools.errors import BadSample
-from data_tools.files import read_settings
-from data_tools.index import tag_of
 from data_tools.reader import Dataset
+from data_tools.shards.index import tag_of
+from data_tools.util import sensors
+from data_tools.util.files import read_settings
 from ds_train.task import Origins
 
 UNIVERSAL_ROW = 9

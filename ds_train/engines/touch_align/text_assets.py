@@ -7,14 +7,14 @@ from pathlib import Path
 from transformers.models.clip.tokenization_clip import CLIPTokenizer
 
 from data_tools.errors import UserError
-from ds_train.engines.touch_align import model, published
+from ds_train.engines.touch_align import convert_weights, model
 from ds_train.engines.touch_align.clip import KEY, ClipSizes
 from ds_train.engines.touch_align.config import TouchAlignRecipe
 from ds_train.frozen import Arrays, random_arrays, save_arrays, shapes_of, stored_arrays
-from ds_train.hub import find_file, pretrained_weights
+from ds_train.modeling.hub import find_file, pretrained_weights
 from ds_train.task import Origins
-from ds_train.tensors import check_fit
-from ds_train.tokens import TOKENIZER, word_tokenizer
+from ds_train.tensors.stored import check_fit
+from ds_train.toolkit.tokenizers import TOKENIZER, word_tokenizer
 
 WEIGHTS = "text.safetensors"
 
@@ -41,10 +41,10 @@ def _weights(recipe: TouchAlignRecipe, sizes: ClipSizes, origins: Origins) -> Ar
     shapes = shapes_of(sizes.text_tower)
     config, path, tensors = recipe.model, recipe.model.weights, {}
     if path and not recipe.init.weights:
-        tensors = published.text_of(origins.open_model(path)[0])
+        tensors = convert_weights.text_of(origins.open_model(path)[0])
     if not tensors and config.clip:
         path = pretrained_weights(KEY, config.clip)
-        tensors = published.text_of(origins.open_model(path)[0])
+        tensors = convert_weights.text_of(origins.open_model(path)[0])
     if tensors or config.clip:
         check_fit(path, tensors, shapes, f"{KEY} must name the CLIP that this model was made from.")
         return stored_arrays(tensors)

@@ -13,16 +13,16 @@ from torch import Tensor
 from data_tools.errors import BadSample, UserError
 from data_tools.reader import Dataset, Sample
 from data_tools.sources.touch.moments import CLIP_FRAMES
-from ds_train.engines.touch_align import clip, colours, data, losses, model, published, text_assets
+from ds_train.engines.touch_align import clip, colours, convert_weights, data, losses, model, text_assets
 from ds_train.engines.touch_align.captions import Captions
 from ds_train.engines.touch_align.config import TouchAlignRecipe
 from ds_train.engines.touch_align.partners import TRIPLETS, Partners
 from ds_train.engines.touch_align.sensor_table import UNIVERSAL_ROW, SensorTable
 from ds_train.engines.touch_align.towers import SEEN_FRAMES, patchify
 from ds_train.frozen import Frozen, shapes_of
-from ds_train.hub import pretrained_weights
+from ds_train.modeling.hub import pretrained_weights
 from ds_train.task import Batch, Context, Engine, Origins, Outcome, Pairs, ParameterGroup, Reader, WeightFile
-from ds_train.tensors import StoredTensor, in_memory
+from ds_train.tensors.stored import StoredTensor, in_memory
 
 log = logging.getLogger(__name__)
 
@@ -74,11 +74,11 @@ class Training(Engine[TouchAlignRecipe]):
     def pretrained(self) -> list[WeightFile]:
         config = self.recipe.model
         if config.weights:
-            return [WeightFile("model.weights", config.weights, ("",), published.from_published)]
+            return [WeightFile("model.weights", config.weights, ("",), convert_weights.from_published)]
         if not config.clip:
             return []
         path = pretrained_weights(clip.KEY, config.clip)
-        return [WeightFile(clip.KEY, path, ("",), published.touch_from_clip)]
+        return [WeightFile(clip.KEY, path, ("",), convert_weights.touch_from_clip)]
 
     def adapt(self, tensors: dict[str, StoredTensor], read: Reader) -> dict[str, StoredTensor]:
         """A vision tower that the parent lacks comes from CLIP, and any other part starts afresh."""
@@ -86,7 +86,7 @@ class Training(Engine[TouchAlignRecipe]):
         if table := tensors.get("touch.sensors"):
             tensors["touch.sensors"] = in_memory(self.sensors.extended(table.whole()))
         if self.recipe.aligns and name and "vision.kernel" not in tensors:
-            tensors |= published.vision_of(read(pretrained_weights(clip.KEY, name)))
+            tensors |= convert_weights.vision_of(read(pretrained_weights(clip.KEY, name)))
         present = {"touch", *(key.partition(".")[0] for key in tensors)}
         for key, shape in shapes_of(self.build_model).items():
             may_be_new = key.partition(".")[0] not in present or ".lora_" in key or key == "touch.sensors"

@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from data_tools import progress
 from data_tools.errors import UserError, placed
 from data_tools.media import pictures
 from data_tools.media.video_files import VideoReader, VideoWriter
-from data_tools.sources import media_files
+from data_tools.packing import media_files
+from data_tools.util import progress
 from ds_train.engines.video_seg.config import Inputs
 from ds_train.engines.video_seg.data import resized_frames
 from ds_train.engines.video_seg.pictures import mask_png, tinted

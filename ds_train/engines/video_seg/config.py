@@ -7,9 +7,9 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import BeforeValidator, Field, NonNegativeFloat, PositiveInt, model_validator
 
 from data_tools.reader import Dataset
-from data_tools.record import KEYFRAMES, VIDEOS
+from data_tools.shards.record import KEYFRAMES, VIDEOS
 from ds_train.config import DatasetPath, LocalPath, Probability, Recipe, Section, check_heads, split_list
-from ds_train.models.swin_sizes import SwinName
+from ds_train.toolkit.models.swin_sizes import SwinName
 
 MAX_SENTENCES = 64
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from data_tools.errors import BadSample
 from data_tools.reader import Sample
-from data_tools.record import KEYFRAMES
+from data_tools.shards.record import KEYFRAMES
 from ds_train.data import transforms
 from ds_train.engines.video_seg import truth
 from ds_train.engines.video_seg.config import Inputs

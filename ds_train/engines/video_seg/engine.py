@@ -11,12 +11,12 @@ import torch
 
 from data_tools.errors import UserError
 from data_tools.reader import Dataset, Sample
-from data_tools.record import KEYFRAMES, VIDEOS
+from data_tools.shards.record import KEYFRAMES, VIDEOS
 from ds_train.engines.video_seg import (
+    convert_weights,
     data,
     losses,
     picture_scores,
-    published,
     submissions,
     text,
     truth,
@@ -29,9 +29,7 @@ from ds_train.engines.video_seg.model import VideoSeg, initialize
 from ds_train.engines.video_seg.previews import preview_rows
 from ds_train.engines.video_seg.segmenter import Segmenter
 from ds_train.engines.video_seg.whole import Whole, first_rows, load_whole
-from ds_train.hub import pretrained_weights
-from ds_train.outputs import output_folder
-from ds_train.sheets import sheet
+from ds_train.modeling.hub import pretrained_weights
 from ds_train.task import (
     Batch,
     Context,
@@ -44,7 +42,9 @@ from ds_train.task import (
     Team,
     WeightFile,
 )
-from ds_train.tensors import StoredTensor
+from ds_train.tensors.stored import StoredTensor
+from ds_train.toolkit.outputs import output_folder
+from ds_train.toolkit.previews import sheet
 
 Item = TypeVar("Item")
 
@@ -69,10 +69,12 @@ class VideoSegEngine(Engine[VideoSegRecipe]):
     def pretrained(self) -> list[WeightFile]:
         model, files = self.recipe.model, []
         if model.weights:
-            return [WeightFile("model.weights", model.weights, ("",), published.from_soc)]
+            return [WeightFile("model.weights", model.weights, ("",), convert_weights.from_soc)]
         if model.video.weights:
             files.append(
-                WeightFile("model.video.weights", model.video.weights, ("backbone.",), published.from_swin)
+                WeightFile(
+                    "model.video.weights", model.video.weights, ("backbone.",), convert_weights.from_swin
+                )
             )
         if model.text.pretrained:
             path = pretrained_weights(text.KEY, model.text.pretrained)
@@ -84,7 +86,7 @@ class VideoSegEngine(Engine[VideoSegRecipe]):
         width = self.sentences.roberta.hidden_size
         shapes = {"text.pooler.dense.weight": (width, width), "text.pooler.dense.bias": (width,)}
         fresh = {name: self.fresh_tensor(name, shape) for name, shape in shapes.items()}
-        return fresh | published.from_roberta(tensors)
+        return fresh | convert_weights.from_roberta(tensors)
 
     def parameter_group(self, name: str) -> ParameterGroup:
         if name.startswith("backbone."):

@@ -16,9 +16,9 @@ from ds_train.engines.video_seg.config import Model
 from ds_train.engines.video_seg.deformable import LEVELS, DecoderLayer, EncoderLayer, first_offsets
 from ds_train.engines.video_seg.layers import Attention, Mlp, sines
 from ds_train.engines.video_seg.masks import KERNEL_PARTS, MaskFeatures
-from ds_train.models.swin_sizes import SWIN_SIZES
-from ds_train.models.video_swin import VideoSwin
 from ds_train.task import Batch
+from ds_train.toolkit.models.swin_sizes import SWIN_SIZES
+from ds_train.toolkit.models.video_swin import VideoSwin
 
 _STRIDE_32 = 2
 

@@ -6,9 +6,9 @@ from typing import NamedTuple
 import numpy as np
 from pycocotools import mask as coco_mask
 
-from ds_train.coco_scores import Json, mask_precision
 from ds_train.engines.video_seg.segmenter import Segmenter
 from ds_train.engines.video_seg.whole import Whole
+from ds_train.toolkit.coco_scores import Json, mask_precision
 
 _THRESHOLDS = (0.5, 0.6, 0.7, 0.8, 0.9)
 

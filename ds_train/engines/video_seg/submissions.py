@@ -5,8 +5,8 @@ import zipfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from data_tools.files import plain_name
-from data_tools.record import DAVIS
+from data_tools.shards.record import DAVIS
+from data_tools.util.files import plain_name
 from ds_train.engines.video_seg.picture_scores import Answer, coco_results, coco_truth
 from ds_train.engines.video_seg.pictures import mask_png
 from ds_train.engines.video_seg.segmenter import Segmenter

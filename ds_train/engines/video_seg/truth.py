@@ -8,8 +8,8 @@ import numpy as np
 from data_tools.errors import BadSample
 from data_tools.media import labels, pictures, rle
 from data_tools.reader import Dataset, Sample
-from ds_train.coco_scores import filled
 from ds_train.engines.video_seg.sampling import Shape
+from ds_train.toolkit.coco_scores import filled
 
 
 def is_labelled(dataset: Dataset) -> bool:

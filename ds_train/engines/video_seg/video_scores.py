@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.optimize import linear_sum_assignment
 
-from data_tools.record import DAVIS, YOUTUBE
+from data_tools.shards.record import DAVIS, YOUTUBE
 from ds_train.engines.video_seg import truth
 from ds_train.engines.video_seg.metrics import boundary_accuracy, region_similarity
 from ds_train.engines.video_seg.segmenter import CHUNK, Segmenter, likeliest

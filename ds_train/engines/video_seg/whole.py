@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from data_tools.reader import Dataset, Sample
-from data_tools.record import KEYFRAMES, VIDEOS
+from data_tools.shards.record import KEYFRAMES, VIDEOS
 from ds_train.engines.video_seg import truth
 from ds_train.engines.video_seg.config import Inputs
 from ds_train.engines.video_seg.data import around_key_frame, resized_frames

@@ -9,13 +9,13 @@ from typing import Any
 from transformers.models.bert.configuration_bert import BertConfig
 
 from data_tools.errors import BadSample, UserError
-from data_tools.files import read_settings
 from data_tools.reader import Dataset, Sample
+from data_tools.util.files import read_settings
 from ds_train.engines.video_text import text
 from ds_train.engines.video_text.config import VideoTextRecipe
-from ds_train.hub import encoder_sizes
+from ds_train.modeling.hub import encoder_sizes
 from ds_train.task import own_asset
-from ds_train.tokens import TOKENIZER
+from ds_train.toolkit.tokenizers import TOKENIZER
 
 ANSWERS = "answers.json"
 _VOCABULARY_ROWS = 4096

@@ -6,7 +6,7 @@ from typing import ClassVar, Literal, Self
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
 from ds_train.config import DatasetPath, LocalPath, Probability, Recipe, Section, check_heads
-from ds_train.models.swin_sizes import SwinName
+from ds_train.toolkit.models.swin_sizes import SwinName
 
 # Rows of the learned embeddings, as in the published model.
 MAX_FRAMES, MAX_CELLS = 6, 196

@@ -11,15 +11,14 @@ from torch import Tensor
 
 from data_tools.errors import BadSample, UserError
 from data_tools.reader import Dataset, Sample
-from ds_train.engines.video_text import assets, data, losses, published
+from ds_train.engines.video_text import assets, convert_weights, data, losses
 from ds_train.engines.video_text.config import PredictOptions, VideoTextRecipe
 from ds_train.engines.video_text.metrics import retrieval_metrics
 from ds_train.engines.video_text.model import VideoText
 from ds_train.engines.video_text.retrieval import match_every_video
 from ds_train.engines.video_text.text import KEY, Texts
 from ds_train.frozen import usual_values
-from ds_train.hub import pretrained_weights
-from ds_train.models import video_swin
+from ds_train.modeling.hub import pretrained_weights
 from ds_train.task import (
     Batch,
     Context,
@@ -32,6 +31,7 @@ from ds_train.task import (
     Team,
     WeightFile,
 )
+from ds_train.toolkit.models import video_swin
 
 
 class VideoTextEngine(Engine[VideoTextRecipe]):
@@ -69,14 +69,14 @@ class VideoTextEngine(Engine[VideoTextRecipe]):
     def pretrained(self) -> list[WeightFile]:
         model = self.recipe.model
         if model.weights:
-            return [WeightFile("model.weights", model.weights, ("",), published.from_lavender)]
+            return [WeightFile("model.weights", model.weights, ("",), convert_weights.from_lavender)]
         files = []
         if model.video.weights:
             convert = partial(video_swin.from_published, prefix="video.swin.")
             files.append(WeightFile("model.video.weights", model.video.weights, ("video.swin.",), convert))
         if model.text.pretrained:
             path = pretrained_weights(KEY, model.text.pretrained)
-            files.append(WeightFile(KEY, path, ("text.", "fusion.", "mlm_head."), published.from_bert))
+            files.append(WeightFile(KEY, path, ("text.", "fusion.", "mlm_head."), convert_weights.from_bert))
         return files
 
     def parameter_group(self, name: str) -> ParameterGroup:

@@ -10,9 +10,9 @@ from transformers.models.bert import modeling_bert as bert
 
 from ds_train.data.transforms import normalize
 from ds_train.engines.video_text.config import MAX_CELLS, MAX_FRAMES, VideoModel
-from ds_train.models.swin_sizes import SWIN_SIZES
-from ds_train.models.video_swin import VideoSwin
 from ds_train.task import Batch
+from ds_train.toolkit.models.swin_sizes import SWIN_SIZES
+from ds_train.toolkit.models.video_swin import VideoSwin
 
 
 class VideoEncoder(nn.Module):

@@ -14,9 +14,9 @@ from tokenizers.pre_tokenizers import BertPreTokenizer
 
 from data_tools.errors import UserError
 from ds_train.engines.video_text.config import TextModel
-from ds_train.hub import new_encoder_sizes, pretrained_config, pretrained_file
+from ds_train.modeling.hub import new_encoder_sizes, pretrained_config, pretrained_file
 from ds_train.task import Batch
-from ds_train.tokens import TOKENIZER, read_tokenizer, token_ids
+from ds_train.toolkit.tokenizers import TOKENIZER, read_tokenizer, token_ids
 
 KEY = "model.text.pretrained"
 BERT_CONFIG = "bert.json"

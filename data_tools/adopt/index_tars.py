@@ -1,0 +1,84 @@
+"""Index existing tars where they are."""
+
+import re
+from collections.abc import Sequence
+from contextlib import closing
+from functools import partial
+
+from data_tools.adopt.samples import ForeignSample, Reading
+from data_tools.adopt.tars import KeyEnd, compression_of
+from data_tools.errors import BadSample, UserError
+from data_tools.packing.assembly import Assembly
+from data_tools.packing.contents import Contents, ContentsBuilder
+from data_tools.packing.output import Output, open_output
+from data_tools.packing.skips import Budget
+from data_tools.shards import index
+from data_tools.shards.manifest import UNFINISHED
+from data_tools.storage.checksums import Checksummed
+from data_tools.storage.location import Location, reference, stamp_of
+from data_tools.storage.overlap import check_apart
+from data_tools.util import progress
+from data_tools.util.parallel import ordered_map, tick
+
+
+def adopt(
+    tars: Sequence[Location],
+    out: Location,
+    *,
+    fields: Sequence[str] = (),
+    optional: Sequence[str] = (),
+    key_end: KeyEnd | None = None,
+    skip_bad: int = 0,
+    workers: int = 1,
+    overwrite: bool = False,
+) -> None:
+    # An index changes no tar, so it may lie among them. Only its work folder is ever emptied.
+    check_apart(out / UNFINISHED, tars)
+    _refuse_compressed(tars[0])
+    with tars[0].open("rb") as first:
+        reading = Reading.detect(Checksummed(first), tars[0], fields, optional, key_end)
+    is_among_tars = not re.search(r"^/|^\.\./|://", reference(tars[0], out))
+    with open_output(out, overwrite, borrows_shards=True, may_share=is_among_tars) as output:
+        assembly = Assembly(output, Budget(skip_bad))
+        assembly.manifest.mapping = reading.mapping
+        results = ordered_map(partial(_index, output, reading), enumerate(tars), min(workers, len(tars)))
+        with progress.progress("Indexing tars", len(tars)), closing(results):
+            for contents in results:
+                assembly.add(contents)
+        output.publish(assembly.finish())
+
+
+def _refuse_compressed(tar: Location) -> None:
+    if kind := compression_of(tar):
+        raise UserError(
+            f"{tar}: is compressed with {kind}, so it cannot be read by offset; "
+            "repack it with `ds-shard pack webdataset`"
+        )
+
+
+def _index(output: Output, reading: Reading, job: tuple[int, Location]) -> Contents:
+    number, tar = job
+    name = reference(tar, output.folder)
+
+    def scan() -> Contents:
+        _refuse_compressed(tar)
+        contents = ContentsBuilder()
+        with tar.open("rb") as opened:
+            for sample in reading.samples(file := Checksummed(opened), tar):
+                if isinstance(sample, BadSample):
+                    contents.bad.append(str(sample))
+                else:
+                    rows = [(index.NO_ANNOTATION, set(sample.fields))]
+                    contents.add(sample.roles.group, _members(sample), rows)
+            return contents.finish(file.read_to_end().stored(name))
+
+    contents = output.once(number, repr((name, stamp_of(tar), reading)), scan)
+    tick()
+    return contents
+
+
+def _members(sample: ForeignSample) -> list[tuple[str, int, int, int]]:
+    found = [(name, stored.offset, stored.size, stored.crc) for name, stored in sample.members.items()]
+    # The reader takes a sample's key from the header of its first member.
+    header = next(iter(sample.members.values())).header
+    return [(index.LONG_HEADER, *header), *found] if header else found

@@ -1,0 +1,99 @@
+"""`ds-shard pack`: a command for each layout, with the options that they all share."""
+
+import inspect
+from collections.abc import Callable
+from typing import Annotated, Any
+
+import typer
+
+from data_tools.packing.conversion import Conversion
+from data_tools.packing.inputs import named_inputs
+from data_tools.packing.plan import Arrangement
+from data_tools.packing.writer import PackOptions, write_dataset
+from data_tools.shards.record import Source
+from data_tools.storage.location import Location, locate
+from data_tools.util.parallel import available_cores
+
+Out = Annotated[str, typer.Argument(help="The folder to create, or an s3:// URL.")]
+Workers = Annotated[int | None, typer.Option(min=1, help="Processes to use.", show_default="all cores")]
+Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace what an earlier command wrote there.")]
+SkipBad = Annotated[int, typer.Option(min=0, help="Leave out up to this many bad rows, and list them.")]
+
+MAX_SHARD_RECORDS = 1_000_000
+
+
+def _option(*names: str, **settings: Any) -> Any:
+    return typer.Option(*names, rich_help_panel="Packing", **settings)
+
+
+def _options(
+    out: Out,
+    shard_mb: Annotated[
+        float | None, _option(min=0.001, help="Rough shard size, in MiB.", show_default="256")
+    ] = None,
+    shard_records: Annotated[
+        int | None,
+        _option(min=1, max=MAX_SHARD_RECORDS, help="Records per shard.", show_default="at most 10,000"),
+    ] = None,
+    shuffle: Annotated[bool, _option(help="Store records in a seeded random order.")] = True,
+    seed: Annotated[int, _option(help="Seed of the shuffle and the split.")] = 0,
+    val: Annotated[
+        float | None,
+        _option(min=0, help="Write OUT/train and OUT/val, with this share or number of records in val."),
+    ] = None,
+    group_by: Annotated[
+        str | None,
+        _option(help="A field whose equal values stay in one split, as shared pictures always do."),
+    ] = None,
+    resize: Annotated[
+        int | None, _option(min=1, help="Shrink pictures to this shorter side, labels too.")
+    ] = None,
+    frames: Annotated[
+        int | None,
+        _option(min=1, help="Store this many frames of each video.", show_default="the video, whole"),
+    ] = None,
+    quality: Annotated[
+        int, _option(min=1, max=100, help="Of the JPEGs that --resize and --frames make.")
+    ] = 95,
+    decode: Annotated[
+        bool, _option("--decode", help="Decode everything, to find damage that is not a cut.")
+    ] = False,
+    skip_bad: SkipBad = 0,
+    workers: Workers = None,
+    overwrite: Overwrite = False,
+) -> tuple[Location, PackOptions]:
+    # A limit that is given alone is the only one.
+    limits = {
+        "shard_bytes": (shard_mb or float("inf")) * 2**20,
+        "shard_records": shard_records or MAX_SHARD_RECORDS,
+    }
+    return locate(out), PackOptions(
+        workers or available_cores(),
+        skip_bad=skip_bad,
+        overwrite=overwrite,
+        arrangement=Arrangement(shuffle, seed, val, group_by),
+        conversion=Conversion(resize, frames, quality, decode),
+        **(limits if shard_mb or shard_records else {}),  # type: ignore[arg-type]
+    )
+
+
+def pack_command(
+    layout: Callable[..., Source[Any]], report: Callable[[Location], None]
+) -> Callable[..., None]:
+    """Typer reads a command's parameters from its signature: here the layout's own, then the shared ones."""
+    own, shared = inspect.signature(layout).parameters, inspect.signature(_options).parameters
+
+    def command(**values: Any) -> None:
+        out, options = _options(**{name: values.pop(name) for name in shared})
+        source = layout(**values)
+        source.inputs = [*source.inputs, *named_inputs(values)]
+        for folder in write_dataset(source, out, options):
+            report(folder)
+
+    parameters = [
+        one.replace(kind=inspect.Parameter.KEYWORD_ONLY) for one in (*own.values(), *shared.values())
+    ]
+    command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    command.__annotations__ = {one.name: one.annotation for one in parameters}
+    command.__doc__ = layout.__doc__
+    return command

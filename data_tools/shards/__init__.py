@@ -1,0 +1,1 @@
+"""The dataset format: its manifest, its index and its records."""

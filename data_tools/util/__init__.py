@@ -1,0 +1,1 @@
+"""Files, processes and progress: what the rest of data_tools is built on."""

@@ -1,0 +1,1 @@
+"""The command lines of ds-train and ds-ckpt."""

@@ -1,0 +1,189 @@
+"""ds-ckpt. Needs no GPU or launcher, and only `import` needs torch or model code."""
+
+import json
+import sys
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import typer
+
+from data_tools.errors import UserError, run_command
+from data_tools.util.commands import Commands
+from ds_train.checkpoint.diff import differences, tensors_of
+from ds_train.checkpoint.export import ExportOptions, export
+from ds_train.checkpoint.info import describe
+from ds_train.checkpoint.reshard import reshard
+from ds_train.checkpoint.saved import SavedModel
+from ds_train.checkpoint.verify import problems, require_sound
+from ds_train.util.messages import show_messages
+from ds_train.zero.ds_json import read_deepspeed
+
+app = typer.Typer(
+    cls=Commands,
+    help="Inspect and convert the ZeRO checkpoints of any DeepSpeed program. A folder of checkpoints, such "
+    "as a run, means its latest.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+Checkpoint = Annotated[Path, typer.Argument(help="A checkpoint, a run, an export or a weights file.")]
+Dtype = Annotated[
+    Literal["fp32", "bf16", "fp16"], typer.Option(case_sensitive=False, help="Of all floating-point tensors.")
+]
+Overwrite = Annotated[
+    bool, typer.Option("--overwrite", help="Replace an earlier export's files, and keep any others.")
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+@app.command("export")
+def export_command(
+    checkpoint: Checkpoint,
+    out: Annotated[Path, typer.Argument(help="The folder to create, or one .safetensors or .pt file.")],
+    dtype: Dtype = "fp32",
+    file_format: Annotated[
+        Literal["safetensors", "pt"],
+        typer.Option("--format", case_sensitive=False, help="Of a folder's weights."),
+    ] = "safetensors",
+    shard_mb: Annotated[
+        float, typer.Option(min=0.001, help="Split safetensors of more MiB, with an index.")
+    ] = 4096,
+    include: Annotated[
+        list[str] | None, typer.Option(metavar="PATTERN", help="Keep only these tensors or modules.")
+    ] = None,
+    exclude: Annotated[list[str] | None, typer.Option(metavar="PATTERN", help="Leave these out.")] = None,
+    strip_prefix: Annotated[
+        list[str] | None,
+        typer.Option(metavar="PREFIX", help="Remove this from the names that start with it."),
+    ] = None,
+    overwrite: Overwrite = False,
+) -> None:
+    """Write the master weights whole, with the recipe or configuration and the tokenizer."""
+    filters = include or (), exclude or (), strip_prefix or ()
+    options = ExportOptions(dtype, file_format, int(shard_mb * 2**20), *filters, overwrite)
+    saved = SavedModel.find(checkpoint)
+    export(saved, out, options)
+    print(f"exported {saved.path} to {out}")
+
+
+@app.command()
+def info(
+    checkpoint: Checkpoint,
+    tensors: Annotated[bool, typer.Option("--tensors", help="List every tensor.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Show the layout, step, size and optimizer."""
+    facts = describe(SavedModel.find(checkpoint), tensors)
+    if as_json:
+        print(json.dumps(facts, indent=2, default=str))
+    else:
+        _print_facts(facts)
+
+
+def _print_facts(facts: dict[str, Any], indent: str = "") -> None:
+    width = max(map(len, facts), default=0)
+    for key, value in facts.items():
+        if isinstance(value, dict):
+            print(f"{indent}{key}")
+            _print_facts(value, f"{indent}  ")
+        else:
+            is_count = isinstance(value, int) and key != "step"
+            shown = (
+                f"{value:,}" if is_count else ", ".join(map(str, value)) if isinstance(value, list) else value
+            )
+            print(f"{indent}{key:{width}}  {shown}")
+
+
+@app.command()
+def verify(checkpoint: Checkpoint) -> None:
+    """Read every file, and name those that are missing or damaged."""
+    saved = SavedModel.find(checkpoint)
+    if found := problems(saved):
+        raise UserError("\nerror: ".join(found))
+    print(f"{saved.path}: no damage found")
+
+
+@app.command()
+def diff(
+    first: Checkpoint,
+    second: Checkpoint,
+    optimizer: Annotated[
+        bool, typer.Option("--optimizer", help="Also compare moments and step counts.")
+    ] = False,
+    tolerance: Annotated[float, typer.Option(min=0, help="The largest difference to accept.")] = 0.0,
+    as_json: AsJson = False,
+) -> None:
+    """List the tensors that differ, on any layouts. Exits with 1 if there are any."""
+    models = SavedModel.find(first), SavedModel.find(second)
+    if optimizer and (bare := [saved.path for saved in models if not saved.is_checkpoint]):
+        raise UserError(f"{bare[0]}: holds only weights, so --optimizer has nothing to compare")
+    for saved in models:
+        require_sound(saved)
+    compared = list(differences(*(tensors_of(saved, optimizer) for saved in models)))
+    differing = [one for one in compared if one.exceeds(tolerance)]
+    if as_json:
+        print(json.dumps({"compared": len(compared), "differing": list(map(asdict, differing))}, indent=2))
+    else:
+        _print_facts(
+            {
+                one.name: one.mismatch or f"largest {one.largest:.2e}  relative {one.relative:.2e}"
+                for one in differing
+            }
+        )
+        print(
+            f"{len(differing)} of {len(compared)} tensors differ"
+            + (f" by more than {tolerance:g}" * bool(tolerance))
+        )
+    if differing:
+        sys.exit(1)
+
+
+@app.command("reshard")
+def reshard_command(
+    checkpoint: Checkpoint,
+    out: Annotated[Path, typer.Argument(help="The folder to create, for DeepSpeed's load_checkpoint.")],
+    ranks: Annotated[
+        int | None, typer.Option(min=1, help="The new world size.", show_default="unchanged")
+    ] = None,
+    stage: Annotated[
+        int | None, typer.Option(min=0, max=3, help="The new stage.", show_default="unchanged")
+    ] = None,
+    deepspeed: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="JSON", help="The configuration that will load it.", show_default="the saved one"
+        ),
+    ] = None,
+) -> None:
+    """Rewrite a checkpoint, with its optimizer state, for another world size or stage."""
+    config = read_deepspeed(deepspeed) if deepspeed else None
+    saved = SavedModel.find(checkpoint)
+    target = reshard(saved, out, stage, ranks, config)
+    print(f"wrote {saved.path} to {out} for stage {target.stage} at world size {target.world}")
+
+
+@app.command("import")
+def import_command(
+    recipe: Annotated[
+        str, typer.Argument(help="The recipe of the published model, such as video-text/base.")
+    ],
+    file: Annotated[Path, typer.Argument(help="The published checkpoint.")],
+    out: Annotated[Path, typer.Argument(help="The export to create.")],
+    overrides: Annotated[
+        list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", show_default=False)
+    ] = None,
+    dtype: Dtype = "fp32",
+    overwrite: Overwrite = False,
+) -> None:
+    """Turn a published checkpoint of one of ds-train's tasks into an export."""
+    from ds_train.commands.import_weights import import_published
+
+    import_published(recipe, file, out, overrides or [], ExportOptions(dtype, overwrite=overwrite))
+    print(f"imported {file} to {out}")
+
+
+def main() -> None:
+    show_messages()
+    run_command(app)

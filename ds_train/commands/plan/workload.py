@@ -1,0 +1,125 @@
+"""A recipe's model on the meta device, and real micro-batches to try on it."""
+
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import cache, cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from data_tools.errors import UserError
+from data_tools.generators import GENERATORS
+from data_tools.packing.writer import PackOptions, write_dataset
+from data_tools.reader import Dataset
+from ds_train.commands.plan.footprint import Footprint, ModelSizes, footprint
+from ds_train.config import Recipe
+from ds_train.data.loader import Job, MicroBatch, load
+from ds_train.data.mixture import Mixture, Pick
+from ds_train.distributed.ranks import Ranks
+from ds_train.modeling.assets import write_assets
+from ds_train.recipe.registry import engine_type
+from ds_train.run.folder import open_datasets
+from ds_train.task import Context, Engine
+from ds_train.tracking.dry_run import META, dry_run, meta_model
+from ds_train.zero.optimizer import group_parameters
+from ds_train.zero.tuning import tuned
+
+_GENERATED_RECORDS = 9
+
+
+class Demand(NamedTuple):
+    """Of one micro-batch. Bytes are those of the largest kind of sample, and FLOPs the mean over steps."""
+
+    activation_bytes: float
+    flops: float
+
+
+class Workload:
+    def __init__(self, engine: Engine[Any], datasets: Mapping[str, Dataset], on_gpu: bool = True) -> None:
+        self.engine, self.recipe, self.on_gpu, self._datasets = engine, engine.recipe, on_gpu, datasets
+        # For each kind of sample, the datasets that have it and their rows.
+        self._kinds: dict[str, list[tuple[Dataset, Sequence[int]]]] = {}
+        for dataset in datasets.values():
+            engine.check_dataset(dataset)
+            for kind, rows in self.recipe.kinds_in(dataset).items():
+                self._kinds.setdefault(kind, []).append((dataset, rows))
+        if not self._kinds:
+            raise UserError("data.train has no kind of sample that this recipe uses")
+        engine.start_training(list(datasets.values()))
+        self._model = cache(lambda recomputes: meta_model(engine, recomputes))
+        self.sizes = self._sizes(self._model(self.recipe.train.checkpoint_activations))
+        self.micro_batches, self.demand = cache(self._micro_batches), cache(self._demand)
+
+    @cached_property
+    def steps(self) -> int | None:
+        """Generated samples say nothing about the length of an epoch."""
+        if not self.recipe.data.train:
+            return self.recipe.train.steps
+        return Mixture(self.recipe, self._datasets).total_steps
+
+    def _sizes(self, model: nn.Module) -> ModelSizes:
+        frozen = [network.on(META) for network in self.engine.frozen()]
+        groups = group_parameters(model, self.engine.parameter_group, self.engine.recipe.optim.no_decay)
+        return ModelSizes(
+            groups=[[one.numel() for one in group.values()] for group in groups.values()],
+            untrained=sum(one.numel() for one in model.parameters() if not one.requires_grad),
+            buffer_bytes=sum(one.nbytes for one in model.buffers()),
+            frozen_bytes=sum(one.nbytes for network in frozen for one in network.state_dict().values()),
+        )
+
+    def _micro_batches(self, size: int) -> list[MicroBatch]:
+        """One of each kind, from the dataset that has most of it."""
+        batches: list[MicroBatch] = []
+        for kind, parts in self._kinds.items():
+            dataset, rows = max(parts, key=lambda part: len(part[1]))
+            count = self.recipe.micro_batch_of(kind, size)
+            picks = [Pick(0, int(rows[at * len(rows) // count])) for at in range(count)]
+            batches += load(self.engine, [dataset], [Job(picks, Context(True, kind), 0, 0)], 0, Ranks())
+        return batches
+
+    def _demand(self, size: int, recomputes: bool) -> Demand:
+        model = self._model(recomputes)
+        costs = [
+            dry_run(
+                self.engine, model, one.batch, self.on_gpu, self.engine.negatives_span_step(one.job.context)
+            )
+            for one in self.micro_batches(size)
+        ]
+        steps = [
+            sum(len(rows) for _, rows in parts) / self.recipe.micro_batch_of(kind, size)
+            for kind, parts in self._kinds.items()
+        ]
+        flops = sum(cost.flops * share for cost, share in zip(costs, steps, strict=True)) / sum(steps)
+        return Demand(max(cost.activation_bytes for cost in costs), flops)
+
+    def footprint(self, config: dict[str, Any], recipe: Recipe, gpus: int) -> Footprint:
+        """`config` is DeepSpeed's for `recipe`, which may differ from the engine's in its layout."""
+        return footprint(tuned(config, self.sizes.trained, self.on_gpu), self.sizes, recipe, gpus)
+
+    def loader_bytes(self, gpus: int) -> int:
+        """What one rank's loader holds: a step in use, and what its workers have ready."""
+        batch = max(
+            sum(value.nbytes for value in one.batch.values() if isinstance(value, Tensor))
+            for one in self.micro_batches(self.recipe.train.micro_batch)
+        )
+        return batch * 2 * (self.recipe.train.accumulation(gpus) + self.recipe.data.workers)
+
+
+@contextmanager
+def open_workload(
+    recipe: Recipe, on_gpu: bool = True, opened: Mapping[str, Dataset] | None = None
+) -> Iterator[Workload]:
+    """`opened` is `data.train`, if the caller has it. Without that key, generated samples stand in."""
+    with tempfile.TemporaryDirectory() as temporary:
+        assets, shards = Path(temporary, "assets"), Path(temporary, "data")
+        datasets = opened or open_datasets(recipe.data.train, recipe)
+        if not datasets:
+            if recipe.task not in GENERATORS:
+                raise UserError("no training data: pass data.train=DATASET")
+            write_dataset(GENERATORS[recipe.task]("train", _GENERATED_RECORDS, 0), shards, PackOptions())
+            datasets = {"generated": Dataset(shards)}
+        kind = engine_type(recipe)
+        write_assets(kind, recipe, datasets.values(), assets, shapes_only=True)
+        yield Workload(kind(recipe, assets), datasets, on_gpu)

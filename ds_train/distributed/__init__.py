@@ -1,0 +1,1 @@
+"""Start ranks, let them talk, and notice when one dies or hangs."""

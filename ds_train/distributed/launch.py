@@ -1,0 +1,105 @@
+"""Behave well as a rank, under ds-train's supervisor, deepspeed, torchrun or srun."""
+
+import os
+import signal
+import socket
+import threading
+import time
+from collections.abc import Callable
+
+import psutil
+
+from data_tools.errors import UserError, run_command
+from ds_train.distributed import signals
+
+# The variable that holds the supervisor's process id.
+SUPERVISOR = "DS_TRAIN_SUPERVISOR"
+_FIRST_RANK_HEAD_START = 15.0
+
+
+def is_rank() -> bool:
+    return all(name in os.environ for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE"))
+
+
+def rank() -> int:
+    return int(os.environ["RANK"]) if is_rank() else 0
+
+
+def local_world() -> int:
+    return int(os.environ.get("LOCAL_SIZE") or os.environ.get("LOCAL_WORLD_SIZE") or 1)
+
+
+def own_gpu(visible: int) -> int:
+    """Its index among those that the job was given. CUDA_VISIBLE_DEVICES is never changed."""
+    if visible == 1 and os.environ.get("LOCAL_RANK") == os.environ.get("SLURM_LOCALID", ""):
+        os.environ["LOCAL_RANK"] = "0"  # srun has bound this task to a GPU. DeepSpeed reads this too.
+    if (index := int(os.environ.get("LOCAL_RANK", 0))) >= visible:
+        raise UserError(f"{local_world()} ranks were started here, but only {visible} GPUs are visible")
+    return index
+
+
+def check_world(asked: int | None) -> None:
+    if asked not in (None, int(os.environ["WORLD_SIZE"]), local_world()):
+        raise UserError(f"--ranks is {asked}, but the launcher started {local_world()}; drop --ranks")
+
+
+def free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def exit_with_launcher() -> None:
+    """A killed launcher leaves its ranks running, and they would fight a restart over the run folder."""
+    if SUPERVISOR in os.environ:
+        signals.die_with(int(os.environ.pop(SUPERVISOR)))
+        return
+    parent = psutil.Process().parent()
+    if not parent or not ("TORCHELASTIC_RUN_ID" in os.environ or _is_deepspeed_launcher(parent)):
+        return
+    # `deepspeed` dies of a stop signal without passing it on, so its death is taken for one.
+    watched = [parent, *filter(_is_deepspeed_command, parent.parents()[:1])]
+
+    def watch() -> None:
+        try:
+            while all(
+                process.is_running() and process.status() != psutil.STATUS_ZOMBIE for process in watched
+            ):
+                time.sleep(0.2)
+        finally:
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    threading.Thread(target=watch, name="launcher-watch", daemon=True).start()
+
+
+def _command_of(process: psutil.Process) -> list[str]:
+    try:
+        return process.cmdline()
+    except psutil.Error:
+        return []
+
+
+def _is_deepspeed_launcher(process: psutil.Process) -> bool:
+    return "deepspeed.launcher.launch" in _command_of(process)
+
+
+def _is_deepspeed_command(process: psutil.Process) -> bool:
+    names = {word.rpartition("/")[2] for word in _command_of(process)[:3]}
+    return bool(names & {"deepspeed", "ds", "deepspeed.launcher.runner"})
+
+
+def run_reporting_once(command: Callable[[], object]) -> None:
+    """Most failures strike every rank. The others wait, and the launcher ends them once rank 0 has spoken."""
+
+    def patient() -> None:
+        try:
+            command()
+        except Exception:
+            if rank():
+                signal.signal(signal.SIGTERM, signal.SIG_DFL)  # There is nothing left to save.
+                time.sleep(_FIRST_RANK_HEAD_START)
+            raise
+
+    if is_rank():
+        exit_with_launcher()
+    run_command(patient)

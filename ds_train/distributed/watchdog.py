@@ -1,0 +1,205 @@
+"""End a job in which a rank has died, hung or failed, with one report that says which and where.
+
+Ranks talk through small files in the run folder, since collectives are what has stopped working.
+"""
+
+import faulthandler
+import json
+import shutil
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import NoReturn, Self, TypedDict
+
+from data_tools.errors import UserError, describe
+from data_tools.secrets import hide
+from ds_train.distributed import signals
+from ds_train.distributed.ranks import Ranks
+from ds_train.util.presence import Presence, is_alive, this_process
+
+_FOLDER = ".watch"
+_REPORTED_RANKS = 4
+_FIRST_RANK_HEAD_START = 10.0
+_COLLECTIVES = ("/torch/distributed/", "/deepspeed/comm/", "/distributed/roll_call.py")
+
+
+class _Status(TypedDict):
+    rank: int
+    process: Presence
+    written: float
+    deadline: float
+    marks: int
+    is_waiting: bool
+    stack: str
+
+
+_Report = tuple[int, str]
+
+
+class Watchdog:
+    """`longest` is the longest limit that the rank's heartbeat will be given."""
+
+    def __init__(self, run: Path, job: int, ranks: Ranks, longest: float) -> None:
+        self._folder, self._ranks, self._longest = run / _FOLDER / str(job), ranks, longest
+        self._failure = self._folder / "failure"
+        # At most about 16 writes a second in all, up to 128 ranks.
+        self._tick = min(8.0, max(0.5, ranks.world / 16))
+        self._process, self._main = this_process(), threading.get_ident()
+        self._done, self._concluding = threading.Event(), threading.Lock()
+        self._excused_until = 0.0
+
+    def __enter__(self) -> Self:
+        def prepare() -> None:
+            shutil.rmtree(self._folder, ignore_errors=True)
+            self._folder.mkdir(parents=True, exist_ok=True)
+
+        self._ranks.on_rank_zero(prepare)
+        faulthandler.enable(sys.__stderr__ or sys.stderr)
+        self._threads = [threading.Thread(target=work, daemon=True) for work in (self._publish, self._watch)]
+        for thread in self._threads:
+            thread.start()
+        return self
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        if isinstance(error, Exception):
+            self._fail(error)
+        if error is None:
+            self._ranks.gather(None)  # No rank stops being watched while another still works.
+        self._done.set()
+        for thread in self._threads:
+            thread.join()
+        faulthandler.cancel_dump_traceback_later()
+        if error is None:
+            self._ranks.gather(None)  # Every rank has stopped writing its status.
+            if self._ranks.is_rank_zero:
+                shutil.rmtree(self._folder, ignore_errors=True)
+                with suppress(OSError):
+                    self._folder.parent.rmdir()  # Unless it holds the reports of jobs that failed.
+
+    def _publish(self) -> None:
+        while not self._done.is_set():
+            # The last resort, which needs neither the interpreter's lock nor the file system.
+            faulthandler.dump_traceback_later(
+                self._longest + 60, exit=True, file=sys.__stderr__ or sys.stderr
+            )
+            path = self._folder / f"rank-{self._ranks.rank}.json"
+            with suppress(OSError):
+                path.with_suffix(".partial").write_text(json.dumps(self._own_status()))
+                path.with_suffix(".partial").replace(path)
+            self._done.wait(self._tick)
+
+    def _own_status(self) -> _Status:
+        frames, heartbeat = traceback.extract_stack(sys._current_frames()[self._main]), self._ranks.heartbeat
+        return _Status(
+            rank=self._ranks.rank,
+            process=self._process,
+            written=time.time(),
+            deadline=heartbeat.deadline,
+            marks=heartbeat.marks,
+            is_waiting=any(part in frame.filename for frame in frames for part in _COLLECTIVES),
+            stack="".join(frames.format()).rstrip(),
+        )
+
+    def _status(self, rank: int) -> _Status | None:
+        if rank == self._ranks.rank:
+            return self._own_status()
+        try:
+            return json.loads((self._folder / f"rank-{rank}.json").read_bytes())
+        except (OSError, ValueError):
+            return None
+
+    def _watch(self) -> None:
+        awake = time.time()
+        while not self._done.wait(self._tick):
+            if time.time() - awake > 10 * self._tick:  # The job was suspended, and gets its time again.
+                self._ranks.heartbeat.beat()
+            awake = time.time()
+            neighbour = self._status((self._ranks.rank + 1) % self._ranks.world)
+            is_lost = bool(neighbour and is_alive(neighbour["process"]) is False)
+            if is_lost or self._failure.exists() or self._is_hung():
+                self._conclude(lambda: self._find_lost() or self._find_hung())
+
+    def _is_hung(self) -> bool:
+        """A rank may wait for as long as any other is making progress."""
+        if time.time() < max(self._ranks.heartbeat.deadline, self._excused_until):
+            return False
+        for status in map(self._status, range(self._ranks.world)):
+            # What a rank last wrote may be a tick old.
+            if status and time.time() < status["deadline"] + self._tick:
+                self._excused_until = min(status["deadline"], time.time() + 60)
+                return False
+        return True
+
+    def _fail(self, error: Exception) -> NoReturn:
+        if isinstance(error, UserError | OSError):
+            message = describe(error)
+            # Most of these strike every rank, and rank 0 has the logs to close.
+            time.sleep(0 if self._ranks.is_rank_zero else _FIRST_RANK_HEAD_START)
+            self._conclude(lambda: (signals.FAILED, message))
+        trace = "".join(traceback.format_exception(error)).rstrip()
+        own = signals.FAILED, f"error: rank {self._ranks.rank} on {self._process['host']} failed:\n{trace}"
+        self._conclude(lambda: self._find_lost() or own)  # A dead rank breaks the others' collectives.
+
+    def _conclude(self, investigate: Callable[[], _Report]) -> NoReturn:
+        """The first rank to get here reports. The others wait for that, as an exit ends the whole job."""
+        self._concluding.acquire()
+        try:
+            self._failure.touch(exist_ok=False)
+        except FileExistsError:
+            signals.leave(self._await_report())
+        except OSError:
+            pass  # Several reports are better than none.
+        status, report = investigate()
+        report = hide(report)
+        print(report, file=sys.stderr, flush=True)
+        with suppress(OSError):
+            self._failure.write_text(f"{status}\n{report}\n", errors="replace")
+        signals.leave(status)
+
+    def _await_report(self) -> int:
+        for _ in range(round((10 + 4 * self._tick) / 0.25)):
+            with suppress(OSError, ValueError):
+                return int(self._failure.read_text(errors="replace").partition("\n")[0])
+            time.sleep(0.25)
+        return signals.FAILED
+
+    def _statuses(self) -> list[_Status]:
+        return [status for rank in range(self._ranks.world) if (status := self._status(rank))]
+
+    def _find_lost(self) -> _Report | None:
+        """Ranks that are dead, or have stopped writing their status, as on a frozen or unplugged machine."""
+        before = {status["rank"]: status["written"] for status in self._statuses()}
+        time.sleep(3 * self._tick if self._ranks.world > 1 else 0)
+        statuses = self._statuses()
+        if dead := [status for status in statuses if is_alive(status["process"]) is False]:
+            return self._report(dead, "died; it was last seen at")
+        silent = [status for status in statuses if status["written"] == before.get(status["rank"])]
+        # If all the others seem silent, as on a full disk, the files prove nothing.
+        own_file = self._folder / f"rank-{self._ranks.rank}.json"
+        with suppress(OSError, ValueError):
+            if silent and json.loads(own_file.read_bytes())["written"] > before[self._ranks.rank]:
+                return self._report(silent, "stopped responding; it was last seen at")
+        return None
+
+    def _find_hung(self) -> _Report:
+        statuses = self._statuses()
+        working = [status for status in statuses if not status["is_waiting"]] or statuses
+        fewest = min(status["marks"] for status in working)
+        behind = [status for status in working if status["marks"] == fewest]
+        return self._report(
+            behind, f"hung: the job made no progress for {self._ranks.heartbeat.limit:g} s. It is at"
+        )
+
+    def _report(self, statuses: list[_Status], what: str) -> _Report:
+        lines = [
+            f"error: rank {status['rank']} on {status['process']['host']} {what}:\n{status['stack']}"
+            for status in statuses[:_REPORTED_RANKS]
+        ]
+        if len(statuses) > _REPORTED_RANKS:
+            lines.append(f"The same goes for {len(statuses) - _REPORTED_RANKS} more ranks.")
+        lines.append(f"Every rank's stack is in {self._folder}. Run the same command to resume.")
+        return signals.RANK_LOST, "\n".join(lines)

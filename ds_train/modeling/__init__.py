@@ -1,0 +1,1 @@
+"""Build a task's model, and give it its first weights."""

@@ -1,0 +1,70 @@
+"""Have an engine write what a new model needs besides its weights."""
+
+import copy
+import json
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from data_tools.reader import Dataset
+from ds_train.checkpoint.saved import SavedModel
+from ds_train.checkpoint.verify import require_sound
+from ds_train.config import Recipe
+from ds_train.modeling.building import empty_model, seeded_generators, shapes_in, tensors_of
+from ds_train.task import Engine, Origins
+from ds_train.tensors.stored import StoredTensor
+
+
+def write_assets(
+    kind: type[Engine[Any]],
+    recipe: Recipe,
+    datasets: Iterable[Dataset],
+    folder: Path,
+    shapes_only: bool = False,
+) -> None:
+    folder.mkdir(exist_ok=True)
+    inherited = _assets_of(SavedModel.find(recipe.init.weights)) if recipe.init.weights else None
+    opened = []  # A checkpoint is safe from its run's pruning for as long as it is held.
+
+    def open_model(path: Path) -> tuple[dict[str, StoredTensor], Path | None]:
+        saved = SavedModel.find(path)
+        require_sound(saved)
+        opened.append(saved)
+        return saved.weights(), _assets_of(saved)
+
+    kind.write_assets(recipe, Origins(list(datasets), inherited, open_model, shapes_only), folder)
+    if not shapes_only and (folder / "config.json").is_file():
+        _describe_transformers_model(empty_model(kind(recipe, folder)), folder)
+
+
+def _describe_transformers_model(model: nn.Module, folder: Path) -> None:
+    """Note the config under which `from_pretrained` opens an export, if the model is exactly one of its own.
+
+    A wrapper with no tensors of its own may surround it. Adapters or another head make it another model.
+    """
+    from transformers import PreTrainedModel  # It takes seconds to import, and most tasks do without.
+
+    inner = next(
+        ((name, one) for name, one in model.named_modules() if isinstance(one, PreTrainedModel)), None
+    )
+    if inner is None:
+        return
+    name, module = inner
+    prefix = f"{name}." if name else ""
+    stock_type = next(one for one in type(module).__mro__ if one.__module__.startswith("transformers."))
+    if stock_type.__name__.endswith("PreTrainedModel"):
+        return
+    with seeded_generators(0), torch.device("meta"):
+        stock = stock_type(copy.deepcopy(module.config))
+    expected = {prefix + key: shape for key, shape in shapes_in(tensors_of(stock)).items()}
+    if expected == shapes_in(tensors_of(model)):
+        config = json.loads(module.config.to_json_string()) | {"architectures": [stock_type.__name__]}
+        description = {"prefix": prefix, "config": config, "tied": dict(module.all_tied_weights_keys)}
+        (folder / "transformers.json").write_text(json.dumps(description, indent=1))
+
+
+def _assets_of(saved: SavedModel) -> Path | None:
+    return saved.assets if saved.has_recipe else None

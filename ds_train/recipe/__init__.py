@@ -1,0 +1,1 @@
+"""Load a recipe, and find its task."""

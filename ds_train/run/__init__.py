@@ -1,0 +1,1 @@
+"""A run's folder: its state, its lock and its records."""

@@ -1,0 +1,81 @@
+"""Start a run from another's checkpoint, with its optimizer and its place in the data, under a new recipe."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from data_tools.errors import UserError
+from ds_train.checkpoint.header import RECIPE
+from ds_train.checkpoint.saved import CHECKPOINTS, SavedModel, saved_checkpoints
+from ds_train.config import Recipe, step_range
+from ds_train.recipe.loading import load_recipe
+from ds_train.run import recipe_changes
+from ds_train.run.state import RunState
+
+# These decide which samples a position in the data stands for.
+FIXED_KEYS = ("task", "run.seed", "train.global_batch", "data.lanes")
+_MIXTURE_KEYS = ("data.mix", "data.train (content)", "data.train (weights)", "data.train (repeats)")
+
+# A live run does not prune a checkpoint while it is open, and every rank has yet to read its recipe.
+_open_parents: list[SavedModel] = []
+
+
+def training_arguments(parent: Path, out: Path, recipe: str | None, overrides: Sequence[str]) -> list[str]:
+    """The recipe and keys for `ds-train train`. A branch that has saved needs its parent no longer."""
+    base = out / RECIPE if saved_checkpoints(out / CHECKPOINTS) else _open_parent(parent, out).recipe
+    # Lanes fix the order of samples, and would otherwise follow the micro-batch.
+    named = [one for one in overrides if one.startswith("task=")]
+    if recipe:
+        load_recipe(recipe, overrides)  # Imports its task, which the parent's recipe may then name too.
+    inherited = [f"data.lanes={load_recipe(base, named).lanes}", "run.stop_after=null"]
+    return [recipe or str(base), *inherited, *overrides, f"init.branch={parent}", f"run.dir={out}"]
+
+
+def _open_parent(path: Path, out: Path) -> SavedModel:
+    """Find the parent checkpoint, and keep it open until this command ends."""
+    parent = find_parent(path)
+    home = parent.path.resolve()
+    if home.parent.name == CHECKPOINTS:
+        home = home.parent
+    if out.resolve().is_relative_to(home):
+        raise UserError(f"{out}: is inside {home}, which the branch starts from; name a folder elsewhere")
+    _open_parents.append(parent)
+    return parent
+
+
+def find_parent(path: Path) -> SavedModel:
+    parent = SavedModel.find(path)
+    if not (parent.header and parent.is_checkpoint):
+        raise UserError(
+            f"{parent.path}: only a ds-train checkpoint has the data position that a branch keeps. "
+            f"To start from these weights alone, train with init.weights={path}"
+        )
+    return parent
+
+
+def first_state(parent: SavedModel, recipe: Recipe, own_identity: Mapping[str, Any]) -> RunState:
+    header, state = parent.header, RunState(**parent.header["state"])
+    changed = recipe_changes.changes(header["identity"], own_identity)
+    changed.pop("init.branch", None)
+    if fixed := {key: changed[key] for key in FIXED_KEYS if key in changed}:
+        raise UserError(
+            f"a branch keeps its parent's place in the data, which these keys would lose:\n"
+            f"{recipe_changes.table(fixed, 'parent', 'branch')}\n"
+            f"To start from its weights alone, train with init.weights={parent.path}"
+        )
+    for skipped in set(recipe.train.skip) - set(header["identity"].get("train.skip", ())):
+        if step_range(skipped).start <= state.step:
+            raise UserError(
+                f"train.skip={skipped}, but {parent.path} has already trained on step "
+                f"{step_range(skipped).start}; branch from an earlier checkpoint"
+            )
+    if changed.keys() & _MIXTURE_KEYS:
+        state = replace(state, mixture_start={"step": state.step, "taken": header["stream_steps"]})
+    lineage = {
+        "checkpoint": str(parent.path.absolute()),
+        "run": header["run"],
+        "step": state.step,
+        "changes": {key: list(values) for key, values in changed.items()},
+    }
+    return replace(state, parent=lineage, best={}, kept_steps=[], owes_evaluation=False, nonfinite_in_a_row=0)

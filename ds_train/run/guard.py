@@ -1,0 +1,18 @@
+"""What protects a job while it runs: the run folder's lock, and the watchdog."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+
+from ds_train.config import Recipe
+from ds_train.distributed.ranks import Ranks
+from ds_train.distributed.watchdog import Watchdog
+from ds_train.run.lock import RunLock
+
+
+@contextmanager
+def guarded(recipe: Recipe, ranks: Ranks) -> Iterator[None]:
+    """An error in this block is reported once, and ends every rank."""
+    with ExitStack() as stack:
+        job = ranks.on_rank_zero(lambda: stack.enter_context(closing(RunLock(recipe.run.dir))).number)
+        with ranks.heartbeat.within(recipe.patience), Watchdog(recipe.run.dir, job, ranks, recipe.patience):
+            yield

@@ -1,0 +1,44 @@
+"""What a run remembers besides its tensors. It is the same on every rank, and is saved as JSON."""
+
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any
+
+from ds_train.run.bad_samples import BadSamples
+
+
+@dataclass
+class RunState:
+    step: int = 0
+    nonfinite_steps: int = 0
+    nonfinite_in_a_row: int = 0
+    overflow_steps: int = 0
+    # Steps that were left out, or in which no loss term had both a count and a weight.
+    empty_steps: int = 0
+    bad_samples: BadSamples = field(default_factory=BadSamples)
+    # The sum and count of each loss term and measure so far in this epoch.
+    epoch_totals: dict[str, Any] = field(default_factory=dict)
+    epoch_weights: dict[str, float] = field(default_factory=dict)
+    loss_scaler: dict[str, float] = field(default_factory=dict)
+    # Whether this step's evaluation is still to be done, because the job was stopped.
+    owes_evaluation: bool = False
+    # The step and value at which each chosen metric was best. Those checkpoints are never pruned, nor these.
+    best: dict[str, dict[str, Any]] = field(default_factory=dict)
+    kept_steps: list[int] = field(default_factory=list)
+    # For a branch: the checkpoint that it started from, and the keys that it changed.
+    parent: dict[str, Any] | None = None
+    # The step at which a branch last changed the mixture, and how many steps each stream had had by then.
+    mixture_start: dict[str, Any] | None = None
+
+    def __post_init__(self) -> None:
+        saved: Any = self.bad_samples
+        if not isinstance(saved, BadSamples):
+            self.bad_samples = BadSamples.from_json(saved)
+
+    def to_json(self) -> dict[str, Any]:
+        """A copy in plain values, from which `RunState(**values)` makes the state again."""
+        values = asdict(replace(self, bad_samples=BadSamples()))
+        return values | {"bad_samples": self.bad_samples.to_json()}
+
+    @property
+    def has_counted(self) -> bool:
+        return self.step > self.empty_steps

@@ -1,1 +1,0 @@
-"""Ranks, the launcher and the DeepSpeed engine."""

@@ -1,0 +1,1 @@
+"""What an optimizer step, an evaluation and a save do."""

@@ -1,0 +1,115 @@
+"""Remember at which step each chosen metric was best."""
+
+import logging
+import math
+import operator
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from data_tools.errors import UserError
+from data_tools.secrets import hide_all
+from data_tools.util.files import read_settings
+from ds_train.config import Recipe
+from ds_train.recipe.loading import recipe_values
+from ds_train.run.folder import Run
+from ds_train.run.state import RunState
+
+log = logging.getLogger(__name__)
+
+
+class Goal(NamedTuple):
+    """One entry of `checkpoint.keep_lowest` or `checkpoint.keep_highest`."""
+
+    spelling: str
+    # "lowest" or "highest".
+    direction: str
+    dataset: str
+    metric: str
+
+    @property
+    def name(self) -> str:
+        return f"{self.dataset}/{self.metric}"
+
+
+def goals_of(run: Run) -> list[Goal]:
+    policy = run.recipe.checkpoint
+    directions = dict.fromkeys(policy.keep_lowest, "lowest") | dict.fromkeys(policy.keep_highest, "highest")
+    return [Goal(name, direction, *_split(name, list(run.val))) for name, direction in directions.items()]
+
+
+def check_names(goals: list[Goal], state: RunState, names: Mapping[str, Collection[str]]) -> None:
+    """Refuse a metric that evaluation does not give, and never has.
+
+    Args:
+        names: What the evaluation of each dataset can report.
+    """
+    for goal in goals:
+        if goal.metric not in names[goal.dataset] and goal.name not in state.best:
+            known = ", ".join(f"{dataset}/{metric}" for dataset in names for metric in names[dataset])
+            raise UserError(
+                f"checkpoint.keep_{goal.direction} names {goal.spelling}, but evaluation gives only {known}"
+            )
+
+
+def note_best(run: Run, state: RunState, results: Mapping[str, Mapping[str, float]], gathered: bool) -> bool:
+    """Record each metric in which this evaluation beats the earlier ones, and return whether any did.
+
+    Args:
+        gathered: Whether the task's own `evaluate` gave the results, and not its losses alone.
+    """
+    is_best = False
+    for goal in goals_of(run):
+        value = results[goal.dataset].get(goal.metric, math.nan)
+        if not math.isfinite(value):
+            continue
+        # Any of these may change when a run resumes, and the earlier best then says nothing.
+        terms = {
+            "goal": goal.direction,
+            "data": run.val[goal.dataset].manifest.fingerprint,
+            "samples": results[goal.dataset].get("samples"),
+            "gathered": gathered,
+            **_settings(recipe_values(run.recipe), run.recipe),
+        }
+        best = state.best.get(goal.name)
+        changed = [key for key in terms if best and best.get(key, terms[key]) != terms[key]]
+        if best and changed:
+            state.kept_steps.append(best["step"])
+            log.info(
+                "the best %s starts afresh, as its %s changed; step %d, the best until now, is kept",
+                *(goal.name, " and ".join(changed), best["step"]),
+            )
+        beats = operator.lt if goal.direction == "lowest" else operator.gt
+        if not best or changed or beats(value, best["value"]):
+            state.best[goal.name] = {"step": state.step, "value": float(value), **terms}
+            is_best = True
+    return is_best
+
+
+def recall_settings(state: RunState, saved_recipe: Path, recipe: Recipe) -> None:
+    """Give the first release's best metrics, which have no settings, those of their checkpoint's recipe."""
+    for name, best in state.best.items():
+        if "gathered" not in best:
+            values = hide_all(read_settings(saved_recipe))
+            state.best[name] = {**best, "gathered": values["eval"]["gather"], **_settings(values, recipe)}
+
+
+def _settings(values: dict[str, Any], recipe: Recipe) -> dict[str, Any]:
+    """The keys that a resume may change and a metric may depend on: the micro-batch, and the task's own."""
+    settings = {"eval.micro_batch": values["eval"]["micro_batch"] or values["train"]["micro_batch"]}
+    for key in recipe.free_keys:
+        if key not in Recipe.free_keys:
+            value: Any = values
+            for name in key.split("."):
+                value = (value or {}).get(name)
+            settings[key] = value
+    return settings
+
+
+def _split(name: str, datasets: list[str]) -> tuple[str, str]:
+    """A metric is named as in metrics.jsonl, or without `eval/`, or alone for the first dataset's."""
+    for spelling in (name.removeprefix("eval/"), name):
+        for dataset in datasets:
+            if spelling.startswith(f"{dataset}/"):
+                return dataset, spelling.removeprefix(f"{dataset}/")
+    return datasets[0], name

@@ -1,0 +1,1 @@
+"""Seeds, units, names and messages."""

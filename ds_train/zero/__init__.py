@@ -1,0 +1,1 @@
+"""A model under DeepSpeed. Nothing outside this folder imports DeepSpeed."""

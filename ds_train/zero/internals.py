@@ -1,0 +1,279 @@
+"""Every use of DeepSpeed's private names. tests/integration/test_internals.py checks each assumption."""
+
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+from unittest.mock import patch
+
+import deepspeed
+import torch
+from deepspeed.runtime.checkpoint_engine.torch_checkpoint_engine import TorchCheckpointEngine
+from deepspeed.runtime.zero import parameter_offload
+from deepspeed.runtime.zero import utils as zero_utils
+from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
+from deepspeed.runtime.zero.stage_1_and_2 import DeepSpeedZeroOptimizer
+from torch import Tensor, nn
+
+_SCALER_COUNTERS = ("cur_iter", "last_overflow_iter", "cur_hysteresis")
+
+
+def prepare_deepspeed(device: torch.device) -> None:
+    # DeepSpeed's use of older collectives is nothing that a user can act on.
+    warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
+    zero_utils.warned = True  # Of outputs whose type it does not know, which `stage3` looks into.
+    if device.type == "cpu":
+        # Otherwise start-up compiles a shared-memory collective, and fails where there is no compiler.
+        deepspeed.ops.__compatible_ops__ = {}
+        # torch runs fp16 on any CPU, if slowly; DeepSpeed only allows it where oneDNN does.
+        deepspeed.get_accelerator().is_fp16_supported = lambda: True
+
+
+def partitioner(config: dict[str, Any], dtype: torch.dtype) -> Callable[[nn.Parameter], None]:
+    """Return a function that turns one parameter into a ZeRO-3 parameter, and keeps only this rank's part.
+
+    Given a whole model, `zero.Init` would need all of it in memory, and would broadcast every parameter.
+    """
+    converter = deepspeed.zero.Init(module=nn.Module(), config_dict_or_path=config, dtype=dtype)
+
+    def partition(parameter: Any) -> None:
+        converter._convert_to_deepspeed_param(parameter)
+        parameter.partition()
+
+    return partition
+
+
+def gradient_norm(engine: Any) -> Tensor | float:
+    """Of the step that is under way. The public method tells only once it has ended."""
+    return engine.optimizer._global_grad_norm
+
+
+def full_shape(tensor: Tensor) -> tuple[int, ...]:
+    return tuple(getattr(tensor, "ds_shape", tensor.shape))
+
+
+@dataclass(frozen=True)
+class Fragment:
+    """The stretch of one parameter that this rank's optimizer owns."""
+
+    # The tensor that AdamW sees, and where the stretch lies in it.
+    flat: Tensor
+    offset: int
+    # Where the stretch lies in the flattened parameter.
+    start: int
+    size: int
+
+    def of(self, tensor: Tensor) -> Tensor:
+        """The stretch within `flat`, or within a tensor laid out like it."""
+        return tensor.detach().view(-1).narrow(0, self.offset, self.size)
+
+
+def optimized_tensors(engine: Any, adamw: torch.optim.Optimizer) -> list[tuple[int, Tensor]]:
+    """Each tensor that AdamW steps on this rank, with the position of its parameter group."""
+    if engine.zero_optimization_stage() == 3:
+        flats = engine.optimizer.fp32_partitioned_groups_flat
+        return [(engine.optimizer.sub_group_to_group_id[at], flat) for at, flat in enumerate(flats)]
+    return [(at, tensor) for at, group in enumerate(adamw.param_groups) for tensor in group["params"]]
+
+
+def owned_fragment(engine: Any, adamw: torch.optim.Optimizer, parameter: Any) -> Fragment | None:
+    stage = engine.zero_optimization_stage()
+    if not parameter.requires_grad:
+        return None
+    if stage == 0:
+        return Fragment(parameter, 0, 0, parameter.numel())
+    if stage == 3:
+        zero = engine.optimizer
+        sub_group, offset, _ = zero.grad_position[zero.get_param_id(parameter)]
+        return Fragment(zero.fp32_partitioned_groups_flat[sub_group], offset, *_partition(parameter))
+    if (mapping := parameter._hp_mapping) is None:
+        return None
+    flat = adamw.param_groups[mapping.param_group_index]["params"][0]
+    inside = mapping.lp_fragment_address
+    return Fragment(flat, mapping.hp_fragment_address.start, inside.start, inside.numel)
+
+
+def _partition(parameter: Any) -> tuple[int, int]:
+    """Start and size of this rank's part of a ZeRO-3 parameter, without its padding."""
+    length = parameter.ds_tensor.ds_numel
+    start = min(length * torch.distributed.get_rank(), parameter.ds_numel)
+    return start, min(length, parameter.ds_numel - start)
+
+
+def set_working_copy(parameter: nn.Parameter, value: Tensor) -> None:
+    """Set the weights that the forward pass uses. Under ZeRO-3 that is only this rank's part."""
+    if (part := getattr(parameter, "ds_tensor", None)) is None:
+        parameter.data.copy_(value)
+        return
+    start, size = _partition(parameter)
+    part.data[:size].copy_(value.reshape(-1)[start : start + size])
+    part.data[size:].zero_()
+
+
+def robust_backward(engine: Any) -> Callable[[Tensor], None]:
+    """Return a function that backpropagates a loss, whatever the model returned and however often it ran.
+
+    DeepSpeed prepares for a backward pass once for each call of the model whose output it can look into.
+    """
+    prepare = engine._backward_prologue
+    engine._backward_prologue = lambda: None
+
+    def backward(loss: Tensor) -> None:
+        loss.register_hook(lambda gradient: prepare())
+        engine.backward(loss, scale_wrt_gas=False)
+
+    return backward
+
+
+def reduces_during_backward(engine: Any) -> bool:
+    """Whether gradients are sent in the order in which they arrive, which all ranks must then share."""
+    is_overlapped = isinstance(engine.optimizer, DeepSpeedZeroOptimizer) and engine.optimizer.overlap_comm
+    return engine.zero_optimization_stage() >= 2 or is_overlapped
+
+
+def pad_missing_gradients(engine: Any, from_all_ranks: Callable[[list[int]], list[list[int]]]) -> None:
+    """Make ZeRO-1 send zeros for the gradients that only other ranks have. It would leave them out.
+
+    Stage 0 and the optimizer for bf16 always send every gradient.
+    """
+    zero = engine.optimizer
+    if not isinstance(zero, DeepSpeedZeroOptimizer):
+        return
+    parameters = [parameter for group in zero.bit16_groups for parameter in group]
+    reduce_gradients = zero.reduce_gradients
+
+    def pad_and_reduce(**options: Any) -> None:
+        missing = [at for at, one in enumerate(parameters) if zero.get_gradient_for_reduction(one) is None]
+        missing_everywhere = set(missing).intersection(*from_all_ranks(missing))
+        for at in missing:
+            if at not in missing_everywhere:
+                parameters[at].grad = torch.zeros_like(parameters[at])
+                zero.process_gradients(parameters[at], None)
+        reduce_gradients(**options)
+
+    zero.reduce_gradients = pad_and_reduce
+
+
+def is_partitioned(value: Any) -> bool:
+    """Whether this is a ZeRO-3 parameter that holds no values at the moment."""
+    return isinstance(value, nn.Parameter) and vars(value).get("ds_status") == ZeroParamStatus.NOT_AVAILABLE
+
+
+def is_hooked(module: nn.Module) -> bool:
+    """Whether ZeRO-3 gathers for this module. It gathers for one of its "leaf modules" as a whole."""
+    return "pre_bwd_fn" in vars(module)
+
+
+def is_in_leaf_module(parameter: nn.Parameter) -> bool:
+    return hasattr(parameter, "ds_z3_leaf_module")
+
+
+def before_backward(module: Any) -> Callable[[Tensor], Tensor]:
+    """Return an identity function whose backward pass has ZeRO-3 gather the module's weights."""
+    return module.pre_bwd_fn.apply
+
+
+class Fetch(NamedTuple):
+    """A moment in a forward pass at which ZeRO-3 may communicate, or changes what it will fetch later."""
+
+    # The model's call starts, a module is entered or left, or a module reads another's parameter.
+    action: Literal["start", "enter", "leave", "borrow"]
+    of: Any
+
+
+@contextmanager
+def reporting_fetches(engine: Any, report: Callable[[Fetch], None]) -> Iterator[None]:
+    """Call `report` before each of those moments."""
+    offload = engine.optimizer.parameter_offload
+    places = {
+        "start": (offload.param_coordinator, "reset_step"),
+        "enter": (offload, "pre_sub_module_forward_function"),
+        "leave": (offload, "post_sub_module_forward_function"),
+        "borrow": (parameter_offload, "register_external_parameter"),
+    }
+
+    def reporting(action: Any, original: Callable[..., None]) -> Callable[..., None]:
+        def call(*args: Any) -> None:
+            report(Fetch(action, args[-1] if args else engine.module))
+            original(*args)
+
+        return torch.compiler.disable(call)
+
+    depth = len(parameter_offload.FWD_MODULE_STACK)
+    with ExitStack() as stack:
+        for action, (owner, name) in places.items():
+            stack.enter_context(patch.object(owner, name, reporting(action, getattr(owner, name))))
+        try:
+            yield
+        finally:
+            del parameter_offload.FWD_MODULE_STACK[depth:]  # The pass may have been broken off.
+
+
+def repeat_fetches(engine: Any, fetches: Iterable[Fetch]) -> None:
+    """Gather and release weights as a forward pass did, without computing anything."""
+    offload = engine.optimizer.parameter_offload
+    for action, module in fetches:
+        if action == "start":
+            offload.param_coordinator.reset_step()
+        elif action == "enter":
+            offload.pre_sub_module_forward_function(module)
+            parameter_offload.FWD_MODULE_STACK.pop()
+        else:
+            offload.post_sub_module_forward_function(module)
+
+
+class _Capture(TorchCheckpointEngine):
+    def __init__(self) -> None:
+        super().__init__()
+        self.files: dict[str, Any] = {}
+
+    def makedirs(self, path: str, exist_ok: bool = False) -> None:
+        pass
+
+    def save(self, state_dict: Any, path: str) -> None:
+        self.files[Path(path).name] = state_dict
+
+
+def capture_checkpoint(engine: Any, client_state: dict[str, Any]) -> dict[str, Any]:
+    """What `save_checkpoint` would write, by file name. No disk is touched, so no rank can fail alone."""
+    original, capture = engine.checkpoint_engine, _Capture()
+    engine.checkpoint_engine, engine._copy_recovery_script = capture, lambda folder: None
+    try:
+        engine.save_checkpoint("unwritten", "checkpoint", client_state=client_state, save_latest=False)
+    finally:
+        engine.checkpoint_engine = original
+        del engine._copy_recovery_script
+    return capture.files
+
+
+class LossScale:
+    """DeepSpeed's fp16 loss scaler, whose scale is kept `factor` times the one that a run sees and saves."""
+
+    def __init__(self, engine: Any, factor: float) -> None:
+        self._scaler, self._factor = engine.optimizer.loss_scaler, factor
+        self._scaler.cur_scale *= factor
+        if self._scaler.dynamic:
+            self._scaler.min_scale *= factor
+            # DeepSpeed would raise at the lowest scale; the trainer counts those steps as non-finite.
+            self._scaler.raise_error_at_min_scale = False
+
+    @property
+    def value(self) -> float:
+        return self._scaler.cur_scale / self._factor
+
+    @property
+    def can_fall(self) -> bool:
+        return self._scaler.dynamic and self._scaler.cur_scale > self._scaler.min_scale
+
+    def state(self) -> dict[str, float]:
+        if not self._scaler.dynamic:
+            return {}
+        return {"scale": self.value, **{name: getattr(self._scaler, name) for name in _SCALER_COUNTERS}}
+
+    def restore(self, state: dict[str, float]) -> None:
+        if state and self._scaler.dynamic:
+            self._scaler.cur_scale = state["scale"] * self._factor
+            for name in _SCALER_COUNTERS:
+                setattr(self._scaler, name, state[name])

@@ -1,0 +1,162 @@
+"""AdamW over an engine's parameter groups."""
+
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import replace
+from itertools import groupby
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from data_tools.errors import UserError
+from ds_train.config import Optim
+from ds_train.recipe.schedule import learning_rate, weight_decay
+from ds_train.task import ParameterGroup
+from ds_train.tensors.stored import matches
+
+# The entry of AdamW's saved state that says how many of a group's steps each parameter sat out.
+MISSED_STEPS = "missed_steps"
+
+
+class Stretch(NamedTuple):
+    """Where a parameter's values lie in one of the tensors that AdamW steps."""
+
+    start: int
+    stop: int
+    name: str
+
+
+def group_parameters(
+    model: nn.Module, group_of: Callable[[str], ParameterGroup], no_decay: Sequence[str] = ()
+) -> dict[ParameterGroup, dict[str, nn.Parameter]]:
+    """Sort the parameters that train into their groups.
+
+    Args:
+        model: The model, whose values are not read.
+        group_of: Gives the group for a parameter's name.
+        no_decay: Patterns of names. Those parameters go into a copy of their group without weight decay.
+
+    Raises:
+        UserError: If a pattern matches no parameter.
+    """
+    every_name = dict(model.named_parameters(remove_duplicate=False))
+    for pattern in no_decay:
+        if not any(matches(name, [pattern]) for name in every_name):
+            examples = ", ".join(list(every_name)[-3:])
+            raise UserError(
+                f"optim.no_decay: {pattern!r} matches no parameter. A pattern covers a whole name or a "
+                f"module's, with * for any text, as in '*.bias'. This model has names such as {examples}."
+            )
+    undecayed = {parameter for name, parameter in every_name.items() if matches(name, no_decay)}
+    members: dict[ParameterGroup, dict[str, nn.Parameter]] = {}
+    for name, parameter in model.named_parameters():
+        if parameter.requires_grad:
+            group = replace(group_of(name), decay=False) if parameter in undecayed else group_of(name)
+            members.setdefault(group, {})[name] = parameter
+    return members
+
+
+class Optimizer:
+    """Sets rates from the step alone, and can hold groups or single parameters still while the rest move."""
+
+    def __init__(
+        self, model: nn.Module, group_of: Callable[[str], ParameterGroup], config: Optim, total: int
+    ) -> None:
+        self.config, self.total = config, total
+        members = group_parameters(model, group_of, config.no_decay)
+        if not members:
+            raise UserError("the model has no parameter that requires a gradient, so nothing would train")
+        self.groups = list(members)
+        self.names = [list(parameters) for parameters in members.values()]
+        self.adamw = torch.optim.AdamW(
+            [
+                {
+                    "params": list(members[group].values()),
+                    "weight_decay": config.weight_decay * group.decay,
+                    "id": at,
+                }
+                for at, group in enumerate(self.groups)
+            ],
+            lr=config.lr,
+            betas=config.betas,
+            eps=config.eps,
+            fused=True,
+        )
+        # Called as AdamW is about to step, which ZeRO has it do once for each group.
+        self.before_step: Callable[[], object] = lambda: None
+        self._held: set[int] = set()
+        # For each tensor that AdamW steps, in order. Under ZeRO one tensor holds many parameters.
+        self.stretches: dict[Tensor, list[Stretch]] = {}
+        self._idle: Collection[str] = ()
+        # For each group, how many of its steps each parameter sat out.
+        self.missed_steps = [Counter[str]() for _ in self.groups]
+        self._hidden: list[tuple[dict[str, Any], list[Tensor]]] = []
+        self._views: list[Tensor] = []
+        self.adamw.register_step_pre_hook(self._hide_held)
+        self.adamw.register_step_post_hook(self._restore_held)
+
+    def set_rates(self, done: int) -> dict[str, float]:
+        rates, decay = {}, weight_decay(self.config, done, self.total)
+        for group, options in zip(self.groups, self.adamw.param_groups, strict=True):
+            rates[group.name] = options["lr"] = learning_rate(self.config, done, self.total, group.lr_scale)
+            options["weight_decay"] = decay * group.decay
+        return rates
+
+    def move_only(self, terms: Collection[str]) -> None:
+        """Hold still every group that none of these loss terms trains.
+
+        ZeRO gives such a group zero gradients, and AdamW would still decay it and apply its momentum.
+        """
+        self._held = {
+            at for at, group in enumerate(self.groups) if not set(group.terms or terms).intersection(terms)
+        }
+
+    def leave_alone(self, names: Collection[str]) -> None:
+        """Skip these parameters in the coming step, as AdamW skips one whose gradient is None."""
+        self._idle = names
+
+    def count_missed_steps(self) -> None:
+        """Call this after each step that was applied."""
+        for at, names in enumerate(self.names if self._idle else ()):
+            if at not in self._held:
+                self.missed_steps[at].update(name for name in names if name in self._idle)
+
+    def _hide_held(self, adamw: torch.optim.Optimizer, *_: Any) -> None:
+        self.before_step()
+        self._hidden = [(group, group["params"]) for group in adamw.param_groups]
+        for group, tensors in self._hidden:
+            at = group["id"]  # ZeRO steps one group at a time, so its position says nothing.
+            if at in self._held:
+                group["params"] = []
+            elif self._idle or self.missed_steps[at]:
+                group["params"] = [part for one in tensors for part in self._moving_parts(one, at)]
+
+    def _moving_parts(self, tensor: Tensor, group: int) -> Iterator[Tensor]:
+        """Yield views of the tensor's parameters that have a gradient, each with its own count of steps."""
+
+        def steps_behind(stretch: Stretch) -> int | None:
+            return None if stretch.name in self._idle else self.missed_steps[group][stretch.name]
+
+        runs = [(behind, list(run)) for behind, run in groupby(self.stretches[tensor], steps_behind)]
+        if all(behind == 0 for behind, _ in runs):
+            yield tensor
+            return
+        state = self.adamw.state[tensor]
+        for behind, run in runs:
+            if behind is None or tensor.grad is None:
+                continue
+            part = slice(run[0].start, run[-1].stop)
+            view = tensor.detach().view(-1)[part]
+            view.grad = tensor.grad.view(-1)[part]
+            moments = {name: state[name].view(-1)[part] for name in ("exp_avg", "exp_avg_sq")}
+            self.adamw.state[view] = {"step": state["step"] - behind, **moments}
+            self._views.append(view)
+            yield view
+        state["step"] += 1
+
+    def _restore_held(self, *_: Any) -> None:
+        for group, tensors in self._hidden:
+            group["params"] = tensors
+        while self._views:
+            del self.adamw.state[self._views.pop()]
