@@ -18,8 +18,9 @@ from ds_train.distributed.team import RankTeam
 from ds_train.modeling.building import model_shapes
 from ds_train.modeling.first_weights import whole_model
 from ds_train.modeling.precision import DTYPES, place_model
-from ds_train.recipe.loading import load_recipe, split_overrides, validate
+from ds_train.recipe.loading import load_recipe, split_overrides
 from ds_train.recipe.registry import engine_type
+from ds_train.recipe.validation import validate
 from ds_train.run.folder import open_datasets
 from ds_train.run.state import RunState
 from ds_train.task import Engine

@@ -1,78 +1,98 @@
-"""Load a recipe: its parents, then its own keys, then `key=value` overrides."""
+"""Load a recipe in layers: the files that it extends, then its own keys, then `key=value` overrides."""
 
-import difflib
-import shlex
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
+from operator import attrgetter
 from pathlib import Path
-from typing import Any, TypeVar
+from shlex import quote
+from typing import Any, NamedTuple
 
 import yaml
-from pydantic import BaseModel, ValidationError
-from pydantic_core import ErrorDetails
 
 import ds_configs
 from data_tools.errors import UserError
 from data_tools.secrets import hide_all
 from data_tools.util.files import MAX_NESTING, parse_yaml, read_settings
 from ds_train.checkpoint.header import HEADER, RECIPE, RUN_HEADER
-from ds_train.config import DatasetEntry, Recipe
+from ds_train.config import Recipe
 from ds_train.recipe.registry import is_trusted, recipe_type, suggest, task_names
+from ds_train.recipe.validation import DATASET_KEYS, flatten, validate
 from ds_train.util.dataset_names import name_datasets, renamed, safe_names
 
-Model = TypeVar("Model", bound=BaseModel)
-
 BUILT_IN = Path(ds_configs.__file__).with_name("recipes")
-# Marks a tree whose task was chosen by a run, a checkpoint or an export. No file can hold this key.
-_SAVED: Any = object()
-_DATASET_KEYS = ("data.train", "data.val")
-_ALTERNATIVE = {"train.steps": "epochs", "train.epochs": "steps"}
+_COMMAND_LINE = "command line"
+# Setting either length clears the other, which an earlier layer may have set.
+_OTHER_LENGTH = {"train.steps": "epochs", "train.epochs": "steps"}
+
+
+class _Layer(NamedTuple):
+    """The keys that one file, or the command line, sets."""
+
+    source: str
+    values: dict[str, Any]
+    # False for a built-in recipe, and for a listing of every key that ds-train wrote.
+    is_users_own: bool = True
+    # Whether it lies in a run, checkpoint or export, which may have come from a stranger.
+    is_saved: bool = False
 
 
 def built_in_recipes() -> dict[str, Path]:
+    """Return the file of each built-in recipe, by names such as `polygon/tiny`."""
     return {f"{path.parent.name}/{path.stem}": path for path in sorted(BUILT_IN.glob("*/*.yaml"))}
 
 
 def load_recipe(source: str | Path, overrides: Sequence[str] = ()) -> Recipe:
-    """`source` is a YAML file or a built-in name."""
-    path = _find(str(source), Path())
-    pairs, origins = split_overrides(overrides), dict[str, str]()
-    tree = _read(path, ())
-    for key, text in pairs.items():
-        _assign(tree, key, _override_value(key, text))
-        origins[key] = "command line"
-    if not isinstance(tree.get("task"), str):
+    """Read and check a recipe.
+
+    Args:
+        source: A YAML file, or the name of a built-in recipe.
+        overrides: Texts of the form `key=value`, which take precedence over the file.
+
+    Returns:
+        An instance of the task's own subclass of `Recipe`.
+    """
+    path = _find_file(str(source), Path())
+    given = {key: _parse_override(key, text) for key, text in split_overrides(overrides).items()}
+    layers = [*_read_layers(path), _Layer(_COMMAND_LINE, given)]
+    tree: dict[str, Any] = {}
+    for layer in layers:
+        for key, value in layer.values.items():
+            _assign(tree, key, value)
+
+    task = tree.get("task")
+    if not isinstance(task, str):
         raise UserError(f"{source}: set 'task' ({', '.join(task_names())}), or 'extends' to another recipe")
-    run = tree.setdefault("run", {})
-    if isinstance(run, dict):
-        run.setdefault("dir", f"runs/{tree['task']}-{path.stem}")
-    if (saved := tree.pop(_SAVED, None)) and "task" not in pairs and not is_trusted(tree["task"]):
+    chooser = layers[_last_to_set("task", layers)]
+    if chooser.is_saved and not is_trusted(task):
         raise UserError(
-            f"{saved}: its task is {tree['task']!r}, and a saved file may not choose what code runs. "
-            f"If you trust that module, add {shlex.quote('task=' + tree['task'])} (in Python, import it)"
+            f"{chooser.source}: its task is {task!r}, and a saved file may not choose what code runs. "
+            f"If you trust that module, add {quote('task=' + task)} (in Python, import it)"
         )
-    return validate(recipe_type(tree["task"]), tree, str(source), origins)
+    if isinstance(tree.setdefault("run", {}), dict):
+        tree["run"].setdefault("dir", f"runs/{task}-{path.stem}")
+    recipe = validate(recipe_type(task), tree, str(source), dict.fromkeys(given, _COMMAND_LINE))
+    _refuse_ignored_keys(recipe, layers)
+    return recipe
 
 
 def recipe_values(recipe: Recipe) -> dict[str, Any]:
-    """Every key as plain values, to be saved or shown. No URL has its secrets, whatever its key's type."""
+    """Return every key as plain values, to be saved or shown. No URL in them has its secrets."""
     return hide_all(recipe.model_dump(mode="json"))
 
 
 def dump_recipe(recipe: Recipe) -> str:
+    """Write every key as YAML that `load_recipe` reads back."""
     return yaml.safe_dump(recipe_values(recipe), sort_keys=False, allow_unicode=True)
 
 
 def run_identity(recipe: Recipe) -> dict[str, Any]:
-    """The keys that fix the loss curve."""
-    values = {**dict(_leaves(recipe_values(recipe))), "data.lanes": recipe.lanes}
-    return {
-        key: value
-        for key, value in values.items()
-        if not any(key == free or key.startswith(f"{free}.") for free in recipe.free_keys)
-    }
+    """Return the keys that decide the loss curve, and so may not change when a run resumes."""
+    values = dict(flatten(recipe_values(recipe))) | {"data.lanes": recipe.lanes}
+    free_prefixes = tuple(f"{key}." for key in recipe.free_keys)
+    return {key: value for key, value in values.items() if not f"{key}.".startswith(free_prefixes)}
 
 
 def split_overrides(overrides: Sequence[str]) -> dict[str, str]:
+    """Split `key=value` texts into a dict, in which a repeated key has its last value and position."""
     pairs: dict[str, str] = {}
     for override in overrides:
         key, equals, text = override.partition("=")
@@ -83,67 +103,43 @@ def split_overrides(overrides: Sequence[str]) -> dict[str, str]:
     return pairs
 
 
-def validate(model: type[Model], values: Any, origin: str, origins: Mapping[str, str] | None = None) -> Model:
-    try:
-        return model.model_validate(values)
-    except ValidationError as error:
-        lines = []
-        for problem in error.errors():
-            key = ".".join(map(str, problem["loc"]))
-            nested = (place for name, place in (origins or {}).items() if f"{name}.".startswith(f"{key}."))
-            lines.append(f"{next(nested, origin)}: {_explain(model, key, problem)}")
-        raise UserError("\n".join(lines)) from None
+def _refuse_ignored_keys(recipe: Recipe, layers: Sequence[_Layer]) -> None:
+    """Raise if the user gave a key that has no effect a value other than its default.
+
+    A key that a later layer switches off is accepted, so that one override can change a file's schedule.
+    """
+    for ignored in recipe.ignored_keys():
+        for key in ignored.keys:
+            position = _last_to_set(key, layers)
+            if position < max(0, _last_to_set(ignored.because_of, layers)):
+                continue
+            section_name, _, name = key.rpartition(".")
+            section = attrgetter(section_name)(recipe) if section_name else recipe
+            is_default = getattr(section, name) == type(section).model_fields[name].default
+            if layers[position].is_users_own and not is_default:
+                raise UserError(
+                    f"{layers[position].source}: {key} would do nothing, because {ignored.because_of} is "
+                    f"{attrgetter(ignored.because_of)(recipe)}. Remove it, or set {ignored.remedy}."
+                )
 
 
-def _explain(model: type[BaseModel], key: str, problem: ErrorDetails) -> str:
-    if problem["type"] == "missing":
-        return f"{key} is required"
-    if problem["type"] != "extra_forbidden":
-        message = problem["msg"].removeprefix("Value error, ")
-        is_section = problem["type"] == "value_error" and isinstance(problem["input"], dict)
-        return message if is_section else f"{key}={problem['input']!r}: {message[0].lower()}{message[1:]}"
-    value = problem["input"]
-    if isinstance(value, dict) and value:
-        key += "." + next(_leaves(value), ("", None))[0]
-    section, _, name = key.rpartition(".")
-    known = list(_keys(model))
-    if key.startswith(tuple(f"{prefix}." for prefix in _DATASET_KEYS)):
-        known = [f"{section}.{field}" for field in DatasetEntry.model_fields]
-    same_name = [other for other in known if other.rpartition(".")[2] == name]
-    siblings = [other for other in known if other.rpartition(".")[0] == section]
-    near_names = difflib.get_close_matches(name.lower(), [other.rpartition(".")[2] for other in siblings], 1)
-    candidates = same_name or [f"{section}.{near}".lstrip(".") for near in near_names] or known
-    return (
-        f"unknown key {key!r}; did you mean {difflib.get_close_matches(key.lower(), candidates, 1, 0)[0]!r}?"
-    )
+def _last_to_set(key: str, layers: Sequence[_Layer]) -> int:
+    """Return the index of the last layer that sets a key, or -1 if none does."""
+    indices = [index for index, layer in enumerate(layers) if key in dict(flatten(layer.values))]
+    return max(indices, default=-1)
 
 
-def _keys(model: type[BaseModel], prefix: str = "") -> Iterator[str]:
-    for name, field in model.model_fields.items():
-        if isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel):
-            yield from _keys(field.annotation, f"{prefix}{name}.")
-        else:
-            yield prefix + name
-
-
-def _leaves(tree: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for name, value in tree.items():
-        key = f"{prefix}{name}"
-        if isinstance(value, dict) and key not in _DATASET_KEYS:
-            yield from _leaves(value, f"{key}.")
-        else:
-            yield key, value
-
-
-def _find(name: str, beside: Path) -> Path:
-    if (beside / name).is_file():
-        return beside / name
+def _find_file(name: str, folder: Path) -> Path:
+    """Find a recipe as a file relative to `folder`, or else among the built-in ones."""
+    if (folder / name).is_file():
+        return folder / name
     if name in built_in_recipes():
         return built_in_recipes()[name]
     raise UserError(f"{name!r} is neither a file nor a built-in recipe; {suggest(name, built_in_recipes())}")
 
 
-def _read(path: Path, children: tuple[Path, ...]) -> dict[str, Any]:
+def _read_layers(path: Path, children: tuple[Path, ...] = ()) -> Iterator[_Layer]:
+    """Yield the files that `path` extends, from the most distant, and then `path` itself."""
     if path.resolve() in children:
         raise UserError(f"{path}: 'extends' leads back to this file")
     if len(children) > MAX_NESTING:
@@ -151,31 +147,31 @@ def _read(path: Path, children: tuple[Path, ...]) -> dict[str, Any]:
     settings = read_settings(path)
     settings = renamed(settings, safe_names(settings))
     parent = settings.pop("extends", None)
-    tree = _read(_find(str(parent), path.parent), (*children, path.resolve())) if parent else {}
-    own = dict(_leaves(settings))
-    if all(own.get(key) is not None for key in _ALTERNATIVE):
-        raise UserError(f"{path}: set only one of {' and '.join(_ALTERNATIVE)}")
-    for key, value in own.items():
-        if value is not None or "." in key:  # A section with nothing under it changes nothing.
-            _assign(tree, key, value)
-    if path.name == RECIPE and any(path.with_name(name).exists() for name in (HEADER, RUN_HEADER)):
-        tree[_SAVED] = path
-    elif "task" in own:
-        tree.pop(_SAVED, None)
-    return tree
+    if parent:
+        yield from _read_layers(_find_file(str(parent), path.parent), (*children, path.resolve()))
+
+    # A section with nothing under it changes nothing.
+    values = {key: value for key, value in flatten(settings) if value is not None or "." in key}
+    if all(values.get(key) is not None for key in _OTHER_LENGTH):
+        raise UserError(f"{path}: set only one of {' and '.join(_OTHER_LENGTH)}")
+    is_saved = path.name == RECIPE and any(path.with_name(name).exists() for name in (HEADER, RUN_HEADER))
+    # People never write init.branch, so it marks the output of `dump_recipe`, wherever that is copied to.
+    is_users_own = not ("init.branch" in values or path.is_relative_to(BUILT_IN))
+    yield _Layer(str(path), values, is_users_own, is_saved)
 
 
-def _override_value(key: str, text: str) -> Any:
-    """Scalars stay text until their key's type converts them, so `run.dir=007` keeps its zeros."""
+def _parse_override(key: str, text: str) -> Any:
+    """Parse a list, a mapping or null. Other values stay text, so that `run.dir=007` keeps its zeros."""
     if text.lstrip().startswith(("[", "{")):
-        return parse_yaml(text, f"command line: {key}")
+        return parse_yaml(text, f"{_COMMAND_LINE}: {key}")
     return None if text.lower() in ("null", "none") else text
 
 
 def _assign(tree: dict[str, Any], key: str, value: Any) -> None:
-    if isinstance(value, dict) and key not in _DATASET_KEYS:
-        for leaf in _leaves(value, f"{key}."):
-            _assign(tree, *leaf)
+    """Set a dotted key in nested dicts. A mapping merges into its section, but datasets are replaced."""
+    if isinstance(value, dict) and key not in DATASET_KEYS:
+        for inner_key, inner_value in flatten(value, f"{key}."):
+            _assign(tree, inner_key, inner_value)
         return
     *sections, name = key.split(".")
     if len(sections) > MAX_NESTING:
@@ -184,6 +180,6 @@ def _assign(tree: dict[str, Any], key: str, value: Any) -> None:
         if not isinstance(tree.get(section), dict):
             tree[section] = {}
         tree = tree[section]
-    tree[name] = name_datasets(value) if key in _DATASET_KEYS else value
-    if key in _ALTERNATIVE and value is not None:
-        tree.pop(_ALTERNATIVE[key], None)
+    tree[name] = name_datasets(value) if key in DATASET_KEYS else value
+    if key in _OTHER_LENGTH and value is not None:
+        tree.pop(_OTHER_LENGTH[key], None)

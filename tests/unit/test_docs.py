@@ -12,8 +12,9 @@ from data_tools.cli import main as shard_cli
 from ds_train.commands import ds_ckpt as checkpoint_cli
 from ds_train.commands import main as cli
 from ds_train.config import Recipe
-from ds_train.recipe.loading import _keys, _leaves, built_in_recipes, load_recipe
+from ds_train.recipe.loading import built_in_recipes, load_recipe
 from ds_train.recipe.registry import engine_type, recipe_type, task_names
+from ds_train.recipe.validation import flatten, known_keys
 from ds_train.task import Engine
 from tests.support.helpers import ROOT
 
@@ -43,7 +44,7 @@ def test_every_key_and_recipe_is_documented():
     for task in task_names():
         pages = read("training", "data", task)
         names = [name.removeprefix(f"{task}/") for name in built_in_recipes() if name.startswith(task)]
-        assert [name for name in [*_keys(recipe_type(task)), *names] if f"`{name}`" not in pages] == []
+        assert [name for name in [*known_keys(recipe_type(task)), *names] if f"`{name}`" not in pages] == []
 
 
 def test_the_table_of_keys_has_the_defaults_and_the_keys_that_may_change():
@@ -52,7 +53,7 @@ def test_the_table_of_keys_has_the_defaults_and_the_keys_that_may_change():
         "optim": {"lr": 1},
         "run": {"dir": "a"},
     }
-    defaults = dict(_leaves(Recipe(task="any", **required).model_dump(mode="json")))
+    defaults = dict(flatten(Recipe(task="any", **required).model_dump(mode="json")))
     rows = re.findall(r"^\| (`.+`) \|(.*?)\|.*\|(.*)\|$", read("training").split("## ")[1], re.MULTILINE)
     assert len(rows) > 40
     for names, shown, mark in rows:
@@ -69,7 +70,7 @@ def test_the_table_of_keys_has_the_defaults_and_the_keys_that_may_change():
                 stated = load_recipe(
                     "video-text/tiny", [f"{key}={value.translate(str.maketrans('()', '[]'))}"]
                 )
-                assert dict(_leaves(stated.model_dump(mode="json")))[key] == defaults[key], key
+                assert dict(flatten(stated.model_dump(mode="json")))[key] == defaults[key], key
             elif value and key != "run.dir":
                 assert value in (
                     "none",
@@ -107,8 +108,8 @@ def commands_shown():
 
 def test_each_command_shown_exists_with_its_options_recipe_and_keys():
     engines = [engine_type(load_recipe(f"{task}/tiny")) for task in task_names()]
-    known = {key for task in task_names() for key in _keys(recipe_type(task))}
-    known |= {key for engine in engines for key in _keys(engine.predict_options)} | {"key"}
+    known = {key for task in task_names() for key in known_keys(recipe_type(task))}
+    known |= {key for engine in engines for key in known_keys(engine.predict_options)} | {"key"}
     for line in commands_shown():
         program, *words = shlex.split(line, comments=True)
         command = PROGRAMS[program]

@@ -1,6 +1,7 @@
 """The recipe keys of the masked-image task."""
 
 import re
+from collections.abc import Iterator
 from itertools import pairwise
 from typing import Annotated, Any, ClassVar, Literal, Self
 
@@ -14,7 +15,16 @@ from pydantic import (
     model_validator,
 )
 
-from ds_train.config import Listed, LocalPath, OneOrMore, Probability, Recipe, Section, split_list
+from ds_train.config import (
+    IgnoredKeys,
+    Listed,
+    LocalPath,
+    OneOrMore,
+    Probability,
+    Recipe,
+    Section,
+    split_list,
+)
 
 HEAD_WIDTH = 64
 DEFAULT_FEATURES = "facebook/dinov2-small"
@@ -165,6 +175,16 @@ class MaskedImageRecipe(Recipe):
         if phase == "masked" and self.model.new_classes:
             raise ValueError("the masked phase freezes the class table; learn new classes in phase 1 first")
         return self
+
+    def ignored_keys(self) -> Iterator[IgnoredKeys]:
+        """Add the keys of the losses that this phase does not have."""
+        yield from super().ignored_keys()
+        if self.objective.phase == "tokenizer":
+            keys = ("objective.label_smoothing", "objective.label_dropout", "objective.scale_weights")
+            yield IgnoredKeys(keys, "objective.phase", "objective.phase=next-scale or masked")
+        else:
+            keys = ("tokenizer.commitment", "tokenizer.decay", "tokenizer.revive_below")
+            yield IgnoredKeys(keys, "objective.phase", "objective.phase=tokenizer")
 
 
 class PredictOptions(Section):

@@ -1,11 +1,21 @@
 """The recipe keys of the polygon task."""
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveInt, model_validator
 
-from ds_train.config import DatasetPath, Listed, LocalPath, Probability, Recipe, Section, check_heads
+from ds_train.config import (
+    DatasetPath,
+    IgnoredKeys,
+    Listed,
+    LocalPath,
+    Probability,
+    Recipe,
+    Section,
+    check_heads,
+)
 
 
 class Encoder(Section):
@@ -66,6 +76,13 @@ class PolygonRecipe(Recipe):
     inputs: Inputs = Inputs()
     objective: Objective = Objective()
     inference: Inference = Inference()
+
+    def ignored_keys(self) -> Iterator[IgnoredKeys]:
+        """Add the encoder's sizes, where a pretrained ViT brings its own."""
+        yield from super().ignored_keys()
+        if self.model.encoder.pretrained and not self.model.weights:
+            sizes = tuple(f"model.encoder.{name}" for name in ("width", "layers", "heads", "patch"))
+            yield IgnoredKeys(sizes, "model.encoder.pretrained", "model.encoder.pretrained=null")
 
 
 class PredictOptions(Section):

@@ -88,6 +88,46 @@ def test_mistakes_in_files(tmp_path, text, message):
         load_recipe(tmp_path / "mine.yaml")
 
 
+IGNORED = [
+    ("optim.hold=0.3", "optim.schedule=constant", "optim.schedule=cosine"),
+    ("optim.final_ratio=0.1", "optim.schedule=constant", "optim.schedule=linear"),
+    ("optim.milestones=[5]", "optim.schedule=cosine", "optim.schedule=step"),
+    ("optim.warmup_ratio=0.1", "optim.warmup=0", "optim.warmup=5"),
+    ("optim.no_decay=a.bias", "optim.weight_decay=0", "optim.weight_decay=0.1"),
+    ("data.remote.cache_gb=5", "data.remote.cache=null", "data.remote.cache=here"),
+    ("eval.gather=false", "deepspeed=zero2-offload", "deepspeed=zero3"),
+    ("model.encoder.layers=3", "model.encoder.pretrained=a/vit", "model.encoder.pretrained=null"),
+    ("objective.label_smoothing=0.1", "objective.phase=tokenizer", "objective.phase=masked"),
+    ("tokenizer.commitment=1", "objective.phase=next-scale", "objective.phase=tokenizer"),
+]
+
+
+@pytest.mark.parametrize(("setting", "off", "on"), IGNORED)
+def test_a_key_that_would_do_nothing_is_refused(tmp_path, setting, off, on):
+    base = "polygon/tiny" if setting.startswith("model.") else "masked-image/tiny"
+    message = f"{setting.partition('=')[0]} would do nothing, because {off.partition('=')[0]} is"
+    with pytest.raises(UserError, match=f"^command line: {message}"):
+        load_recipe(base, [setting, off])
+    mine = tmp_path / "mine.yaml"
+    mine.write_text(f"extends: {base}\n{setting}\n{off}\n".replace("=", ": "))
+    with pytest.raises(UserError, match=f"mine.yaml: {message}"):
+        load_recipe(mine)
+    load_recipe(mine, [on])
+    mine.write_text(f"extends: {base}\n{setting}\n{on}\n".replace("=", ": "))
+    (tmp_path / "copy.yaml").write_text(dump_recipe(load_recipe(mine, [off])))
+    assert load_recipe(tmp_path / "copy.yaml") == load_recipe(mine, [off])
+
+
+def test_a_built_in_schedule_is_replaced_by_one_key():
+    assert load_recipe("masked-image/d16", ["optim.schedule=constant", "optim.warmup=0"]).optim.hold == 0.05
+    assert load_recipe("video-seg/a2d", ["optim.schedule=cosine", "optim.gamma=0.1"]).optim.milestones
+    for override in ("optim.gamma=0.5", "optim={gamma: 0.5}"):
+        with pytest.raises(UserError, match=r"Remove it, or set optim\.schedule=step"):
+            load_recipe(TINY, [override])
+    with pytest.raises(UserError, match=r"optim\.hold would do nothing, because optim\.schedule is step"):
+        load_recipe("video-seg/a2d", ["optim.hold=0.5"])
+
+
 def test_a_mistake_is_reported_before_torch_is_imported():
     environment = {**os.environ, "PYTHONPROFILEIMPORTTIME": "1"}
     result = command("ds-train", "train", TINY, "train.stps=1", check=False, env=environment)
