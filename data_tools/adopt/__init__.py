@@ -1,1 +1,1 @@
-"""WebDataset tars that other tools wrote."""
+"""Read WebDataset tars that other tools wrote, and index them without copying."""

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from contextlib import closing
 from functools import partial
 
-from data_tools.adopt.samples import ForeignSample, Reading
+from data_tools.adopt.samples import TarFormat, TarSample
 from data_tools.adopt.tars import KeyEnd, compression_of
 from data_tools.errors import BadSample, UserError
 from data_tools.packing.assembly import Assembly
@@ -32,16 +32,28 @@ def adopt(
     workers: int = 1,
     overwrite: bool = False,
 ) -> None:
+    """Write an index over existing tars, so that they open as a dataset. This is `ds-shard index`.
+
+    Args:
+        tars: Uncompressed WebDataset tars.
+        out: The folder for the index, which may be the tars' own.
+        fields: Which member each field comes from, as `NAME=MEMBER`.
+        optional: Fields that a sample may lack.
+        key_end: Which dot of a file's name ends its key. By default it is detected.
+        skip_bad: How many bad samples to leave out.
+        workers: Processes to use.
+        overwrite: Whether an index in `out` may be replaced.
+    """
     # An index changes no tar, so it may lie among them. Only its work folder is ever emptied.
     check_apart(out / UNFINISHED, tars)
     _refuse_compressed(tars[0])
     with tars[0].open("rb") as first:
-        reading = Reading.detect(Checksummed(first), tars[0], fields, optional, key_end)
+        tar_format = TarFormat.detect(Checksummed(first), tars[0], fields, optional, key_end)
     is_among_tars = not re.search(r"^/|^\.\./|://", reference(tars[0], out))
     with open_output(out, overwrite, borrows_shards=True, may_share=is_among_tars) as output:
         assembly = Assembly(output, Budget(skip_bad))
-        assembly.manifest.mapping = reading.mapping
-        results = ordered_map(partial(_index, output, reading), enumerate(tars), min(workers, len(tars)))
+        assembly.manifest.mapping = tar_format.mapping
+        results = ordered_map(partial(_index, output, tar_format), enumerate(tars), min(workers, len(tars)))
         with progress.progress("Indexing tars", len(tars)), closing(results):
             for contents in results:
                 assembly.add(contents)
@@ -49,14 +61,16 @@ def adopt(
 
 
 def _refuse_compressed(tar: Location) -> None:
-    if kind := compression_of(tar):
+    compression = compression_of(tar)
+    if compression:
         raise UserError(
-            f"{tar}: is compressed with {kind}, so it cannot be read by offset; "
+            f"{tar}: is compressed with {compression}, so it cannot be read by offset; "
             "repack it with `ds-shard pack webdataset`"
         )
 
 
-def _index(output: Output, reading: Reading, job: tuple[int, Location]) -> Contents:
+def _index(output: Output, tar_format: TarFormat, job: tuple[int, Location]) -> Contents:
+    """Scan one numbered tar, unless an earlier command did, and return its contents."""
     number, tar = job
     name = reference(tar, output.folder)
 
@@ -64,7 +78,8 @@ def _index(output: Output, reading: Reading, job: tuple[int, Location]) -> Conte
         _refuse_compressed(tar)
         contents = ContentsBuilder()
         with tar.open("rb") as opened:
-            for sample in reading.samples(file := Checksummed(opened), tar):
+            file = Checksummed(opened)
+            for sample in tar_format.samples(file, tar):
                 if isinstance(sample, BadSample):
                     contents.bad.append(str(sample))
                 else:
@@ -72,12 +87,13 @@ def _index(output: Output, reading: Reading, job: tuple[int, Location]) -> Conte
                     contents.add(sample.roles.group, _members(sample), rows)
             return contents.finish(file.read_to_end().stored(name))
 
-    contents = output.once(number, repr((name, stamp_of(tar), reading)), scan)
+    contents = output.once(number, repr((name, stamp_of(tar), tar_format)), scan)
     tick()
     return contents
 
 
-def _members(sample: ForeignSample) -> list[tuple[str, int, int, int]]:
+def _members(sample: TarSample) -> list[tuple[str, int, int, int]]:
+    """Return the name, offset, size and CRC of each member, as the index stores them."""
     found = [(name, stored.offset, stored.size, stored.crc) for name, stored in sample.members.items()]
     # The reader takes a sample's key from the header of its first member.
     header = next(iter(sample.members.values())).header

@@ -1,4 +1,4 @@
-"""Find tars, and read one from start to end as WebDataset samples."""
+"""Find tars by name or pattern, and read their members from start to end with `tarfile`."""
 
 import glob
 import os
@@ -28,11 +28,13 @@ _COMPRESSIONS = {b"\x1f\x8b": "gzip", b"BZh": "bzip2", b"\xfd7zXZ\0": "xz", b"\x
 
 
 class KeyEnd(StrEnum):
+    """Which dot of a file's name separates its sample's key from its member name."""
+
     FIRST_DOT = "first-dot"
     LAST_DOT = "last-dot"
 
     def split(self, path: str) -> tuple[str, str]:  # type: ignore[override]
-        """A file's key, and its name as a member. Dots in folders never count."""
+        """Split a path into its sample's key and its member name. Dots in folders never count."""
         start = path.rfind("/") + 1
         dot = path.find(".", start) if self == self.FIRST_DOT else path.removesuffix(".gz").rfind(".", start)
         dot = path.find(".", start) if dot < 0 else dot
@@ -40,8 +42,10 @@ class KeyEnd(StrEnum):
 
 
 class Member(NamedTuple):
+    """One file of a tar."""
+
     path: str
-    # Where its content starts, and what its header has before that beyond one block.
+    # Where its content starts, and the blocks of its header after the first.
     offset: int
     long_header: bytes
     payload: bytes
@@ -51,10 +55,11 @@ class Member(NamedTuple):
 
 
 class DamagedTar(UserError):
-    """The members before the damage have been given."""
+    """A tar is cut short or corrupt. The members before the damage have already been yielded."""
 
 
 def find_tars(patterns: Iterable[str]) -> list[Location]:
+    """Expand paths, URLs, folders, globs and brace patterns such as `{000..099}.tar` into tars."""
     found: list[Location] = []
     for pattern in patterns:
         locate(pattern)  # Refuses a command before its braces are looked at.
@@ -66,15 +71,18 @@ def find_tars(patterns: Iterable[str]) -> list[Location]:
         if len(names) > MAX_TARS:
             raise UserError(f"{pattern}: names more than {MAX_TARS:,} tars")
         for name in names:
-            if not (tars := _expand(locate(name))):
+            tars = _expand(locate(name))
+            if not tars:
                 raise UserError(f"{name}: no tar found")
             found += tars
-    if repeated := [tar for tar, count in Counter(found).items() if count > 1]:
-        raise UserError(f"{repeated[0]}: is named twice")
+    for tar, count in Counter(found).items():
+        if count > 1:
+            raise UserError(f"{tar}: is named twice")
     return found
 
 
 def _expand(place: Location) -> Sequence[Location]:
+    """Return the tar itself, or those that a folder holds or a glob matches, sorted."""
     found: Sequence[Location]
     if isinstance(place, Url):
         if place.protocol in WEB or (place.name.lower().endswith(_ENDINGS) and "*" not in place.text):
@@ -90,7 +98,7 @@ def _expand(place: Location) -> Sequence[Location]:
 
 
 def compression_of(tar: Location) -> str | None:
-    """By content: gzipped shards are often named `.tar`."""
+    """Name a tar's compression, or return None. Its first bytes decide: gzipped tars are often `.tar`."""
     if isinstance(tar, Path):
         with tar.open("rb") as file:
             start = file.read(tarfile.BLOCKSIZE)
@@ -101,14 +109,19 @@ def compression_of(tar: Location) -> str | None:
     return next((name for magic, name in _COMPRESSIONS.items() if start.startswith(magic)), None)
 
 
-class _Limited:
-    """`tarfile` reads a long name or an extended header whole, whatever size it claims."""
+class _HeaderReader:
+    """A file for `tarfile` to read headers from, which limits their size and remembers their bytes.
+
+    Left alone, `tarfile` reads a long name or an extended header whole, whatever size it claims.
+    """
 
     def __init__(self, file: Checksummed) -> None:
-        self._file, self.tell, self.seek = file, file.tell, file.seek
+        self._file = file
+        self.tell, self.seek = file.tell, file.seek
         self.last = self.seen = b""
 
     def read(self, size: int) -> bytes:
+        """Read part of a header."""
         if not 0 <= size <= MAX_FIELD_BYTES:
             raise tarfile.ReadError("an oversized header")
         self.last = self._file.read(size)
@@ -117,14 +130,22 @@ class _Limited:
 
 
 def members(file: Checksummed, origin: object) -> Iterator[Member]:
-    """Files that are not hidden. `tarfile` takes most damage for the end, so the end is checked here."""
-    headers, last = _Limited(file), None
+    """Yield a tar's files, but for hidden ones.
+
+    Raises:
+        DamagedTar: If the tar does not end properly. `tarfile` takes most damage for the end, so the end is
+            checked here.
+    """
+    headers = _HeaderReader(file)
+    last = None
     with suppress(tarfile.TarError, ValueError, RecursionError):
         tar = tarfile.TarFile(fileobj=headers, encoding="utf-8")  # type: ignore[arg-type]
         while info := tar.next():
             tar.members.clear()  # type: ignore[attr-defined]
-            path, is_plain = posixpath.normpath(info.name), info.isreg() and not info.issparse()
-            header, headers.seen = headers.seen[info.offset - info.offset_data :], b""
+            path = posixpath.normpath(info.name)
+            is_plain = info.isreg() and not info.issparse()
+            header = headers.seen[info.offset - info.offset_data :]
+            headers.seen = b""
             fits = is_plain and info.size <= MAX_MEMBER_BYTES
             payload = file.read(info.size) if fits else b""
             if file.seek(tar.offset) < tar.offset:
@@ -144,13 +165,11 @@ def members(file: Checksummed, origin: object) -> Iterator[Member]:
                 link,
                 "" if fits or link else problem,
             )
-    stop, after = file.tell(), f", after {last}" if last else ""
+    stop = f"byte {file.tell():,}, after {last}"
     if len(headers.last) < tarfile.BLOCKSIZE and last:
-        raise DamagedTar(f"{origin}: is cut short at byte {stop:,}{after}")
+        raise DamagedTar(f"{origin}: is cut short at {stop}")
     if headers.last != bytes(tarfile.BLOCKSIZE) or any(chunk.strip(b"\0") for chunk in iter(file.read, b"")):
-        raise DamagedTar(
-            f"{origin}: " + (f"is damaged near byte {stop:,}{after}" if last else "is not a tar")
-        )
+        raise DamagedTar(f"{origin}: is damaged near {stop}" if last else f"{origin}: is not a tar")
 
 
 def _is_hidden(part: str) -> bool:
@@ -158,7 +177,10 @@ def _is_hidden(part: str) -> bool:
 
 
 def detect_key_end(paths: Sequence[str]) -> KeyEnd:
-    """WebDataset ends a key at its first dot, which merges `cat.1.jpg` and `cat.2.jpg` into one sample."""
+    """Choose the dot at which keys end, by which one gives samples the same members.
+
+    WebDataset ends a key at the first dot, which merges `cat.1.jpg` and `cat.2.jpg` into one sample.
+    """
     first, last = (_member_sets(paths, end) for end in KeyEnd)
     if first == last:
         return KeyEnd.FIRST_DOT
@@ -170,6 +192,7 @@ def detect_key_end(paths: Sequence[str]) -> KeyEnd:
 
 
 def _member_sets(paths: Iterable[str], end: KeyEnd) -> list[frozenset[str]]:
+    """Return the member names of each sample, if keys end at `end`."""
     samples = defaultdict(set)
     for key, name in map(end.split, paths):
         samples[key].add(name.lower())

@@ -1,4 +1,7 @@
-"""Small generated datasets, one module per task, for demos and tests."""
+"""Generate small datasets for demos and tests. There is one module for each task.
+
+A record is drawn from a random generator seeded with its name, so it is the same in any process.
+"""
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
@@ -18,13 +21,13 @@ GENERATORS: dict[str, Callable[[str, int, int], Source[Any]]] = {
 
 
 def generated(task: str, counts: Mapping[str, int], seed: int) -> Source[Any]:
-    """One source with a split for each count."""
+    """Return a task's generated data as one source, given the number of records in each split."""
     parts = {split: GENERATORS[task](split, count, seed) for split, count in counts.items()}
 
     def entries(resources: Resources) -> Iterator[Entry[Any]]:
         for split, part in parts.items():
             yield from (
-                one._replace(split=split) for one in part.entries(resources) if isinstance(one, Entry)
+                entry._replace(split=split) for entry in part.entries(resources) if isinstance(entry, Entry)
             )
 
     return replace(next(iter(parts.values())), entries=entries, splits=list(parts))

@@ -1,4 +1,4 @@
-"""One shape, varied in place, size and tilt. Neither its colour nor its outline alone gives the class."""
+"""Generate images of one shape each, to classify. Neither colour nor outline alone gives the class."""
 
 import math
 import random
@@ -6,7 +6,7 @@ import random
 from PIL import ImageDraw
 
 from data_tools.generators import drawing
-from data_tools.shards.record import Entry, Record, Source
+from data_tools.shards.record import Record, Source
 
 SIZE = 64
 CLASSES = [
@@ -32,24 +32,26 @@ _POLYGONS = {
 
 
 def source(split: str, count: int, seed: int) -> Source[str]:
-    names = (f"{split}-{seed}-{number:06d}" for number in range(count))
-    return Source(
-        lambda _: (Entry(name, name, name, 3072) for name in names), make_picture, {"classes": CLASSES}
-    )
+    """Return a source of `count` labelled images."""
+    return drawing.numbered_source(make_picture, split, count, seed, record_bytes=3072, classes=CLASSES)
 
 
 def make_picture(name: str) -> Record:
+    """Draw a shape of a random class, place, size and tilt."""
     rng = random.Random(name)
     label = rng.randrange(len(CLASSES))
     colour, outline = CLASSES[label].split()
-    picture, fill = drawing.ground(SIZE, SIZE, rng), drawing.shade(colour, rng)
-    radius = rng.uniform(0.18, 0.32) * picture.width
-    x, y = (rng.uniform(1.2 * radius, picture.width - 1.2 * radius) for _ in "xy")
-    pen = ImageDraw.Draw(picture)
+    image = drawing.ground(SIZE, SIZE, rng)
+    fill = drawing.shade(colour, rng)
+    radius = rng.uniform(0.18, 0.32) * image.width
+    x, y = (rng.uniform(1.2 * radius, image.width - 1.2 * radius) for _ in "xy")
+    pen = ImageDraw.Draw(image)
     if outline in _POLYGONS:
         tilt = rng.uniform(-0.25, 0.25)
         cos, sin = radius * math.cos(tilt), radius * math.sin(tilt)
         pen.polygon([(x + a * cos - b * sin, y + a * sin + b * cos) for a, b in _POLYGONS[outline]], fill)
     else:
-        pen.circle((x, y), radius, fill if outline == "disc" else None, fill, round(0.4 * radius))
-    return Record({"id": name, "class": CLASSES[label], "label": label}, [("jpg", drawing.jpeg(picture))])
+        pen.circle(
+            (x, y), radius, fill=fill if outline == "disc" else None, outline=fill, width=round(0.4 * radius)
+        )
+    return Record({"id": name, "class": CLASSES[label], "label": label}, [("jpg", drawing.jpeg(image))])

@@ -1,4 +1,4 @@
-"""Clips of two moving shapes, each with a caption and a question that only the frames can answer."""
+"""Generate clips of two moving shapes, each with a caption and a question that only its frames answer."""
 
 import math
 import random
@@ -8,7 +8,7 @@ from PIL import Image, ImageDraw
 
 from data_tools.generators import drawing
 from data_tools.generators.drawing import COLOURS, SUPERSAMPLING
-from data_tools.shards.record import Entry, Record, Source
+from data_tools.shards.record import Record, Source
 
 WIDTH, HEIGHT, FRAMES = 80, 64, 8
 # The corners of each outline, as distances from the centre at equal angles.
@@ -19,6 +19,8 @@ ANSWERS = [*COLOURS, *OUTLINES, *DIRECTIONS]
 
 @dataclass(frozen=True)
 class Shape:
+    """A coloured shape that moves `travel` pixels in a straight line. Its `str` is its caption."""
+
     colour: str
     outline: str
     direction: str
@@ -30,7 +32,7 @@ class Shape:
     travel: float
 
     def corners(self, time: float) -> list[tuple[float, float]]:
-        """In the pixels of a drawing."""
+        """Return the corners in a supersampled drawing, at a time from 0 (first frame) to 1 (last)."""
         step_x, step_y = DIRECTIONS[self.direction]
         x = self.centre[0] + step_x * self.travel * (time - 0.5)
         y = self.centre[1] + step_y * self.travel * (time - 0.5)
@@ -48,13 +50,12 @@ class Shape:
 
 
 def source(split: str, count: int, seed: int) -> Source[str]:
-    names = (f"{split}-{seed}-{number:06d}" for number in range(count))
-    return Source(
-        lambda _: (Entry(name, name, name, FRAMES * 2048) for name in names), make_clip, {"answers": ANSWERS}
-    )
+    """Return a source of `count` clips."""
+    return drawing.numbered_source(make_clip, split, count, seed, record_bytes=FRAMES * 2048, answers=ANSWERS)
 
 
 def make_clip(name: str) -> Record:
+    """Draw one clip, with its caption, a question and the answer's number."""
     rng = random.Random(name)
     shapes = _choose_shapes(rng)
     ground = drawing.ground(WIDTH, HEIGHT, rng)
@@ -73,6 +74,7 @@ def make_clip(name: str) -> Record:
 
 
 def _choose_shapes(rng: random.Random) -> list[Shape]:
+    """Choose two shapes that lie apart, and differ in colour and in outline."""
     while True:
         centres = [(rng.uniform(20, WIDTH - 20), rng.uniform(16, HEIGHT - 16)) for _ in range(2)]
         if math.dist(*centres) > 20:
@@ -95,6 +97,7 @@ def _choose_shapes(rng: random.Random) -> list[Shape]:
 
 
 def draw(ground: Image.Image, shapes: list[Shape], time: float) -> bytes:
+    """Draw the frame at a time from 0 to 1, as a JPEG."""
     frame = ground.copy()
     for shape in shapes:
         ImageDraw.Draw(frame).polygon(shape.corners(time), fill=shape.fill)

@@ -1,8 +1,9 @@
-"""Textured stamps, pressed into three simulated sensors and photographed. A record is one press."""
+"""Generate textured stamps, pressed into three simulated touch sensors and photographed."""
 
 import math
 import random
 from collections.abc import Callable
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +12,7 @@ from PIL import Image
 from data_tools.generators import drawing
 from data_tools.media import pictures
 from data_tools.shards.record import Encoded, Entry, Record, Source
-from data_tools.sources.touch.moments import CLIP_FRAMES, Moment
+from data_tools.sources.touch.moments import Moment, still_and_clip
 from data_tools.sources.touch.segments import record_of
 from data_tools.util import sensors
 
@@ -31,6 +32,8 @@ _Y, _X = np.mgrid[-1 : 1 : SIZE * 1j, -1 : 1 : SIZE * 1j].astype(np.float32)
 
 
 class Sensor(NamedTuple):
+    """How a simulated sensor looks: its gel's RGB colour, its lights, and whether it has marker dots."""
+
     gel: tuple[float, float, float]
     # The direction from which the red, green and blue lights shine, in degrees.
     lights: tuple[int, int, int]
@@ -39,15 +42,16 @@ class Sensor(NamedTuple):
 
 
 SENSORS = {
-    sensors.GELSIGHT_MINI: Sensor((0.45, 0.55, 0.5), (90, 210, 330), 1.0, False),
-    sensors.DIGIT: Sensor((0.3, 0.4, 0.6), (0, 120, 240), 0.7, False),
-    sensors.DURAGEL: Sensor((0.55, 0.45, 0.35), (200, 40, 290), 0.85, True),
+    sensors.GELSIGHT_MINI: Sensor(gel=(0.45, 0.55, 0.5), lights=(90, 210, 330), gain=1.0, has_markers=False),
+    sensors.DIGIT: Sensor(gel=(0.3, 0.4, 0.6), lights=(0, 120, 240), gain=0.7, has_markers=False),
+    sensors.DURAGEL: Sensor(gel=(0.55, 0.45, 0.35), lights=(200, 40, 290), gain=0.85, has_markers=True),
 }
 
 
 def source(split: str, count: int, seed: int) -> Source[tuple[str, str]]:
-    presses = (
-        (f"{split}-{seed}-{at // len(SENSORS):06d}", list(SENSORS)[at % len(SENSORS)]) for at in range(count)
+    """Return a source of `count` presses. Each stamp is pressed into every sensor in turn."""
+    presses = islice(
+        ((f"{split}-{seed}-{stamp:06d}", name) for stamp in range(count) for name in SENSORS), count
     )
     return Source(
         lambda _: (Entry("/".join(press), "/".join(press), press, 16_384) for press in presses),
@@ -57,6 +61,8 @@ def source(split: str, count: int, seed: int) -> Source[tuple[str, str]]:
 
 
 class Stamp:
+    """An object to touch. Its texture, outline and colour follow from its name."""
+
     def __init__(self, item: str) -> None:
         rng = random.Random(item)
         self.texture, grain, size, self.outline = (
@@ -68,8 +74,13 @@ class Stamp:
         self.caption = f"a {size} {self.outline} with {grain} {self.texture}"
 
     def placed(self, rng: random.Random) -> tuple[np.ndarray, np.ndarray]:
-        """Its relief and its outline, from 0 to 1, at a random place and tilt."""
-        tilt, x, y = rng.uniform(-0.2, 0.2), _X - rng.uniform(-0.15, 0.15), _Y - rng.uniform(-0.15, 0.15)
+        """Place the stamp at a random position and tilt.
+
+        Returns:
+            Its relief, and how far each pixel is inside its outline. Both are [SIZE, SIZE], from 0 to 1.
+        """
+        tilt = rng.uniform(-0.2, 0.2)
+        x, y = _X - rng.uniform(-0.15, 0.15), _Y - rng.uniform(-0.15, 0.15)
         x, y = x * math.cos(tilt) - y * math.sin(tilt), x * math.sin(tilt) + y * math.cos(tilt)
         across, down = (np.cos(2 * math.pi * along / self.period) / 2 + 0.5 for along in (x, y))
         relief = {
@@ -84,28 +95,41 @@ class Stamp:
 
 
 def make_press(press: tuple[str, str]) -> Record:
-    """One in five presses has no photo, and one in five no caption."""
-    (item, name), rng = press, random.Random("/".join(press))
-    stamp, force = Stamp(item), rng.uniform(0.7, 1.2)
+    """Simulate one (item, sensor) press, which deepens frame by frame.
+
+    One press in five has no photo, and one in five no caption.
+    """
+    item, sensor = press
+    rng = random.Random("/".join(press))
+    stamp = Stamp(item)
+    force = rng.uniform(0.7, 1.2)
     relief, inside = stamp.placed(rng)
     noise = np.random.default_rng(rng.getrandbits(32))
     depths = force * np.linspace(0.5, 1, FRAMES)
-    frames = [_jpeg(_sensed(SENSORS[name], depth * inside * (1 + relief), noise)) for depth in depths]
+    frames = [_jpeg(_sensed(SENSORS[sensor], depth * inside * (1 + relief), noise)) for depth in depths]
     photos = [_jpeg(_photographed(stamp, rng))] if rng.random() < 0.8 else []
     fields = {"class": stamp.texture, "label": TEXTURES.index(stamp.texture)}
     fields |= {"caption": stamp.caption} if rng.random() < 0.8 else {}
-    moments, times = [], [(name, at) for at in range(FRAMES)]
-    for at, frame in enumerate(times):
-        samples = [[frame], *([times[at + 1 - CLIP_FRAMES : at + 1]] if at + 1 >= CLIP_FRAMES else [])]
-        photo = (item, -1) if photos else None
-        moments.append(
-            Moment(f"{item}/{name}/{at}", "", item, name, "", (at,), samples, photo, fields=fields)
+    times = [(sensor, index) for index in range(FRAMES)]
+    moments = [
+        Moment(
+            id=f"{item}/{sensor}/{index}",
+            place="",
+            item=item,
+            sensor=sensor,
+            recording="",
+            order=(index,),
+            samples=still_and_clip(times[: index + 1]),
+            photo=(item, -1) if photos else None,
+            fields=fields,
         )
+        for index in range(FRAMES)
+    ]
     return record_of(moments, frames, photos)
 
 
 def _sensed(sensor: Sensor, height: np.ndarray, noise: np.random.Generator) -> np.ndarray:
-    """Each light brightens the slopes that face it."""
+    """Render a [SIZE, SIZE] height map as RGB from 0 to 1. Each light brightens the slopes that face it."""
     down, across = np.gradient(height)
     angles = np.radians(sensor.lights)
     pixels = sensor.gel + sensor.gain * (
@@ -117,6 +141,7 @@ def _sensed(sensor: Sensor, height: np.ndarray, noise: np.random.Generator) -> n
 
 
 def _photographed(stamp: Stamp, rng: random.Random) -> np.ndarray:
+    """Render the stamp lying on a table, as RGB [SIZE, SIZE, 3] from 0 to 1."""
     relief, inside = (layer[..., None] for layer in stamp.placed(rng))
     table = np.asarray(drawing.ground(SIZE, SIZE, rng).reduce(drawing.SUPERSAMPLING)) / 255
     return table * (1 - inside) + inside * stamp.colour * (0.45 + 0.55 * relief)

@@ -1,4 +1,4 @@
-"""Clips of three or four moving shapes, each with its masks and a sentence that fits no other."""
+"""Generate clips of three or four moving shapes, each with its masks and a sentence that fits no other."""
 
 import math
 import random
@@ -11,7 +11,7 @@ from data_tools.generators import drawing
 from data_tools.generators.drawing import COLOURS, SUPERSAMPLING
 from data_tools.generators.moving_shapes import DIRECTIONS, OUTLINES, Shape, draw
 from data_tools.media import pictures
-from data_tools.shards.record import Entry, Record, Source
+from data_tools.shards.record import Record, Source
 from data_tools.sources.referring.windows import with_clips
 
 WIDTH, HEIGHT, FRAMES, WINDOW = 128, 96, 6, 3
@@ -24,13 +24,15 @@ _FORMS = (
 
 
 def source(split: str, count: int, seed: int) -> Source[str]:
-    names = (f"{split}-{seed}-{number:06d}" for number in range(count))
-    return Source(lambda _: (Entry(name, name, name, FRAMES * 5120) for name in names), make_clip)
+    """Return a source of `count` clips."""
+    return drawing.numbered_source(make_clip, split, count, seed, record_bytes=FRAMES * 5120)
 
 
 def make_clip(name: str) -> Record:
+    """Draw one clip, with a mask for each frame and a sentence for each shape."""
     rng = random.Random(name)
-    shapes, ground = _choose_shapes(rng), drawing.ground(WIDTH, HEIGHT, rng)
+    shapes = _choose_shapes(rng)
+    ground = drawing.ground(WIDTH, HEIGHT, rng)
     times = [frame / (FRAMES - 1) for frame in range(FRAMES)]
     masks = [_mask(shapes, time) for time in times]
     sentences = [
@@ -43,13 +45,17 @@ def make_clip(name: str) -> Record:
 
 
 def _sentences(shape: Shape, shapes: list[Shape]) -> list[str]:
-    """Those that fit it alone."""
-    said = [[form.format_map(vars(one)) for one in shapes] for form in _FORMS]
-    return [own for texts in said if texts.count(own := texts[shapes.index(shape)]) == 1]
+    """Return the sentences that describe this shape and none of the others."""
+    sentences = [form.format_map(vars(other)) for form in _FORMS for other in shapes]
+    own = [form.format_map(vars(shape)) for form in _FORMS]
+    return [sentence for sentence in own if sentences.count(sentence) == 1]
 
 
 def _choose_shapes(rng: random.Random) -> list[Shape]:
-    """Two may share any two of colour, outline and direction, and one may pass behind another."""
+    """Choose shapes that a sentence can tell apart.
+
+    Two may share any two of colour, outline and direction, and one may pass behind another.
+    """
     count = rng.choice((3, 4))
     while True:
         shapes = [
@@ -65,12 +71,15 @@ def _choose_shapes(rng: random.Random) -> list[Shape]:
             )
             for colour in rng.choices(list(COLOURS), k=count)
         ]
-        are_apart = all(math.dist(one.centre, other.centre) > 30 for one, other in combinations(shapes, 2))
+        are_apart = all(
+            math.dist(first.centre, second.centre) > 30 for first, second in combinations(shapes, 2)
+        )
         if are_apart and all(_sentences(shape, shapes) for shape in shapes):
             return shapes
 
 
 def _mask(shapes: list[Shape], time: float) -> Image.Image:
+    """Draw a frame's mask, in which each shape has its number from 1 and the background is 0."""
     mask = Image.new("L", (WIDTH * SUPERSAMPLING, HEIGHT * SUPERSAMPLING))
     for number, shape in enumerate(shapes, 1):
         ImageDraw.Draw(mask).polygon(shape.corners(time), fill=number)

@@ -1,1 +1,3 @@
-"""Rasters and outlines on a map. Importing these loads GDAL and GEOS, so commands do it late."""
+"""Read rasters and building outlines on a map. These modules load GDAL and GEOS, so commands import them
+late.
+"""

@@ -1,4 +1,4 @@
-"""Buildings as valid polygons, from and to rings of corners and masks."""
+"""Convert buildings between rings of corners, masks and valid Shapely polygons."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -13,22 +13,25 @@ Ring = np.ndarray
 
 # How far simplifying may move an outline that was traced from pixels.
 TRACED_TOLERANCE = 1.8
-_MOSTLY, _SPECK = 0.9, 50
+# A ring is a hole if this share of it lies in a building, and it covers less than this share of the building.
+_MOSTLY = 0.9
+# A gap in a raster's data cuts outlines only if it has more pixels than this.
+_MIN_GAP_AREA = 50
 
 
 def open_ring(points: Any) -> Ring:
-    """Without any point that the next one repeats, so it need not have been closed."""
+    """Return points as a `Ring`, dropping each that the next one repeats, such as a closing point."""
     ring = np.asarray(points, float).reshape(-1, 2)
     return ring[(ring != np.roll(ring, -1, axis=0)).any(axis=1)]
 
 
 def rings_of(polygon: Polygon) -> list[Ring]:
-    """The outside, then the holes."""
+    """Return a polygon's outer ring, then its holes."""
     return [np.array(ring.coords)[:-1] for ring in (polygon.exterior, *polygon.interiors)]
 
 
 def polygons_in(geometry: Geometry) -> list[Polygon]:
-    """Its parts that have an area. Valid ones keep their corners, and others are repaired."""
+    """Return the parts of a geometry that have an area. An invalid geometry is repaired first."""
     if not geometry.is_valid:
         geometry = shapely.make_valid(geometry, method="structure", keep_collapsed=False)
     parts = shapely.get_parts(shapely.get_parts(geometry))
@@ -36,13 +39,18 @@ def polygons_in(geometry: Geometry) -> list[Polygon]:
 
 
 def assembled(rings: Iterable[Ring], min_area: float = 0) -> list[Polygon]:
-    """A ring that lies within a clearly larger building is a hole in it."""
+    """Assemble rings into buildings. A ring that lies within a clearly larger building is a hole in it.
+
+    Args:
+        rings: Rings in any order, each [corners, 2].
+        min_area: Rings of this area or less are dropped.
+    """
     filled = [part for ring in rings if len(ring) >= 3 for part in polygons_in(Polygon(ring))]
     buildings: list[Polygon] = []
-    for shape in sorted((one for one in filled if one.area > min_area), key=lambda one: -one.area):
-        for at, building in enumerate(buildings):
+    for shape in sorted((part for part in filled if part.area > min_area), key=lambda part: -part.area):
+        for index, building in enumerate(buildings):
             if _MOSTLY * shape.area < building.intersection(shape).area < _MOSTLY * building.area:
-                buildings[at : at + 1] = polygons_in(building - shape)
+                buildings[index : index + 1] = polygons_in(building - shape)
                 break
         else:
             buildings.append(shape)
@@ -50,24 +58,28 @@ def assembled(rings: Iterable[Ring], min_area: float = 0) -> list[Polygon]:
 
 
 def traced(mask: np.ndarray) -> list[Polygon]:
-    """Along the edges of a boolean mask's pixels."""
+    """Trace a boolean [height, width] mask into polygons that follow the edges of its pixels."""
     found = features.shapes(np.ascontiguousarray(mask, np.uint8), mask)
     return [part for shape, _ in found for part in polygons_in(shapely.geometry.shape(shape))]
 
 
 def clipped(polygons: Iterable[Polygon], valid: np.ndarray) -> list[Polygon]:
-    """Their parts on a boolean mask of where there is data. Specks without any cut nothing out."""
+    """Clip polygons to where `valid`, a boolean [height, width] mask, has data. Tiny gaps are ignored."""
     region = shapely.box(0, 0, *valid.shape[::-1])
     if not valid.all():
-        region -= shapely.union_all([gap for gap in traced(~valid) if gap.area > _SPECK])
-    return [part for one in polygons for part in polygons_in(one if region.covers(one) else one & region)]
+        region -= shapely.union_all([gap for gap in traced(~valid) if gap.area > _MIN_GAP_AREA])
+    # A polygon that lies wholly inside is left alone, so that it keeps the order of its corners.
+    inside = (polygon if region.covers(polygon) else polygon & region for polygon in polygons)
+    return [part for geometry in inside for part in polygons_in(geometry)]
 
 
 def with_holes_over(polygon: Polygon, area: float) -> Polygon:
+    """Return the polygon with only those holes that are larger than `area`."""
     return Polygon(polygon.exterior, [hole for hole in polygon.interiors if Polygon(hole).area > area])
 
 
 def coco_shape(polygon: Polygon, rings: Iterable[Ring]) -> dict[str, Any]:
+    """Return COCO's `segmentation` for these rings, with the polygon's `bbox` and `area`."""
     left, top, right, bottom = polygon.bounds
     return {
         "segmentation": [ring.round(3).ravel().tolist() for ring in rings],

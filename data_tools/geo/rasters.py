@@ -1,4 +1,4 @@
-"""Windows of a raster of any size, as 8-bit RGB."""
+"""Read windows of a raster of any size, as 8-bit RGB."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -23,7 +23,9 @@ from data_tools.shards.mapping import natural_order
 EXTENSIONS = ("tif", "tiff", "png", "jpg", "jpeg")
 # GDAL's other formats stay off: some of them name further files, or addresses.
 _DRIVERS = ["GTiff", "PNG", "JPEG"]
-_CACHE_BYTES, _SURVEY_SIDE, _PERCENTILES = 64 << 20, 1024, (2, 98)
+_CACHE_BYTES = 64 << 20
+# Pixels of over 8 bits are stretched between these percentiles, measured on an overview of this side.
+_PERCENTILES, _SURVEY_SIDE = (2, 98), 1024
 _COLOURS = (ColorInterp.red, ColorInterp.green, ColorInterp.blue)
 GDAL_ERRORS = (RasterioError, CPLE_BaseError)
 
@@ -32,15 +34,18 @@ Levels = list[list[float]]
 
 
 def files_in(path: Path, extensions: Sequence[str] = EXTENSIONS) -> dict[str, Path]:
-    """The file, or those at any depth of a folder, by their paths there without extensions."""
+    """Find a file, or the files at any depth of a folder, keyed by relative path without extension."""
     if not path.is_dir():
         if not path.is_file():
             raise UserError(f"{path}: no such file or folder")
         return {path.stem: path}
     found: dict[str, Path] = {}
-    for file in sorted(path.rglob("*"), key=lambda one: natural_order(str(one))):
-        parts, name = file.relative_to(path).parts, str(file.relative_to(path).with_suffix(""))
-        if not media_files.has_extension(file.name, extensions) or any(map(media_files.is_hidden, parts)):
+    for file in sorted(path.rglob("*"), key=lambda file: natural_order(str(file))):
+        relative = file.relative_to(path)
+        name = str(relative.with_suffix(""))
+        if not media_files.has_extension(file.name, extensions) or any(
+            map(media_files.is_hidden, relative.parts)
+        ):
             continue
         if found.setdefault(name, file) != file:
             raise UserError(f"{file}: differs from {found[name]} only in its extension")
@@ -50,11 +55,12 @@ def files_in(path: Path, extensions: Sequence[str] = EXTENSIONS) -> dict[str, Pa
 
 
 def window_starts(length: int, side: int, overlap: int) -> list[int]:
-    """The last window ends at the edge."""
+    """Return where each window starts along one axis. The last is moved back to end at the edge."""
     return [*range(0, length - side, side - overlap), max(length - side, 0)]
 
 
 def reprojected(geometries: Any, source: Any, target: Any) -> Any:
+    """Transform a geometry, or an array of them, from one coordinate system to another."""
     if source == target:
         return geometries
     return shapely.transform(
@@ -64,7 +70,13 @@ def reprojected(geometries: Any, source: Any, target: Any) -> Any:
 
 @contextmanager
 def opened(path: Path, bands: Sequence[int] = (), levels: Levels | None = None) -> Iterator["Raster"]:
-    """A failure to read it inside the block is a BadSample."""
+    """Open a raster. A failure to read it, here or inside the block, becomes a `BadSample`.
+
+    Args:
+        path: A GeoTIFF, PNG or JPEG.
+        bands: One or three band numbers, from 1. By default they are detected.
+        levels: The values that become 0 and 255. By default they are measured.
+    """
     try:
         with rasterio.Env(GDAL_CACHEMAX=_CACHE_BYTES):
             with catch_warnings(action="ignore", category=NotGeoreferencedWarning):
@@ -76,11 +88,15 @@ def opened(path: Path, bands: Sequence[int] = (), levels: Levels | None = None) 
 
 
 class Raster:
+    """An open raster, with its `width`, `height` and `crs`, which is None without a georeference."""
+
     def __init__(self, path: Path, file: Any, bands: Sequence[int], levels: Levels | None) -> None:
-        self.path, self._file, self._levels = path, file, levels
-        self.width, self.height, self.crs = file.width, file.height, file.crs or None
-        named = [file.colorinterp.index(one) + 1 for one in _COLOURS if one in file.colorinterp]
-        self._bands = list(bands or (named if len(named) == 3 else [1, 2, 3] if file.count >= 3 else [1]))
+        self.path = path
+        self._file = file
+        self._levels = levels
+        self.width, self.height = file.width, file.height
+        self.crs = file.crs or None
+        self._bands = list(bands) or _default_bands(file)
         if len(self._bands) not in (1, 3) or not set(self._bands) <= set(file.indexes):
             raise UserError(f"{path}: name one or three of its bands, from 1 to {file.count}")
         if file.transform.is_degenerate or "complex" in file.dtypes[0]:
@@ -88,31 +104,44 @@ class Raster:
 
     @cached_property
     def levels(self) -> Levels:
-        """All but 8-bit pixels are stretched, by the whole raster's percentiles."""
+        """The values that become 0 and 255. All but 8-bit pixels use the whole raster's percentiles."""
         if self._levels or self._file.dtypes[0] == "uint8":
             return self._levels or [[0, 255]]
         values, valid = self._read(out_shape=self._shrunk(_SURVEY_SIDE))
         return np.percentile(values[valid], _PERCENTILES, axis=0).T.tolist() if valid.any() else [[0, 1]]
 
     def values(self, left: int, top: int, side: int) -> tuple[np.ndarray, np.ndarray]:
-        """[side, side, bands] as stored, and where there is data. There is none beyond the edges."""
+        """Read a square window as it is stored.
+
+        Returns:
+            The values, [side, side, bands], and a boolean [side, side] mask of where there is data. There is
+                none beyond the raster's edges.
+        """
         width, height = min(side, self.width - left), min(side, self.height - top)
         values, valid = self._read(window=Window(left, top, width, height))
         beyond = ((0, side - height), (0, side - width))
         return np.pad(values, (*beyond, (0, 0))), np.pad(valid, beyond)
 
     def pixels(self, left: int, top: int, side: int) -> tuple[np.ndarray, np.ndarray]:
-        """Black where there is no data."""
+        """Read a square window as an image.
+
+        Returns:
+            uint8 RGB [side, side, 3], black where there is no data, and a boolean [side, side] mask of where
+                there is.
+        """
         values, valid = self.values(left, top, side)
         return self._rgb(values, valid), valid
 
     def overview(self, side: int) -> np.ndarray:
+        """Read the whole raster as uint8 RGB [height, width, 3], with its longer side at most `side`."""
         return self._rgb(*self._read(out_shape=self._shrunk(side)))
 
     def to_map(self, geometries: Any) -> Any:
+        """Transform geometries from pixel coordinates to map coordinates."""
         return _moved(geometries, self._file.transform)
 
     def to_pixels(self, geometries: Any) -> Any:
+        """Transform geometries from map coordinates to pixel coordinates."""
         return _moved(geometries, ~self._file.transform)
 
     def _shrunk(self, side: int) -> tuple[int, int]:
@@ -125,19 +154,26 @@ class Raster:
         return values, valid & np.isfinite(values).all(axis=-1)
 
     def _rgb(self, values: np.ndarray, valid: np.ndarray) -> np.ndarray:
+        """Convert palette, grey or high-depth values to uint8 RGB, black where they are not valid."""
         if self._file.colorinterp[0] == ColorInterp.palette:
-            values = np.array(list(self._file.colormap(1).values()), np.uint8)[:, :3].take(
-                values[..., 0], 0, mode="clip"
-            )
+            palette = np.array(list(self._file.colormap(1).values()), np.uint8)[:, :3]
+            values = palette.take(values[..., 0], 0, mode="clip")
         elif values.dtype != np.uint8:
             low, high = np.array(self.levels, np.float32).T
-            shares = (np.where(valid[..., None], values, 0).astype(np.float32) - low) / (high - low).clip(
-                min=1e-9
-            )
+            finite = np.where(valid[..., None], values, 0).astype(np.float32)
+            shares = (finite - low) / (high - low).clip(min=1e-9)
             values = (255 * shares.clip(0, 1)).round().astype(np.uint8)
         return values * np.repeat(valid[..., None], 3, axis=-1)
 
 
+def _default_bands(file: Any) -> list[int]:
+    """Choose the bands marked red, green and blue, or else the first three, or else the first."""
+    if set(_COLOURS) <= set(file.colorinterp):
+        return [file.colorinterp.index(colour) + 1 for colour in _COLOURS]
+    return [1, 2, 3] if file.count >= 3 else [1]
+
+
 def _moved(geometries: Any, transform: Any) -> Any:
+    """Apply an affine transform to geometries."""
     matrix = np.reshape(transform[:6], (2, 3))
     return shapely.transform(geometries, lambda points: points @ matrix[:, :2].T + matrix[:, 2])

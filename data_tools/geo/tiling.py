@@ -17,15 +17,23 @@ from data_tools.geo.geojson import Footprints
 from data_tools.media import pictures
 from data_tools.packing import media_files
 from data_tools.shards.record import BAD_ROW, Entry, Record, Resources, Skip, stored_size
+from data_tools.storage.location import stamp_of
 from data_tools.util import progress
 from data_tools.util.parallel import ordered_map
 
 log = logging.getLogger(__name__)
 
-_LEAST_SIDE, _LEAST_HOLE, _DRAWN_TOLERANCE, _USUAL_SLOTS = 5, 10, 0.5, 192
+# In pixels: a building must be wider and taller than this, and a hole must have more area.
+_MIN_SIDE, _MIN_HOLE_AREA = 5, 10
+# How far simplifying may move an outline from GeoJSON.
+_DRAWN_TOLERANCE = 0.5
+# The polygon task's default `model.slots`.
+_USUAL_SLOTS = 192
 
 
 class _Origin(NamedTuple):
+    """The raster that a tile is cut from, and how to read it."""
+
     name: str
     path: Path
     bands: Sequence[int]
@@ -35,7 +43,7 @@ class _Origin(NamedTuple):
 
 
 class _Strip(NamedTuple):
-    """A row of tiles."""
+    """A row of tiles, which is one worker's job."""
 
     origin: _Origin
     top: int
@@ -45,12 +53,16 @@ class _Strip(NamedTuple):
 
 
 class Tile(NamedTuple):
+    """A tile's ticket. Its pixels are read only when it is packed."""
+
     origin: _Origin
     fields: dict[str, Any]
 
 
 @dataclass(frozen=True)
 class Tiling:
+    """The options of `ds-shard pack rasters`. Buildings come from either `masks` or `outlines`."""
+
     images: Path
     masks: Path | None
     outlines: Path | None
@@ -61,18 +73,19 @@ class Tiling:
     keeps_empty: bool
 
     def entries(self, resources: Resources) -> Iterator[Entry[Tile] | Skip]:
+        """List every tile with its buildings, and warn of outlines that go unused."""
         images = rasters.files_in(self.images)
         footprints = (yield from Footprints.read(self.outlines, self.crs)) if self.outlines else None
-        crowded = buildings = 0
+        crowded = with_buildings = 0
         for found in ordered_map(self._tiles, self._strips(images, footprints), resources.workers):
-            for one in found:
+            for entry in found:
                 progress.show()
-                if isinstance(one, Entry):
-                    crowded += one.fields["corners"] > _USUAL_SLOTS
-                    buildings += bool(one.fields["corners"])
-                yield one
+                if isinstance(entry, Entry):
+                    crowded += entry.fields["corners"] > _USUAL_SLOTS
+                    with_buildings += bool(entry.fields["corners"])
+                yield entry
         if footprints and footprints.unseen:
-            if not buildings:
+            if not with_buildings:
                 raise UserError(f"{self.outlines}: no outline lies on a raster; is their --crs right?")
             log.warning("%s outlines lie on no raster", f"{footprints.unseen:,}")
         if crowded:
@@ -80,6 +93,7 @@ class Tiling:
             log.warning("%s tiles have over %d corners; %s", f"{crowded:,}", _USUAL_SLOTS, remedy)
 
     def _strips(self, images: dict[str, Path], footprints: Footprints | None) -> Iterator[_Strip | Skip]:
+        """Yield each raster's rows of tiles, each with the outlines near it."""
         masks = rasters.files_in(self.masks) if self.masks else {}
         if self.masks and self.masks.is_file() and len(images) == 1:
             masks = dict.fromkeys(images, self.masks)
@@ -88,10 +102,7 @@ class Tiling:
                 if self.masks and name not in masks:
                     raise BadSample(f"{path}: {self.masks} has no mask of that name")
                 with rasters.opened(path, self.bands) as raster:
-                    status = path.stat()
-                    origin = _Origin(
-                        name, path, self.bands, raster.levels, (status.st_size, status.st_mtime_ns)
-                    )
+                    origin = _Origin(name, path, self.bands, raster.levels, stamp_of(path))
                     tree = STRtree(footprints.on(raster) if footprints else [])
                 if masks:
                     _check_mask(masks[name], raster)
@@ -103,6 +114,7 @@ class Tiling:
                 yield _Strip(origin, top, masks.get(name), list(tree.geometries[near]))
 
     def _tiles(self, strip: _Strip | Skip) -> list[Entry[Tile] | Skip]:
+        """List the tiles of one row."""
         if isinstance(strip, Skip):
             return [strip]
         try:
@@ -112,9 +124,12 @@ class Tiling:
             shapes = self._traced(strip.mask, lefts, strip.top) if strip.mask else self._drawn(strip, lefts)
         except BadSample as error:
             return [Skip(BAD_ROW, str(error))]
-        return [one for parts in zip(lefts, valid, shapes, strict=True) for one in self._tile(strip, *parts)]
+        return [
+            entry for parts in zip(lefts, valid, shapes, strict=True) for entry in self._tile(strip, *parts)
+        ]
 
     def _traced(self, path: Path, lefts: list[int], top: int) -> list[list[Polygon]]:
+        """Trace the buildings of each tile in a row from a mask, in the tile's pixel coordinates."""
         with rasters.opened(path) as mask:
             floor = 127 if media_files.has_extension(path.name, ("jpg", "jpeg")) else 0  # JPEG blurs edges.
             return [
@@ -122,7 +137,7 @@ class Tiling:
             ]
 
     def _drawn(self, strip: _Strip, lefts: list[int]) -> Iterator[list[Polygon]]:
-        """Outlines that touch become one, as they would in a mask."""
+        """Cut each tile's outlines from its row's. Outlines that touch merge, as they would in a mask."""
         tree = STRtree(strip.buildings)
         for left in lefts:
             near = np.sort(tree.query(shapely.box(left, strip.top, left + self.side, strip.top + self.side)))
@@ -133,27 +148,37 @@ class Tiling:
     def _tile(
         self, strip: _Strip, left: int, valid: np.ndarray, shapes: list[Polygon]
     ) -> Iterator[Entry[Tile] | Skip]:
+        """Clip and simplify one tile's buildings, and yield its entry, or why it is left out."""
         place = f"{strip.origin.path}, tile at column {left}, row {strip.top}"
         if not valid.any():
             yield Skip("tiles without data", place)
             return
-        instances, corners = [], 0
+        instances = []
+        corners = 0
         tolerance = outlines.TRACED_TOLERANCE if strip.mask else _DRAWN_TOLERANCE
         for part in outlines.clipped(shapes, valid):
-            building = outlines.with_holes_over(part, _LEAST_HOLE).simplify(tolerance)
-            shape = outlines.coco_shape(building, rings := outlines.rings_of(building))
-            if min(shape["bbox"][2:]) > _LEAST_SIDE:
+            building = outlines.with_holes_over(part, _MIN_HOLE_AREA).simplify(tolerance)
+            rings = outlines.rings_of(building)
+            shape = outlines.coco_shape(building, rings)
+            if min(shape["bbox"][2:]) > _MIN_SIDE:
                 corners += sum(map(len, rings))
                 instances.append(shape | {"category": "building", "label": 0})
             else:
-                yield Skip(f"outlines of {_LEAST_SIDE} pixels or less across", place)
+                yield Skip(f"outlines of {_MIN_SIDE} pixels or less across", place)
         if not instances and not self.keeps_empty:
             yield Skip("tiles without buildings", place)
             return
         name = f"{strip.origin.name}/{strip.top}_{left}"
-        fields: dict[str, Any] = {"id": name, "raster": strip.origin.name, "left": left, "top": strip.top}
-        fields |= {"width": self.side, "height": self.side, "instances": instances}
-        fields["corners"] = corners
+        fields = {
+            "id": name,
+            "raster": strip.origin.name,
+            "left": left,
+            "top": strip.top,
+            "width": self.side,
+            "height": self.side,
+            "instances": instances,
+            "corners": corners,
+        }
         yield Entry(name, place, Tile(strip.origin, fields), stored_size([2 * self.side**2], fields), fields)
 
 
@@ -166,12 +191,13 @@ def _check_mask(path: Path, raster: rasters.Raster) -> None:
 
 
 def identify(tile: Tile) -> list[bytes]:
-    """A tile's place in its raster. Its pixels would tie rasters together that both have a blank tile."""
+    """Fingerprint a tile by its raster and position. Its pixels would tie all rasters with a blank tile."""
     raster = media_files.fingerprint(str(tile.origin.path), tile.origin.stamp)
     return [raster + b"%d %d" % (tile.fields["left"], tile.fields["top"])]
 
 
 def load(tile: Tile) -> Record:
+    """Read a tile's pixels, and return its record with them as a PNG."""
     with rasters.opened(tile.origin.path, tile.origin.bands, tile.origin.levels) as raster:
         pixels, _ = raster.pixels(tile.fields["left"], tile.fields["top"], tile.fields["width"])
     return Record(tile.fields, [pictures.encode(Image.fromarray(pixels), "png")])

@@ -1,1 +1,1 @@
-"""From a source to a finished dataset. `writer.py` leads through the rest."""
+"""Turn a source into a finished dataset. Start at `writer.py`, which calls the rest in order."""

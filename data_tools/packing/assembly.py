@@ -1,4 +1,4 @@
-"""Collect the contents of shards into an index and a manifest."""
+"""Collect the contents of finished shards into a dataset's index and manifest."""
 
 import logging
 from collections import Counter
@@ -16,12 +16,17 @@ log = logging.getLogger(__name__)
 
 
 class Assembly:
+    """A dataset's index and manifest, built one shard at a time."""
+
     def __init__(self, output: Output, budget: Budget) -> None:
-        self.output, self.skipped = output, SkipLog(budget)
+        self.output = output
+        self.skipped = SkipLog(budget)
         self.manifest = Manifest(borrows_shards=output.borrows_shards)
-        self._index, self._fields = IndexWriter(), Counter[str]()
+        self._index = IndexWriter()
+        self._fields: Counter[str] = Counter()
 
     def add(self, shard: Contents) -> None:
+        """Append a shard's samples, and charge its bad rows to the budget. An empty shard is left out."""
         for detail in shard.bad:
             self.skipped.add(Skip(BAD_ROW, detail))
         if shard.records:
@@ -31,17 +36,20 @@ class Assembly:
             self._fields += shard.fields
 
     def finish(self) -> Manifest:
-        """Write all but the manifest."""
-        content, examples = self.manifest, self.skipped.examples
-        if not content.records:
-            causes = "; ".join(examples.values()) or "the source has no samples for it"
+        """Write the index and the list of skipped rows, and return the manifest, ready to publish."""
+        manifest = self.manifest
+        if not manifest.records:
+            causes = "; ".join(self.skipped.examples.values()) or "the source has no samples for it"
             raise UserError(f"{self.output.folder}: nothing to pack: {causes}")
-        content.groups, content.samples = self._index.groups, sum(self._index.groups.values())
-        content.fields, content.skipped = dict(sorted(self._fields.items())), dict(self.skipped.counts)
-        content.members, content.index = list(self._index.names), self._index.finish(self.output.create)
-        if content.skipped:
+        manifest.groups = self._index.groups
+        manifest.samples = sum(self._index.groups.values())
+        manifest.fields = dict(sorted(self._fields.items()))
+        manifest.skipped = dict(self.skipped.counts)
+        manifest.members = list(self._index.names)
+        manifest.index = self._index.finish(self.output.create)
+        if manifest.skipped:
             with self.output.create(SKIPPED) as file:
                 self.skipped.save(file)
-        for cause, count in content.skipped.items():
-            log.warning("left out %s (%s), such as %s", f"{count:,}", cause, examples[cause])
-        return content
+        for cause, count in manifest.skipped.items():
+            log.warning("left out %s (%s), such as %s", f"{count:,}", cause, self.skipped.examples[cause])
+        return manifest

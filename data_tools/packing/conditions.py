@@ -1,4 +1,4 @@
-"""Conditions on fields, such as `label < 10`. They are parsed, never evaluated as code."""
+"""Parse and test `--where` conditions, such as `label < 10`. A condition is never evaluated as code."""
 
 import json
 import operator
@@ -16,11 +16,16 @@ _ORDERS: dict[str, Callable[[Any, Any], bool]] = {
     ">": operator.gt,
     ">=": operator.ge,
 }
-_FORM = re.compile(r"(.+?)\s*(?:(==?|!=|<=|>=|<|>|~|\sin\s)\s*(.+))?", re.DOTALL)
+_FORM = re.compile(
+    r"(?P<field>.+?)\s*(?:(?P<relation>==?|!=|<=|>=|<|>|~|\sin\s)\s*(?P<value>.+))?", re.DOTALL
+)
 
 
 def values_at(value: Any, path: str) -> list[Any]:
-    """What a dotted path leads to, through any lists on the way. Null and empty values are left out."""
+    """Return the values at a dotted path, such as `instances.label`, looking inside lists on the way.
+
+    Null and empty values are left out.
+    """
     if isinstance(value, list):
         return [found for item in value for found in values_at(item, path)]
     if not path:
@@ -33,32 +38,38 @@ def values_at(value: Any, path: str) -> list[Any]:
 
 @dataclass(frozen=True)
 class Condition:
+    """A test of one field: its dotted path, a relation such as `<=`, and the values to compare with."""
+
     field: str
-    # Empty if the field only has to be there.
+    # Empty if the field only has to exist.
     relation: str
     choices: tuple[str, ...]
 
     @classmethod
     def parse(cls, text: str) -> "Condition":
+        """Parse `FIELD`, or `FIELD RELATION VALUE`."""
         form = _FORM.fullmatch(text.strip())
-        if not form or re.search(r"[=<>~!]", form[1]):
+        if not form or re.search(r"[=<>~!]", form["field"]):
             raise UserError(
                 f"--where {text!r}: expected FIELD, or FIELD, then one of = != < <= > >= ~ in, then a value"
             )
-        relation, value = (form[2] or "").strip(), form[3] or ""
-        choices = tuple(map(_unquoted, value.strip("[]()").split(",") if relation == "in" else [value]))
-        if relation in _ORDERS and _number(choices[0]) is None:
+        relation = (form["relation"] or "").strip()
+        value = form["value"] or ""
+        choices = value.strip("[]()").split(",") if relation == "in" else [value]
+        if relation in _ORDERS and _number(_unquoted(value)) is None:
             raise UserError(f"--where {text!r}: {relation} compares numbers, and {value!r} is not one")
-        return cls(form[1], relation, choices)
+        return cls(form["field"], relation, tuple(map(_unquoted, choices)))
 
     def holds(self, fields: Mapping[str, Any]) -> bool:
-        """A field with several values meets the condition if any of them does."""
+        """Test a sample's fields. A field with several values meets the condition if any of them does."""
         values = values_at(fields, self.field)
         if not self.relation:
             return bool(values)
         if self.relation in _ORDERS:
-            numbers = (number for value in values if (number := _number(_text(value))) is not None)
-            return any(_ORDERS[self.relation](number, _number(self.choices[0])) for number in numbers)
+            bound = _number(self.choices[0])
+            return any(
+                _ORDERS[self.relation](number, bound) for number in map(_number, values) if number is not None
+            )
         if self.relation == "~":
             return any(self.choices[0].casefold() in _text(value).casefold() for value in values)
         is_equal = any(_equal(value, choice) for value in values for choice in self.choices)
@@ -66,23 +77,22 @@ class Condition:
 
 
 def _equal(value: Any, choice: str) -> bool:
-    """Text is compared as text, so the id 007 is not the id 7."""
+    """Compare a value with the user's text, by the value's type, so that the id "007" is not "7"."""
     if isinstance(value, bool):
         return _text(value) == choice.lower()
-    return (
-        _number(_text(value)) == _number(choice) is not None
-        if isinstance(value, int | float)
-        else value == choice
-    )
+    if isinstance(value, int | float):
+        return _number(value) is not None and _number(value) == _number(choice)
+    return value == choice
 
 
 def _text(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value)
 
 
-def _number(text: str) -> Decimal | None:
+def _number(value: Any) -> Decimal | None:
+    """Read a value as an exact number, or return None if it is not one."""
     try:
-        number = Decimal(text)
+        number = Decimal(_text(value))
     except InvalidOperation:
         return None
     return None if number.is_nan() else number

@@ -1,4 +1,4 @@
-"""What one shard holds, in a form that can be kept as a receipt for it."""
+"""Describe what one shard holds. The description is saved as a receipt, so a rerun can keep the shard."""
 
 import io
 import json
@@ -15,17 +15,28 @@ from data_tools.storage.checksums import StoredFile
 
 @dataclass
 class Contents:
+    """One shard's part of the index.
+
+    Attributes:
+        file: The tar's name, size and checksum.
+        records: How many records the tar holds.
+        fields: How many samples have each field.
+        names: The member names that `members` refers to by number.
+        bad: Why each record that was meant for this shard is not in it.
+        members: Where each member lies, with dtype `index.MEMBER`.
+        rows: The index rows of each group of samples.
+    """
+
     file: StoredFile
     records: int
     fields: Counter[str]
     names: list[str]
-    # Why each record that was meant for this shard is not in it.
     bad: list[str]
     members: np.ndarray
     rows: dict[str, np.ndarray]
 
     def receipt(self, job: str) -> bytes:
-        """`job` identifies all that the shard was made from."""
+        """Serialize these contents, with `job`, which identifies all that the shard was made from."""
         facts = [job, asdict(self.file), self.records, self.fields, self.names, self.bad]
         saved = io.BytesIO()
         np.savez(
@@ -35,19 +46,21 @@ class Contents:
 
     @classmethod
     def from_receipt(cls, receipt: bytes, job: str) -> "Contents | None":
-        """None if the receipt is torn, or is for another job."""
+        """Read a receipt, or return None if it is half written or belongs to another job."""
         try:
             tables = dict(np.load(io.BytesIO(receipt)))
-            done, file, records, fields, names, bad = json.loads(tables.pop("facts").item())
+            saved_job, file, records, fields, names, bad = json.loads(tables.pop("facts").item())
             contents = cls(
                 StoredFile(**file), records, Counter(fields), names, bad, tables.pop("members"), tables
             )
         except (ValueError, TypeError, KeyError, EOFError, zipfile.BadZipFile):
             return None
-        return contents if done == job else None
+        return contents if saved_job == job else None
 
 
 class ContentsBuilder:
+    """Collect a shard's `Contents`, one record at a time."""
+
     def __init__(self) -> None:
         self.bad: list[str] = []
         self._records = 0
@@ -55,7 +68,8 @@ class ContentsBuilder:
         self._names: dict[str, int] = {}
         self._members: list[tuple[int, int, int, int, int]] = []
         self._rows: dict[str, list[tuple[int, ...]]] = {}
-        self._row, self._last_start = index.ROW, -1
+        self._row_dtype = index.ROW
+        self._last_start = -1
 
     def add(
         self,
@@ -64,17 +78,28 @@ class ContentsBuilder:
         samples: Iterable[tuple[int, Iterable[str]]],
         tags: tuple[int, ...] = (),
     ) -> None:
-        """Each member's name, offset, size and CRC, and the annotation and fields of each sample of them."""
-        first, names = len(self._members), self._names
-        self._members += [(names.setdefault(name, len(names)), 0, *place) for name, *place in members]  # type: ignore[misc]
+        """Add samples that all read the same members.
+
+        Args:
+            group: The samples' group, such as `stills` or `clips`.
+            members: Each member's name, offset, size and CRC.
+            samples: Each sample's annotation number and field names.
+            tags: Numbers to store in each sample's index row, such as its item and sensor.
+        """
+        first = len(self._members)
+        for name, offset, size, crc in members:
+            self._members.append((self._names.setdefault(name, len(self._names)), 0, offset, size, crc))
         for annotation, fields in samples:
             self._rows.setdefault(group, []).append((first, len(self._members) - first, annotation, *tags))
             self._fields.update(fields)
         start = self._members[first][2]  # The windows of one record all start at its fields.
-        self._records += start != self._last_start
-        self._row, self._last_start = index.TAGGED_ROW if tags else index.ROW, start
+        if start != self._last_start:
+            self._records += 1
+        self._last_start = start
+        self._row_dtype = index.TAGGED_ROW if tags else index.ROW
 
     def finish(self, file: StoredFile) -> Contents:
-        rows = {group: np.array(rows, self._row) for group, rows in self._rows.items()}
+        """Return what was added, as the contents of `file`."""
+        rows = {group: np.array(rows, self._row_dtype) for group, rows in self._rows.items()}
         members = np.array(self._members, index.MEMBER)
         return Contents(file, self._records, self._fields, list(self._names), self.bad, members, rows)

@@ -1,4 +1,4 @@
-"""What packing does to a record when asked: store frames in place of a video, resize, decode as a check."""
+"""Convert records as they are packed: resize images, sample a video's frames, or decode as a check."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -17,7 +17,9 @@ _FRAMES_AT_ONCE = 64
 
 @dataclass(frozen=True)
 class Conversion:
-    # The most that a picture's shorter side may be.
+    """The `--resize`, `--frames`, `--quality` and `--decode` options."""
+
+    # The most that an image's shorter side may be.
     resize: int | None = None
     frames: int | None = None
     quality: int = 95
@@ -25,25 +27,31 @@ class Conversion:
 
     @property
     def changes_sizes(self) -> bool:
+        """Whether a converted record may take a different number of bytes."""
         return bool(self.resize or self.frames)
 
     def apply(self, record: Record) -> Record:
+        """Return the converted record, with its masks, boxes and polygons resized to match."""
         if record.video:
-            return self._video(record, record.video[1])
+            return self._convert_video(record, record.video[1])
         if self.decode:
             for _, payload in record.frames + record.masks + record.photos:
                 pictures.decode(payload)
         if not self.resize or not record.frames:
             return record
         sizes = [pictures.header(payload).size for _, payload in record.frames]
-        frames, photos = (list(map(self._shrunk, files)) for files in (record.frames, record.photos))
+        frames = list(map(self._shrink, record.frames))
+        photos = list(map(self._shrink, record.photos))
         return self._with_labels_resized(replace(record, frames=frames, photos=photos), sizes)
 
-    def _shrunk(self, picture: Encoded) -> Encoded:
-        size = pictures.header(picture[1]).size
-        return picture if self._size(size) == size else self._encode(pictures.decode(picture[1]), picture[0])
+    def _shrink(self, image: Encoded) -> Encoded:
+        """Resize an image. One that is small enough already keeps its bytes."""
+        extension, payload = image
+        size = pictures.header(payload).size
+        return image if self._size(size) == size else self._encode(pictures.decode(payload), extension)
 
-    def _video(self, record: Record, payload: bytes) -> Record:
+    def _convert_video(self, record: Record, payload: bytes) -> Record:
+        """Replace the video with evenly spaced JPEG frames, or keep it whole if no frames were asked for."""
         if not self.frames:
             if self.resize:
                 raise UserError("a video that is kept whole cannot be resized; add --frames N")
@@ -51,7 +59,8 @@ class Conversion:
                 Video(payload).check()
             return record
         video = Video(payload)
-        positions, frames, sizes = evenly_spaced(len(video), self.frames), [], []
+        positions = evenly_spaced(len(video), self.frames)
+        frames, sizes = [], []
         for start in range(0, len(positions), _FRAMES_AT_ONCE):
             for pixels in video.frames(positions[start : start + _FRAMES_AT_ONCE]):
                 frames.append(self._encode(pixels, "jpg"))
@@ -60,6 +69,7 @@ class Conversion:
         return self._with_labels_resized(replace(record, video=None, frames=frames, masks=masks), sizes)
 
     def _size(self, size: Size) -> Size:
+        """Return the (width, height) that an image of this size is stored at. Nothing is enlarged."""
         scale = min(1, (self.resize or min(size)) / min(size))
         return round(size[0] * scale), round(size[1] * scale)
 
@@ -69,18 +79,21 @@ class Conversion:
         return pictures.encode(resized, extension, self.quality)
 
     def _with_labels_resized(self, record: Record, sizes: list[Size]) -> Record:
+        """Resize a record's masks and instances, given each frame's original (width, height)."""
         masks = [
             mask if self._size(size) == size else labels.moved_mask(mask[1], UPRIGHT, self._size(size))
             for mask, size in zip(record.masks, sizes, strict=False)
         ]
         old, new = sizes[0], self._size(sizes[0])
-        fields, *annotations = (_resized(one, old, new) for one in (record.fields, *record.annotations))
+        fields, *annotations = (_resized(part, old, new) for part in (record.fields, *record.annotations))
         return replace(record, fields=fields, annotations=annotations, masks=masks)
 
 
 def _resized(fields: dict[str, Any], old: Size, new: Size) -> dict[str, Any]:
-    if new != old and "width" in fields and "height" in fields:
+    """Return `fields` with its width, height and instances scaled from size `old` to size `new`."""
+    if new == old:
+        return fields
+    if "width" in fields and "height" in fields:
         fields = {**fields, "width": new[0], "height": new[1]}
-    if new != old and (instances := labels.instances_of(fields)):
-        fields = {**fields, "instances": [labels.moved_instance(one, old, UPRIGHT, new) for one in instances]}
-    return fields
+    moved = [labels.moved_instance(instance, old, UPRIGHT, new) for instance in labels.instances_of(fields)]
+    return {**fields, "instances": moved} if moved else fields

@@ -1,4 +1,4 @@
-"""What a packing command reads, so that its output can be kept apart from it."""
+"""Find what a packing command reads, so that it never writes its output among its inputs."""
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
@@ -14,26 +14,27 @@ from data_tools.storage.overlap import lies_in
 
 
 def named_inputs(arguments: Mapping[str, Any]) -> Iterator[Location]:
-    """The files and folders among a layout's command-line arguments.
+    """Yield the files and folders among a layout's command-line arguments.
 
-    The working folder is left out, so `pack tsv . out` works. A layout that reads all of it says so itself.
+    The working folder is left out, so that `pack tsv . out` works. A layout that reads all of that folder
+    lists it in `Source.inputs`.
     """
     for name, value in arguments.items():
-        for one in value if isinstance(value, list) else [value]:
-            place = locate(one) if name == "shards" else one
-            if not isinstance(place, Location) or place == Path():
+        for argument in value if isinstance(value, list) else [value]:
+            location = locate(argument) if name == "shards" else argument
+            if not isinstance(location, Location) or location == Path():
                 continue
             # --root only starts a table's paths. --classes may keep the labels of the dataset being replaced.
-            if name != "root" and not (name == "classes" and one.is_dir()):
-                yield place
+            if name != "root" and not (name == "classes" and argument.is_dir()):
+                yield location
 
 
-def keeping_clear_of_pictures(source: Source[Any], outputs: Sequence[Location]) -> Source[Any]:
-    """The source, refusing as it is listed to be packed into a folder of its own pictures.
+def refuse_output_among_images(source: Source[Any], outputs: Sequence[Location]) -> Source[Any]:
+    """Wrap a source so that listing it fails if an output lies inside a folder of its images.
 
-    Pictures that lie loose in the working folder, or beside their table, do not make that one such a folder.
+    The working folder and the folder of an input file are exempt, as images often lie loose in those.
     """
-    homes = [Path(), *(path.parent for path in source.inputs if isinstance(path, Path) and path.is_file())]
+    exempt = [Path(), *(path.parent for path in source.inputs if isinstance(path, Path) and path.is_file())]
     local_outputs = [out for out in outputs if isinstance(out, Path)]
     # Resolved once, as a source may have a folder for each of a million clips.
     above_outputs = {
@@ -43,7 +44,7 @@ def keeping_clear_of_pictures(source: Source[Any], outputs: Sequence[Location]) 
     @lru_cache(1024)
     def check(folder: str) -> None:
         out = above_outputs.get(Path(os.path.realpath(folder)))
-        if out and not any(lies_in(home, Path(folder)) for home in homes):
+        if out and not any(lies_in(home, Path(folder)) for home in exempt):
             raise UserError(
                 f"{out}: is inside {folder}, a folder of the source's pictures; name a place outside it"
             )

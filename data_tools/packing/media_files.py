@@ -1,4 +1,7 @@
-"""Records whose frames, video and masks are ordinary files."""
+"""List and load records whose frames, video and masks are ordinary files.
+
+A layout calls `entry` for each record, and gives `load` and `identify` to its `Source`.
+"""
 
 import os
 import stat
@@ -20,7 +23,10 @@ _SYSTEM_FILES = ("thumbs.db", "desktop.ini", "__macosx", "@eadir")
 
 
 class Files(NamedTuple):
-    """Paths are plain text, as making a Path takes longer than reading a small picture."""
+    """The ticket of such a record: all that `load` needs to build it in a worker process.
+
+    Paths are strings, as making a `Path` takes longer than reading a small image.
+    """
 
     fields: dict[str, Any]
     # One video, or pictures in time order.
@@ -29,15 +35,17 @@ class Files(NamedTuple):
     annotations: list[dict[str, Any]]
     samples: Sequence[int]
     drawn_on: DrawnOn | None
-    # Sizes and times, so that a changed file makes a different ticket.
+    # Each file's size and modification time, so that a changed file makes a different ticket.
     stamps: list[tuple[int, int]]
 
 
 def is_hidden(name: str) -> bool:
+    """Tell whether a file or folder is hidden, or was left by an operating system."""
     return name.startswith(".") or name.lower() in _SYSTEM_FILES
 
 
 def has_extension(name: str, extensions: Sequence[str] = pictures.EXTENSIONS + videos.EXTENSIONS) -> bool:
+    """Tell whether a name ends in one of `extensions` (by default any image's or video's), in any case."""
     return name.rpartition(".")[2].lower() in extensions
 
 
@@ -53,21 +61,48 @@ def entry(
     drawn_on: DrawnOn | None = None,
     split: str = "",
 ) -> Entry[Files] | Skip:
-    """A path may be a folder of frames. A missing file makes a bad row before anything is packed."""
+    """List one record, or return a bad row if one of its files is missing.
+
+    Args:
+        name: The record's id, which must be unique in its split.
+        place: Where the source lists the record, such as a file and row, for messages.
+        fields: The fields that all its samples share.
+        media: One video, or images in time order. A path may also be a folder of frames.
+        masks: One mask for each frame, or none.
+        annotations: The fields of each caption or sentence.
+        samples: The numbers of the annotations that become samples.
+        drawn_on: How images with an EXIF rotation were labelled.
+        split: The record's split, if the source has its own.
+    """
     try:
-        frames, outlines = ([file for path in paths for file in find(path)] for paths in (media, masks))
+        found_media = [file for path in media for file in find(path)]
+        found_masks = [file for path in masks for file in find(path)]
     except BadSample as error:
         return Skip(BAD_ROW, at_place(place, error))
-    stamps = [stamp for _, stamp in frames + outlines]
-    paths = [[path for path, _ in found] for found in (frames, outlines)]
-    ticket = Files(fields, paths[0], paths[1], list(annotations), list(samples), drawn_on, stamps)
-    first = {**fields, **annotations[0]} if annotations else fields
+    stamps = [stamp for _, stamp in found_media + found_masks]
+    ticket = Files(
+        fields,
+        media=[path for path, _ in found_media],
+        masks=[path for path, _ in found_masks],
+        annotations=list(annotations),
+        samples=list(samples),
+        drawn_on=drawn_on,
+        stamps=stamps,
+    )
+    first_sample = {**fields, **annotations[0]} if annotations else fields
     size = stored_size((size for size, _ in stamps), fields, annotations)
-    return Entry(name, place, ticket, size, first, split, annotations[1:], ticket.media)
+    return Entry(name, place, ticket, size, first_sample, split, annotations[1:], ticket.media)
 
 
 def find(path: str) -> list[tuple[str, tuple[int, int]]]:
-    """The file, or a folder's pictures in order, each with its size and time."""
+    """Find a file, or a folder's images in natural order.
+
+    Returns:
+        Each file's path as the disk spells it, with its size and modification time.
+
+    Raises:
+        BadSample: If the path is missing, too large, not a regular file, or a folder without images.
+    """
     for spelling in _spellings(path):
         try:
             status = os.stat(spelling)
@@ -75,11 +110,10 @@ def find(path: str) -> list[tuple[str, tuple[int, int]]]:
             cause = getattr(error, "strerror", None) or error
             continue
         if stat.S_ISDIR(status.st_mode):
-            names = [name for name in os.listdir(spelling) if has_extension(name, pictures.EXTENSIONS)]
-            ordered = sorted((name for name in names if not is_hidden(name)), key=natural_order)
-            if not ordered:
+            names = image_names(spelling)
+            if not names:
                 raise BadSample(f"{path}: this folder holds no pictures")
-            return [file for name in ordered for file in find(os.path.join(spelling, name))]
+            return [file for name in names for file in find(os.path.join(spelling, name))]
         if not stat.S_ISREG(status.st_mode):
             raise BadSample(f"{path}: not a regular file")
         if status.st_size > MAX_MEMBER_BYTES:
@@ -88,8 +122,26 @@ def find(path: str) -> list[tuple[str, tuple[int, int]]]:
     raise BadSample(f"{path[:300]}: {'URLs are not downloaded' if '://' in path else cause}")
 
 
+def image_names(folder: str | os.PathLike[str]) -> list[str]:
+    """List the images in a folder in natural order, so that `2.jpg` comes before `10.jpg`."""
+    names = os.listdir(folder) if os.path.isdir(folder) else []
+    images = (name for name in names if has_extension(name, pictures.EXTENSIONS) and not is_hidden(name))
+    return sorted(images, key=natural_order)
+
+
+def path_list(cell: Any) -> list[str]:
+    """Read a table's cell that holds one path, or a list of paths."""
+    paths = cell if isinstance(cell, list) else [cell]
+    if not all(isinstance(path, str) and path.strip() for path in paths):
+        raise BadSample(f"expected a path or a list of paths, not {str(cell)[:60]}")
+    return [path.strip() for path in paths]
+
+
 def _spellings(path: str) -> Iterator[str]:
-    """A list made on Windows or macOS can name a file in ways that only they forgive."""
+    """Yield a path, then the spellings that Windows or macOS would take for the same file.
+
+    Lists made there have backslashes, either Unicode form of an accent, and extensions in either case.
+    """
     yield path
     for form in ("NFC", "NFD"):
         stem, extension = os.path.splitext(unicodedata.normalize(form, path.replace("\\", "/")))
@@ -97,18 +149,23 @@ def _spellings(path: str) -> Iterator[str]:
 
 
 def load(files: Files) -> Record:
-    media, masks = ([(path, read(path)) for path in paths] for paths in (files.media, files.masks))
-    record = Record(files.fields, [], files.annotations, files.samples)
-    return with_media(record, media, masks, files.drawn_on)
+    """Read a ticket's files, and return its record."""
+    return with_media(
+        Record(files.fields, [], files.annotations, files.samples),
+        media=[(path, read(path)) for path in files.media],
+        masks=[(path, read(path)) for path in files.masks],
+        drawn_on=files.drawn_on,
+    )
 
 
 def identify(files: Files) -> Iterator[bytes]:
+    """Yield a fingerprint of each image or video, so that a split can keep copies together."""
     return map(fingerprint, files.media, files.stamps)
 
 
 @lru_cache(4096)
 def fingerprint(path: str, stamp: tuple[int, int]) -> bytes:
-    """Equal for copies of a file with this size and time. Of a large one, only three stretches are read."""
+    """Hash a file's content, given its size and modification time. A large file is read in three places."""
     size = stamp[0]
     digest = xxhash.xxh3_128(b"%d" % size)
     with open(path, "rb", buffering=0) as file:
@@ -121,6 +178,7 @@ def fingerprint(path: str, stamp: tuple[int, int]) -> bytes:
 
 
 def read(path: str) -> bytes:
+    """Read a whole file. A missing or forbidden one is a `BadSample`."""
     try:
         with open(path, "rb", buffering=0) as file:
             return file.readall()
@@ -134,18 +192,27 @@ def with_media(
     masks: Sequence[tuple[str, bytes]],
     drawn_on: DrawnOn | None,
 ) -> Record:
-    """Check each named file, and give the record its frames or video, and its masks, aligned with them."""
+    """Check the files, and add them to the record as its video or frames, and its masks.
+
+    Args:
+        record: The record, which is changed in place and returned.
+        media: The name and bytes of one video, or of each frame.
+        masks: The name and bytes of each frame's mask, or nothing.
+        drawn_on: How frames with an EXIF rotation were labelled.
+    """
     name, payload = media[-1] if media else ("", b"")
     if len(media) == 1 and (videos.extension_of(payload) or has_extension(name, videos.EXTENSIONS)):
         with placed(name):
             video = videos.Video(payload)
-            record.video, count = (video.extension, payload), len(video)
+            record.video = (video.extension, payload)
+            count = len(video)
             headers = [pictures.Header("", video.frames([0])[0].shape[1::-1])] * count if masks else []
     else:
         for name, payload in media:
             with placed(name):
                 record.frames.append(pictures.checked(payload))
-        count, headers = len(media), [pictures.header(payload) for _, payload in media if masks]
+        count = len(media)
+        headers = [pictures.header(payload) for _, payload in media] if masks else []
     if masks and len(masks) != count:
         raise BadSample(f"{name}: there are {count} frames but {len(masks)} masks")
     for (name, payload), header in zip(masks, headers, strict=True):

@@ -1,7 +1,8 @@
-"""The folder that a dataset is written to. Unfinished work never opens, and never harms what is there.
+"""Write into a dataset's folder so that unfinished work never opens, and never harms what is there.
 
-Files wait in a hidden folder, beside a receipt for each finished shard, and are moved up at the end. In a
-store, where a move is a copy, they go straight to their place unless a dataset is there to be replaced.
+Files wait in a hidden work folder, beside a receipt for each finished shard, and are moved up at the end. In
+an object store, where a move is a copy, they go straight to their place unless a dataset is there to be
+replaced.
 """
 
 import hashlib
@@ -34,11 +35,21 @@ _WRITE_BUFFER = 1 << 20
 
 
 def shard_name(number: int) -> str:
+    """Return the file name of a shard."""
     return f"shard-{number:06d}.tar"
 
 
 @dataclass(frozen=True)
 class Output:
+    """A folder that this command has claimed for a dataset.
+
+    Attributes:
+        folder: Where the dataset will be.
+        is_staged: Whether files wait in the work folder until they are published.
+        borrows_shards: Whether only an index is written, over tars that exist already.
+        overwrite: Whether a dataset that is there may be replaced.
+    """
+
     folder: Location
     is_staged: bool
     borrows_shards: bool
@@ -53,7 +64,7 @@ class Output:
 
     @contextmanager
     def create(self, name: str) -> Iterator[IO[bytes]]:
-        """The file is safely stored once the block ends."""
+        """Open one of the dataset's files for writing. The file is safely stored once the block ends."""
         path = self._path(name)
         if isinstance(path, Path):
             with naming(path), path.open("wb", buffering=_WRITE_BUFFER) as file:
@@ -69,7 +80,10 @@ class Output:
 
     @contextmanager
     def scratch(self, name: str = "scratch") -> Iterator[Path]:
-        """A local folder, which may not exist yet. After a kill the next try gets, and clears, the same."""
+        """Yield a local scratch folder, which may not exist yet.
+
+        The path is the same on every try, so what a killed command left there is cleared by the next.
+        """
         if isinstance(self._work, Path):
             yield self._work / name
             return
@@ -84,8 +98,15 @@ class Output:
             shutil.rmtree(folder, ignore_errors=True)
 
     def once(self, number: int, job: str, work: Callable[[], Contents]) -> Contents:
-        """Do a shard's work, unless an earlier command did. `job` identifies all that it depends on."""
-        receipt, job = self._work / f"{number:06d}{_RECEIPT}", f"{job} {self.is_staged}"
+        """Make a shard by calling `work`, unless an earlier command left a receipt for the same job.
+
+        Args:
+            number: The shard's number.
+            job: Text that identifies all that the shard depends on.
+            work: Writes the shard, and returns its contents.
+        """
+        receipt = self._work / f"{number:06d}{_RECEIPT}"
+        job = f"{job} {self.is_staged}"
         with suppress(FileNotFoundError):
             done = Contents.from_receipt(receipt.read_bytes(), job)
             if done and (self.borrows_shards or size_of(self._path(done.file.name)) == done.file.bytes):
@@ -99,31 +120,32 @@ class Output:
         receipt.write_bytes(contents.receipt(job))
         return contents
 
-    def publish(self, content: Manifest) -> None:
-        publish_together([(self, content)])
+    def publish(self, new_manifest: Manifest) -> None:
+        """Put the finished dataset in place, in a single step."""
+        publish_together([(self, new_manifest)])
 
-    def _prepare(self, content: Manifest) -> None:
+    def _prepare(self, new_manifest: Manifest) -> None:
         """Make the last checks, and remove what earlier tries wrote and this dataset does not have."""
-        if len(content.text()) > manifest.MAX_BYTES:
+        if len(new_manifest.text()) > manifest.MAX_BYTES:
             limit = f"{manifest.MAX_BYTES >> 20} MiB"
             raise UserError(f"{self.folder}: its manifest would be over {limit}; use larger shards")
         old = Manifest.find(self.folder)
-        if old and not self.overwrite and old.text() != content.text():
+        if old and not self.overwrite and old.text() != new_manifest.text():
             raise _already_exists(self.folder)
         if self.is_staged:
             return
-        strays = _written_in_place(self.folder, self.borrows_shards) - own_files(content)
+        strays = _written_in_place(self.folder, self.borrows_shards) - own_files(new_manifest)
         for name in strays.intersection(names_in(self.folder)):
             (self.folder / name).unlink()
-        for name in own_files(content).intersection(names_in(self._work)):
+        for name in own_files(new_manifest).intersection(names_in(self._work)):
             (self._work / name).unlink()
 
 
 def publish_together(finished: Sequence[tuple[Output, Manifest]]) -> None:
     """Replace one dataset, or the splits of one, in a single step."""
-    for output, content in finished:
-        output._prepare(content)
-    replacing.replace_together([(output.folder, content) for output, content in finished])
+    for output, new_manifest in finished:
+        output._prepare(new_manifest)
+    replacing.replace_together([(output.folder, new_manifest) for output, new_manifest in finished])
     for output, _ in finished:
         _clear(output._work)
 
@@ -132,14 +154,14 @@ def publish_together(finished: Sequence[tuple[Output, Manifest]]) -> None:
 def open_output(
     folder: Location, overwrite: bool, borrows_shards: bool = False, may_share: bool = False
 ) -> Iterator[Output]:
-    """`open_outputs` for one dataset."""
-    with open_outputs([folder], overwrite, borrows_shards, may_share) as (output,):
+    """Claim the folder of one dataset. The arguments are those of `open_outputs`."""
+    with open_outputs([folder], overwrite, borrows_shards=borrows_shards, may_share=may_share) as (output,):
         yield output
 
 
 @contextmanager
 def open_outputs(
-    folders: Sequence[Location], overwrite: bool, borrows_shards: bool = False, may_share: bool = False
+    folders: Sequence[Location], overwrite: bool, *, borrows_shards: bool = False, may_share: bool = False
 ) -> Iterator[list[Output]]:
     """Claim the folders of a dataset's splits, after settling whatever a killed command left in them.
 
@@ -149,13 +171,13 @@ def open_outputs(
         borrows_shards: Whether only an index will be written.
         may_share: Whether the folders may hold other files. No file is ever removed but a dataset's own.
     """
-    check = partial(_check, borrows_shards=borrows_shards, may_share=may_share)
-    left = [names for names in map(_left_in, folders) if names is not None]
+    check = partial(_dataset_to_replace, borrows_shards=borrows_shards, may_share=may_share)
+    left = [names for names in map(_unfinished_names, folders) if names is not None]
     # A first try that was killed after its commit has left a dataset. The same one may be written again.
     may_exist = overwrite or any(_FRESH in names for names in left)
     if not left:  # With nothing to settle, a refusal need not touch the folders.
         for folder in folders:
-            check(folder, may_exist)
+            check(folder, may_exist=may_exist)
     with ExitStack() as stack:
         for folder in folders:
             if isinstance(folder, Path):
@@ -164,24 +186,27 @@ def open_outputs(
             replacing.recover(folder)
         if len(folders) > 1:
             replacing.remove_spent_markers(folders[0].parent)
-        replaces = [check(folder, may_exist) for folder in folders]
+        old_manifests = [check(folder, may_exist=may_exist) for folder in folders]
         outputs = []
-        for folder, has_dataset in zip(folders, replaces, strict=True):
-            _mark(folder / UNFINISHED, borrows_shards, is_fresh=not has_dataset)
-            outputs.append(Output(folder, has_dataset or isinstance(folder, Path), borrows_shards, overwrite))
+        for folder, old in zip(folders, old_manifests, strict=True):
+            _mark_begun(folder / UNFINISHED, borrows_shards=borrows_shards, is_fresh=old is None)
+            is_staged = old is not None or isinstance(folder, Path)
+            outputs.append(Output(folder, is_staged, borrows_shards, overwrite))
         yield outputs
 
 
-def _left_in(folder: Location) -> list[str] | None:
-    """The names in a folder's work folder, or None if it has none."""
+def _unfinished_names(folder: Location) -> list[str] | None:
+    """List a folder's work folder, or return None if it has none."""
     if isinstance(folder, Path) and folder.is_file():
         raise UserError(f"{folder}: already exists as a file; name a new folder")
     present = names_in(folder if isinstance(folder, Path) else folder.impatient())
     return names_in(folder / UNFINISHED) if UNFINISHED in present else None
 
 
-def _check(folder: Location, may_exist: bool, borrows_shards: bool, may_share: bool) -> bool:
-    """Refuse a folder that must not be written to. Returns whether a dataset is there, to be replaced."""
+def _dataset_to_replace(
+    folder: Location, *, may_exist: bool, borrows_shards: bool, may_share: bool
+) -> Manifest | None:
+    """Refuse a folder that must not be written to, and return the manifest of any dataset in it."""
     names = [name for name in names_in(folder) if not name.startswith(".")]
     old = Manifest.read(folder) if manifest.NAME in names else None
     if old and not may_exist:
@@ -194,7 +219,7 @@ def _check(folder: Location, may_exist: bool, borrows_shards: bool, may_share: b
             raise UserError(
                 f"{folder}: already exists and holds other files, such as {name}; name a new folder"
             )
-    return old is not None
+    return old
 
 
 def _already_exists(folder: Location) -> UserError:
@@ -202,7 +227,7 @@ def _already_exists(folder: Location) -> UserError:
 
 
 def _written_in_place(folder: Location, borrows_shards: bool) -> set[str]:
-    """The names that unfinished work may have put straight into a store's folder."""
+    """Return the names that unfinished work may have put straight into an object store's folder."""
     left = [] if isinstance(folder, Path) else names_in(folder / UNFINISHED)
     names: set[str] = set(_DESCRIPTIONS) if _PACKING in left or _INDEXING in left else set()
     if _PACKING in left and not borrows_shards:
@@ -210,8 +235,8 @@ def _written_in_place(folder: Location, borrows_shards: bool) -> set[str]:
     return names
 
 
-def _mark(work: Location, borrows_shards: bool, is_fresh: bool) -> None:
-    """Mark the work as begun. That of the other kind of command is of no use, and is dropped."""
+def _mark_begun(work: Location, *, borrows_shards: bool, is_fresh: bool) -> None:
+    """Note that packing, or indexing, has begun. What the other of the two left is of no use, and goes."""
     if (_PACKING if borrows_shards else _INDEXING) in names_in(work):
         _clear(work)
     (work / (_INDEXING if borrows_shards else _PACKING)).write_bytes(b"")
@@ -220,11 +245,12 @@ def _mark(work: Location, borrows_shards: bool, is_fresh: bool) -> None:
 
 
 def _is_worth_keeping(work: Path) -> bool:
-    """Finished shards are kept for the next try, and a commit's files always."""
+    """Tell whether a failed command's work folder holds finished shards or a commit, for the next try."""
     return (work / PENDING).exists() or any(work.glob(f"*{_RECEIPT}"))
 
 
 def _clear(work: Location) -> None:
+    """Empty a work folder, but for its lock. The `fresh` marker goes last, in case this is killed."""
     for name in sorted(names_in(work), key=lambda name: name == _FRESH):
         path = work / name
         if isinstance(path, Path) and path.is_dir():

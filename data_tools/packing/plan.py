@@ -1,4 +1,8 @@
-"""Decide each record's split and place. Entries are sorted on disk, so memory does not grow with them."""
+"""Decide each record's split and its position in that split.
+
+Entries are sorted in SQLite, on disk, so memory does not grow with their number. Each has a `shuffle_key`, a
+seeded hash of its id, and a `group_id`, which is equal for entries that must stay in one split.
+"""
 
 import hashlib
 import json
@@ -23,6 +27,8 @@ _PICTURE_WORDS = ("image", "picture", "video", "media")
 
 @dataclass(frozen=True)
 class Arrangement:
+    """The `--shuffle`, `--seed`, `--val` and `--group-by` options."""
+
     shuffle: bool = True
     seed: int = 0
     # A share of the records below 1, or their number.
@@ -30,17 +36,20 @@ class Arrangement:
     group_by: str | None = None
 
     def splits(self, source: Source[Any]) -> list[str]:
+        """Return the names of the splits to write. A dataset without splits has one, named ""."""
         if self.group_by and not self.val:
             raise UserError("--group-by says what a split keeps together; add --val")
         if self.val and source.splits:
             raise UserError(
                 f"the source has its own splits ({', '.join(source.splits)}); give one with --val"
             )
-        return [TRAIN, VAL] if self.val else list(source.splits) or [""]
+        if self.val:
+            return [TRAIN, VAL]
+        return list(source.splits) or [""]
 
 
 class Item(NamedTuple):
-    """An entry as it is kept. The pickle is made and read by this command alone."""
+    """An entry as the plan stores it. Its ticket is a pickle that only this command makes and reads."""
 
     place: bytes
     ticket: bytes
@@ -48,15 +57,23 @@ class Item(NamedTuple):
 
 
 class Plan:
+    """All of a source's entries, without repeated ids, each assigned to a split.
+
+    Attributes:
+        counts: The number of records in each split.
+        sizes: The estimated bytes of each split.
+    """
+
     def __init__(
         self, source: Source[Any], resources: Resources, arrangement: Arrangement, skipped: SkipLog
     ) -> None:
         self._arrangement = arrangement
         self._usual_group_by = source.group_by
         self._skipped = skipped
-        # With a plus, SQLite sorts the rows, which is quicker than fetching each through the index.
-        self._order = "+lot, id" if arrangement.shuffle else "rowid" if source.is_ordered else "id"
-        self._database = scratch_database("CREATE TABLE entries (lot, id, split, team, place, ticket, size)")
+        self._unshuffled_order = "rowid" if source.is_ordered else "id"
+        self._database = scratch_database(
+            "CREATE TABLE entries (shuffle_key, id, split, group_id, place, ticket, size)"
+        )
         self._ties = Ties(self._database)
         with progress.progress("Listing"):
             self._database.executemany(
@@ -65,64 +82,74 @@ class Plan:
         self._drop_repeats()
         if arrangement.val:
             self._ties.tie_shared_pictures(source, resources.workers)
-            self._ties.merge_teams()
+            self._ties.merge_groups()
             self._hold_out(arrangement.val)
-        self.counts, self.sizes = Counter[str](), Counter[str]()
-        for split, count, size in self._database.execute(
+        totals = self._database.execute(
             "SELECT split, count(*), sum(size) FROM entries GROUP BY 1"
-        ):
-            self.counts[split], self.sizes[split] = count, size
+        ).fetchall()
+        self.counts = Counter({split: count for split, count, _ in totals})
+        self.sizes = Counter({split: size for split, _, size in totals})
 
     def close(self) -> None:
+        """Delete the plan's database."""
         self._database.close()
 
     def items(self, split: str) -> Iterator[Item]:
-        query = f"SELECT place, ticket, size FROM entries WHERE split = ? ORDER BY {self._order}"
+        """Yield a split's entries in the order in which they are stored."""
+        # With a plus, SQLite sorts the rows, which is quicker than fetching each through the index.
+        order = "+shuffle_key, id" if self._arrangement.shuffle else self._unshuffled_order
+        query = f"SELECT place, ticket, size FROM entries WHERE split = ? ORDER BY {order}"
         return map(Item._make, self._database.execute(query, (split,)))
 
     def examples(self, count: int) -> list[Item]:
-        """A random few, whatever the order."""
-        rows = self._database.execute(
-            "SELECT place, ticket, size FROM entries ORDER BY lot LIMIT ?", (count,)
-        )
-        return list(map(Item._make, rows))
+        """Return a few entries, chosen at random even if the dataset is not shuffled."""
+        query = "SELECT place, ticket, size FROM entries ORDER BY shuffle_key LIMIT ?"
+        return list(map(Item._make, self._database.execute(query, (count,))))
 
     def _rows(self, entries: Iterable[Entry[Any] | Skip]) -> Iterator[tuple[Any, ...]]:
+        """Yield a row of the `entries` table for each entry, and log the skipped ones."""
         for entry in entries:
             progress.advance()
             if isinstance(entry, Skip):
                 self._skipped.add(entry)
-            elif (team := self._team(entry)) is None:
+                continue
+            group_id = self._group_id(entry)
+            if group_id is None:
                 cause = f"has no {self._group_by(entry)!r} to group by; its fields are {list(entry.fields)}"
                 self._skipped.add(Skip(BAD_ROW, f"{entry.place}: {cause}"))
             else:
-                name, ticket = raw(entry.id), pickle.dumps(entry.ticket)
-                yield self._lot(name), name, entry.split, team, raw(entry.place), ticket, entry.size
+                name = raw(entry.id)
+                ticket = pickle.dumps(entry.ticket)
+                yield self._hash(name), name, entry.split, group_id, raw(entry.place), ticket, entry.size
 
-    def _lot(self, name: bytes) -> int:
+    def _hash(self, name: bytes) -> int:
+        """Hash a name and the seed to a signed 64-bit integer, which SQLite can sort."""
         seeded = b"%d:%s" % (self._arrangement.seed, name)
         return int.from_bytes(hashlib.blake2b(seeded, digest_size=8).digest(), signed=True)
 
-    def _team(self, entry: Entry[Any]) -> int | None:
-        """Equal for entries that must stay in one split."""
+    def _group_id(self, entry: Entry[Any]) -> int | None:
+        """Number an entry's group, or return None if it lacks the field to group by.
+
+        If its other samples have other values in that field, their groups are tied to this one.
+        """
         if not self._arrangement.val:
             return 0
         field = self._group_by(entry)
-        values = values_at(entry.fields, field) if field else [entry.id]
+        if not field:
+            return self._hash_values([entry.id])
+        values = values_at(entry.fields, field)
         if not values:
             return None
-        team = self._team_of(values)
-        for fields in entry.other_fields if field else ():
-            other_values = values_at(fields, field or "")
-            if other_values:
-                self._ties.tie(team, self._team_of(other_values))
-        return team
+        group_id = self._hash_values(values)
+        for other_values in filter(None, (values_at(fields, field) for fields in entry.other_fields)):
+            self._ties.tie(group_id, self._hash_values(other_values))
+        return group_id
 
-    def _team_of(self, values: list[Any]) -> int:
-        return self._lot(json.dumps([str(value) for value in values]).encode())
+    def _hash_values(self, values: list[Any]) -> int:
+        return self._hash(json.dumps([str(value) for value in values]).encode())
 
     def _group_by(self, entry: Entry[Any]) -> str | None:
-        """The field to group by, as this entry spells it."""
+        """Return the field to group by, as this entry spells it."""
         asked = self._arrangement.group_by
         if not asked:
             return self._usual_group_by
@@ -132,12 +159,13 @@ class Plan:
         return self._usual_group_by if asked.lower() in _PICTURE_WORDS else asked
 
     def _drop_repeats(self) -> None:
+        """Remove each entry whose id came earlier in its split, as a bad row."""
         query = self._database.execute
-        query("CREATE INDEX by_lot ON entries (lot)")
+        query("CREATE INDEX by_shuffle_key ON entries (shuffle_key)")
         query(
             "CREATE TABLE repeats AS SELECT rowid AS at, place, first_value(rowid) OVER same AS first, "
             "first_value(place) OVER same AS first_place FROM entries "
-            "WHERE lot IN (SELECT lot FROM entries GROUP BY lot HAVING count(*) > 1) "
+            "WHERE shuffle_key IN (SELECT shuffle_key FROM entries GROUP BY shuffle_key HAVING count(*) > 1) "
             "WINDOW same AS (PARTITION BY split, id ORDER BY rowid)"
         )
         for place, first in query("SELECT place, first_place FROM repeats WHERE at != first ORDER BY at"):
@@ -145,32 +173,35 @@ class Plan:
         query("DELETE FROM entries WHERE rowid IN (SELECT at FROM repeats WHERE at != first)")
 
     def _hold_out(self, val: float) -> None:
-        """Whole teams, in their seeded order, for as long as each brings the count nearer to `val`.
+        """Move whole groups to the validation split, in seeded order, while that brings it nearer to `val`.
 
-        Shared pictures can tie a team of any size, so one of those that does not fit is passed over.
+        Shared images can merge groups to any size, so a merged group that does not fit is passed over. If no
+        group fits, the smallest one is taken.
         """
         query = self._database.execute
         (total,) = query("SELECT count(*) FROM entries").fetchone()
         wanted = val * total if val < 1 else val
-        query("CREATE TABLE teams AS SELECT team, count(*) AS count FROM entries GROUP BY 1")
-        query("CREATE TABLE held (team PRIMARY KEY)")
+        query("CREATE TABLE group_sizes AS SELECT group_id, count(*) AS count FROM entries GROUP BY 1")
+        query("CREATE TABLE held (group_id PRIMARY KEY)")
         held = 0
-        for team, count, is_merged in query("SELECT team, count, team IN merged FROM teams ORDER BY 1"):
+        for group_id, count, is_merged in query(
+            "SELECT group_id, count, group_id IN merged FROM group_sizes ORDER BY 1"
+        ):
             is_too_large = held + count / 2 > wanted
             if is_merged and (is_too_large or held + count == total):
                 continue
             if held + count == total or (held and is_too_large):
                 break
             held += count
-            query("INSERT INTO held VALUES (?)", (team,))
+            query("INSERT INTO held VALUES (?)", (group_id,))
         if not held:
-            smallest = "SELECT team FROM teams WHERE count < ? ORDER BY count, team LIMIT 1"
+            smallest = "SELECT group_id FROM group_sizes WHERE count < ? ORDER BY count, group_id LIMIT 1"
             held = query(f"INSERT INTO held {smallest}", (total,)).rowcount
-        if total and (not held or wanted >= total):
-            cause = (
-                f"--val {val:g} leaves none to train on"
-                if held
-                else "they are all of one group, or tied together by pictures that they share"
+        if total and not held:
+            raise UserError(
+                f"cannot split {total:,} records: "
+                "they are all of one group, or tied together by pictures that they share"
             )
-            raise UserError(f"cannot split {total:,} records: {cause}")
-        query("UPDATE entries SET split = CASE WHEN team IN held THEN ? ELSE ? END", (VAL, TRAIN))
+        if total and wanted >= total:
+            raise UserError(f"cannot split {total:,} records: --val {val:g} leaves none to train on")
+        query("UPDATE entries SET split = CASE WHEN group_id IN held THEN ? ELSE ? END", (VAL, TRAIN))

@@ -17,30 +17,34 @@ _SHARD = re.compile(r"shard-\d{6,}\.tar")
 _MARKER = re.compile(r"\.committed-[0-9a-f]{32}")
 
 
-def own_files(content: Manifest | None) -> set[str]:
-    """The files that were written with a manifest. No other is ever replaced or removed."""
-    if content is None:
+def own_files(dataset: Manifest | None) -> set[str]:
+    """Return the files that were written with a manifest. No other file is ever replaced or removed."""
+    if dataset is None:
         return set()
     names = {index.ROWS, index.MEMBERS}
-    if content.skipped:
+    if dataset.skipped:
         names.add(SKIPPED)
-    if not content.borrows_shards:
-        names.update(file.name for file in content.shards if _SHARD.fullmatch(file.name))
+    if not dataset.borrows_shards:
+        names.update(file.name for file in dataset.shards if _SHARD.fullmatch(file.name))
     return names
 
 
 def replace_together(datasets: Sequence[tuple[Location, Manifest]]) -> None:
-    """Commit these manifests in one step, then move their files up. Several must be in sibling folders."""
-    above = datasets[0][0].parent
-    marker = above / f".committed-{uuid.uuid4().hex}" if len(datasets) > 1 else None
-    for folder, content in datasets:
-        pending = Pending(content, _path_from(folder, marker) if marker else "")
+    """Commit these manifests in one step, then move their files into place.
+
+    One dataset is committed by its pending file. Several, which must be in sibling folders, are committed
+    together by one marker file beside them.
+    """
+    parent = datasets[0][0].parent
+    marker = parent / f".committed-{uuid.uuid4().hex}" if len(datasets) > 1 else None
+    for folder, new_manifest in datasets:
+        pending = Pending(new_manifest, _path_from(folder, marker) if marker else "")
         _write_whole(folder / UNFINISHED / PENDING, pending.text(), folder / UNFINISHED)
     if marker:
         marker.write_bytes(b"")
-        _sync(above)
-    for folder, content in datasets:
-        _install(folder, content)
+        _sync(parent)
+    for folder, new_manifest in datasets:
+        _install(folder, new_manifest)
     if marker:
         marker.unlink()
 
@@ -54,36 +58,41 @@ def recover(folder: Location) -> None:
         (folder / UNFINISHED / PENDING).unlink()
 
 
-def remove_spent_markers(above: Location) -> None:
+def remove_spent_markers(parent: Location) -> None:
     """Remove the markers in a folder of splits that no split waits on any longer."""
-    names = names_in(above)
+    names = names_in(parent)
     for marker in filter(_MARKER.fullmatch, names):
-        splits = (Pending.find(above / name) for name in names if not name.startswith("."))
+        splits = (Pending.find(parent / name) for name in names if not name.startswith("."))
         if not any(pending and pending.marker.endswith(marker) for pending in splits):
-            (above / marker).unlink()
+            (parent / marker).unlink()
 
 
-def _install(folder: Location, content: Manifest) -> None:
-    """Can be repeated after a kill at any point. The old manifest goes last, as it lists what to remove."""
+def _install(folder: Location, new_manifest: Manifest) -> None:
+    """Move a committed dataset's files into place, and remove those of the old one.
+
+    This can be repeated after a kill at any point. The old manifest goes last, as it lists what to remove.
+    """
     work = folder / UNFINISHED
-    kept = own_files(content)
+    kept = own_files(new_manifest)
     for name in sorted((own_files(Manifest.find(folder)) - kept).intersection(names_in(folder))):
         (folder / name).unlink()
     for name in sorted(kept.intersection(names_in(work))):
         (work / name).replace(folder / name)  # type: ignore[arg-type]
     _sync(folder)
-    _write_whole(folder / manifest.NAME, content.text(), work)
+    _write_whole(folder / manifest.NAME, new_manifest.text(), work)
     (work / PENDING).unlink()
     _sync(work)
 
 
 def _path_from(folder: Location, marker: Location) -> str:
+    """Return the marker's path, relative to a split's folder."""
     if isinstance(folder, Path) and isinstance(marker, Path):
         return os.path.relpath(marker.resolve(), folder.resolve())  # A split may be a link to another disk.
     return f"../{marker.name}"
 
 
 def _write_whole(path: Location, text: str, work: Location) -> None:
+    """Write a file atomically, with any partial copy in the work folder."""
     if not isinstance(path, Path):
         path.write_bytes(text.encode())
         return

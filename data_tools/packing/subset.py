@@ -1,4 +1,4 @@
-"""A subset is a new index over the same tars."""
+"""Write a subset of a dataset, as a new index over the same tars."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -31,7 +31,17 @@ def write_subset(
     skip_bad: int = 0,
     overwrite: bool = False,
 ) -> None:
-    """Keep the samples that are listed and meet every condition, or with `invert`, all the others."""
+    """Index the samples that are listed in `ids` and meet every condition.
+
+    Args:
+        dataset: The dataset to choose from.
+        out: The folder for the subset.
+        ids: A file with one id on each line, or None for every id.
+        conditions: Tests of the samples' fields.
+        invert: Keep all the other samples instead.
+        skip_bad: How many unreadable samples and unknown ids to tolerate.
+        overwrite: Whether a dataset in `out` may be replaced.
+    """
     if not ids and not conditions:
         raise UserError("say what to keep, with --ids FILE or --where CONDITION")
     for condition in conditions:
@@ -43,14 +53,14 @@ def write_subset(
     check_apart(out, [*dataset.locations(), *([ids] if ids else [])])
     with open_output(out, overwrite, borrows_shards=True) as output:
         assembly = Assembly(output, Budget(skip_bad))
-        chosen = _choose(dataset, ids, conditions, invert, assembly.skipped)
+        chosen = _choose(dataset, ids, conditions, assembly.skipped, invert=invert)
         for shard, samples in groupby(chosen, lambda sample: sample.shard):
             contents = ContentsBuilder()
             for _, group in groupby(samples, lambda sample: sample.record):
-                same = list(group)
-                members = [(name, *place[1:]) for name, place in same[0].places.items()]
-                rows = [(one.annotation, set(one.fields)) for one in same]
-                contents.add(same[0].group, members, rows, same[0].tags)
+                of_record = list(group)
+                members = [(name, *place[1:]) for name, place in of_record[0].places.items()]
+                rows = [(sample.annotation, set(sample.fields)) for sample in of_record]
+                contents.add(of_record[0].group, members, rows, of_record[0].tags)
             file = replace(dataset.manifest.shards[shard], name=reference(dataset.files.path(shard), out))
             assembly.add(contents.finish(file))
         if not assembly.manifest.records:
@@ -61,6 +71,7 @@ def write_subset(
 
 
 def _check_field(dataset: Dataset, field: str) -> None:
+    """Refuse a field that no sample has, and suggest the nearest name."""
     known = list(dataset.manifest.fields)
     if field not in known and field.partition(".")[0] not in known:
         near = get_close_matches(field.lower(), known, 1)
@@ -69,8 +80,9 @@ def _check_field(dataset: Dataset, field: str) -> None:
 
 
 def _choose(
-    dataset: Dataset, ids: Path | None, conditions: Sequence[Condition], invert: bool, skipped: SkipLog
+    dataset: Dataset, ids: Path | None, conditions: Sequence[Condition], skipped: SkipLog, *, invert: bool
 ) -> Iterator[Sample]:
+    """Yield the subset's samples in stored order, and log each listed id that matches none."""
     lines = {text: number for number, text in read_ids(ids)} if ids else {}
     found: set[str] = set()
     with progress.progress("Choosing", len(dataset)):
@@ -86,6 +98,7 @@ def _choose(
             is_listed = not ids or name in lines
             if invert != (is_listed and all(condition.holds(sample.fields) for condition in conditions)):
                 yield sample
-    for at, (name, number) in enumerate(lines.items()):
-        if name not in found and (at or name.lower() != "id"):  # That would be a header.
+    for position, (name, number) in enumerate(lines.items()):
+        is_header = position == 0 and name.lower() == "id"
+        if name not in found and not is_header:
             skipped.add(Skip(BAD_ROW, f"{ids}, line {number}: no sample has the id {name[:60]!r}"))

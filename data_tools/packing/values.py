@@ -1,4 +1,4 @@
-"""Ids and class names, as people write them."""
+"""Normalize ids and class names, and number the classes."""
 
 import logging
 import unicodedata
@@ -14,17 +14,22 @@ log = logging.getLogger(__name__)
 
 
 def id_text(value: Any) -> str:
-    """7, 7.0 and "7" are one id."""
+    """Return an id as text, so that 7, 7.0 and "7" are the same id."""
     return str(int(value) if isinstance(value, float) and value.is_integer() else value).strip()
 
 
 def class_name(value: Any) -> str:
-    """macOS spells an accented letter as two."""
+    """Return a class's name in Unicode's composed form, as macOS stores accents apart from letters."""
     return unicodedata.normalize("NFC", id_text(value))
 
 
 def class_labels(found: Iterable[str], listed: Path | None) -> dict[str, int]:
-    """The label of each class: by sorted name, unless a file or a dataset lists them."""
+    """Map each class's name to its label, and warn of names that look alike.
+
+    Args:
+        found: The names in the data. Without `listed`, they are numbered in sorted order.
+        listed: A file with one name on each line, or a dataset, whose order is used instead.
+    """
     if listed is None:
         names = sorted(set(map(class_name, found)))
     elif listed.is_dir():
@@ -36,8 +41,7 @@ def class_labels(found: Iterable[str], listed: Path | None) -> dict[str, int]:
         raise UserError(f"{listed}: must list the classes, each of them once")
     firsts: dict[str, str] = {}
     for name in names:
-        if (
-            first := firsts.setdefault(unicodedata.normalize("NFKC", name).casefold().rstrip("."), name)
-        ) != name:
+        first = firsts.setdefault(unicodedata.normalize("NFKC", name).casefold().rstrip("."), name)
+        if first != name:
             log.warning("%r and %r are taken to be different classes", first, name)
     return labels

@@ -1,4 +1,4 @@
-"""Turn a source into datasets: a plan, shards in parallel, then each index and manifest."""
+"""Pack a source into datasets: plan the order, write shards in parallel, then index and publish them."""
 
 import hashlib
 import math
@@ -13,7 +13,7 @@ from data_tools.errors import BadSample, UserError, at_place, placed
 from data_tools.packing.assembly import Assembly
 from data_tools.packing.contents import Contents
 from data_tools.packing.conversion import Conversion
-from data_tools.packing.inputs import keeping_clear_of_pictures
+from data_tools.packing.inputs import refuse_output_among_images
 from data_tools.packing.output import Output, open_outputs, publish_together, shard_name
 from data_tools.packing.plan import Arrangement, Item, Plan
 from data_tools.packing.shard import ShardWriter
@@ -31,6 +31,8 @@ _SIZING_RECORDS = 16
 
 @dataclass(frozen=True)
 class PackOptions:
+    """The options of `ds-shard pack` that every layout shares."""
+
     workers: int = 1
     shard_bytes: float = 256 << 20
     shard_records: int = 10_000
@@ -42,37 +44,43 @@ class PackOptions:
 
 @dataclass(frozen=True)
 class _Job:
+    """The entries of one shard. `first_key` is the first one's position in its split."""
+
     number: int
     first_key: int
     items: list[Item]
 
 
 def write_dataset(source: Source[Any], out: Location, options: PackOptions) -> list[Location]:
-    """Returns the folder of each split. The bytes written do not depend on the number of workers."""
-    splits, budget = options.arrangement.splits(source), Budget(options.skip_bad)
+    """Pack a source into `out`, and return the folder of each split.
+
+    The bytes written do not depend on the number of workers. A rerun keeps the shards that a killed command
+    had finished.
+    """
+    splits = options.arrangement.splits(source)
+    budget = Budget(options.skip_bad)
     if splits != [""] and (out / manifest.NAME).is_file():
         raise UserError(f"{out}: is a dataset itself; name a new folder for the splits")
     folders = [out / split if split else out for split in splits]
     for folder in folders:
         check_apart(folder, source.inputs)
-    source = keeping_clear_of_pictures(source, folders)
+    source = refuse_output_among_images(source, folders)
     with ExitStack() as stack:
         outputs = stack.enter_context(open_outputs(folders, options.overwrite))
         assemblies = [Assembly(output, budget) for output in outputs]
         resources = Resources(options.workers, stack.enter_context(assemblies[0].output.scratch()))
-        plan = stack.enter_context(
-            closing(Plan(source, resources, options.arrangement, assemblies[0].skipped))
-        )
+        plan = Plan(source, resources, options.arrangement, assemblies[0].skipped)
+        stack.callback(plan.close)
         load = partial(_load, source.load, options.conversion)
-        limit = options.shard_bytes / (_growth(plan, load) if options.conversion.changes_sizes else 1)
+        limit = options.shard_bytes / (_size_ratio(plan, load) if options.conversion.changes_sizes else 1)
         with progress.progress("Packing", plan.counts.total()):
             for split, assembly in zip(splits, assemblies, strict=True):
                 shards = math.ceil(max(plan.counts[split] / options.shard_records, plan.sizes[split] / limit))
                 workers = max(1, min(options.workers, shards))
                 # With fewer shards than workers, threads share a shard's decoding, if there is much of it.
                 threads = options.workers // workers if options.conversion != Conversion() else 1
-                work = partial(_shard, assembly.output, load, options, threads)
-                jobs = _jobs(plan.items(split), limit, options.shard_records)
+                work = partial(_write_shard, assembly.output, load, options, threads)
+                jobs = _cut_into_shards(plan.items(split), limit, options.shard_records)
                 for contents in stack.enter_context(closing(ordered_map(work, jobs, workers))):
                     assembly.add(contents)
                 assembly.manifest.attributes = source.attributes
@@ -82,6 +90,7 @@ def write_dataset(source: Source[Any], out: Location, options: PackOptions) -> l
 
 
 def _load(load: Callable[[Any], Record], conversion: Conversion, item: Item) -> Record | BadSample:
+    """Load and convert one record. A `BadSample` is returned, not raised, so that the rest go on."""
     with placed(text_of(item.place)):
         try:
             return conversion.apply(load(pickle.loads(item.ticket)))
@@ -89,11 +98,12 @@ def _load(load: Callable[[Any], Record], conversion: Conversion, item: Item) -> 
             return error
 
 
-def _growth(plan: Plan, load: Callable[[Item], Record | BadSample]) -> float:
-    """How conversion changes a record's size. Shards are cut before their records are made."""
+def _size_ratio(plan: Plan, load: Callable[[Item], Record | BadSample]) -> float:
+    """Estimate how conversion scales a record's bytes, since shards are cut before records are loaded."""
     before = after = 0
     for item in plan.examples(_SIZING_RECORDS):
-        if isinstance(record := load(item), Record):
+        record = load(item)
+        if isinstance(record, Record):
             before += item.size
             after += stored_size(
                 (len(payload) for _, payload in record.media()), record.fields, record.annotations
@@ -101,22 +111,27 @@ def _growth(plan: Plan, load: Callable[[Item], Record | BadSample]) -> float:
     return after / before if before else 1.0
 
 
-def _jobs(items: Iterator[Item], most_bytes: float, most_records: int) -> Iterator[_Job]:
-    job, filled = _Job(0, 0, []), 0
+def _cut_into_shards(items: Iterator[Item], max_bytes: float, max_records: int) -> Iterator[_Job]:
+    """Cut a split's entries into consecutive shards that stay within both limits."""
+    job = _Job(number=0, first_key=0, items=[])
+    filled = 0
     for key, item in enumerate(items):
-        if job.items and (filled + item.size > most_bytes or len(job.items) == most_records):
+        if job.items and (filled + item.size > max_bytes or len(job.items) == max_records):
             yield job
-            job, filled = _Job(job.number + 1, key, []), 0
+            job = _Job(job.number + 1, first_key=key, items=[])
+            filled = 0
         job.items.append(item)
         filled += item.size
     if job.items:
         yield job
 
 
-def _shard(
+def _write_shard(
     output: Output, load: Callable[[Item], Record | BadSample], options: PackOptions, threads: int, job: _Job
 ) -> Contents:
-    name, written = shard_name(job.number), 0
+    """Write one shard, unless an earlier command finished the same one, and return its contents."""
+    name = shard_name(job.number)
+    written = 0
 
     def write() -> Contents:
         nonlocal written

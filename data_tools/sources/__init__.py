@@ -1,7 +1,17 @@
-"""Input layouts that `ds-shard pack` reads.
+"""The source formats, or *layouts*, that `ds-shard pack` reads.
 
-A layout is a function from its own command-line parameters to a `Source`. Its docstring is its
-help. The options for shards, shuffling, splitting and resizing are added to every layout.
+To add a format:
+
+1. Add a module here with a function `source` that returns a `Source` (defined in
+   `data_tools/shards/record.py`). Its parameters, annotated for Typer, become the command's arguments, and
+   its docstring becomes the help. `imagefolder.py` is a short example to copy.
+2. Give the `Source` two functions. `entries` lists the records cheaply, as an `Entry` for each, or a `Skip`
+   for one that is left out. `load` runs in a worker process, and turns an entry's *ticket* (any small
+   picklable description) into a `Record`. If the media are ordinary files, `media_files.entry` and
+   `media_files.load` do this for you.
+3. Add the function to `LAYOUTS` below, under the command's name.
+
+Sharding, shuffling, splitting, resizing, `--skip-bad` and resuming then work with no more code.
 """
 
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""A folder of pictures or videos, with a sub-folder for each class."""
+"""Read a folder of images or videos, with a sub-folder for each class."""
 
 import os
 from collections.abc import Iterator
@@ -17,7 +17,8 @@ from data_tools.sources import options
 from data_tools.util.files import read_text
 
 MAX_DEPTH = 32
-_SPLITS = ("train", "training", "val", "valid", "validate", "validation", "dev", "test", "testing")
+_TRAIN_SPLITS = ("train", "training")
+_SPLITS = (*_TRAIN_SPLITS, "val", "valid", "validate", "validation", "dev", "test", "testing")
 
 
 def source(
@@ -32,11 +33,8 @@ def source(
     """A folder of pictures or videos, with a sub-folder for each class, if it has classes."""
     if folder.is_file():
         raise UserError(f"{folder}: is a file; give a folder, after extracting any archive")
-    inner = _folders(folder)
-    has_splits = any(name.lower() in _SPLITS[:2] for name in inner) and (
-        all(name.lower() in _SPLITS for name in inner) or sum(name.lower() in _SPLITS for name in inner) > 1
-    )
-    roots = {name: folder / name for name in inner} if has_splits else {"": folder}
+    splits = _splits(folder)
+    roots = {split: folder / split for split in splits} or {"": folder}
     labels = class_labels((name for root in roots.values() for name in _folders(root)), classes)
 
     def entries(resources: Resources) -> Iterator[Entry[Files] | Skip]:
@@ -44,32 +42,41 @@ def source(
             has_classes = bool(_folders(root))
             for path, name in _walk(str(root), "", frozenset()):
                 if has_extension(name):
-                    yield _entry(path, name, split, labels if has_classes else None, captions)
+                    yield _entry(path, name, split, labels if has_classes else None, captions=captions)
                 elif not (captions and has_extension(name, ["txt"])):
                     yield Skip("not a picture or video", path)
 
-    attributes = {"classes": list(labels)} if labels else {}
     return Source(
         entries,
         media_files.load,
-        attributes,
-        inner if has_splits else (),
+        attributes={"classes": list(labels)} if labels else {},
+        splits=splits,
         is_ordered=False,
         identify=media_files.identify,
         inputs=[folder],
     )
 
 
+def _splits(folder: Path) -> list[str]:
+    """Return the sub-folders if they are splits, such as `train` and `val`, and not classes."""
+    names = _folders(folder)
+    known = [name.lower() for name in names if name.lower() in _SPLITS]
+    has_train = any(name in _TRAIN_SPLITS for name in known)
+    return names if has_train and (len(known) > 1 or len(names) == 1) else []
+
+
 def _entry(
-    path: str, name: str, split: str, labels: dict[str, int] | None, captions: bool
+    path: str, name: str, split: str, labels: dict[str, int] | None, *, captions: bool
 ) -> Entry[Files] | Skip:
+    """List one file. Its id, `name`, is its path below the split's folder, and starts with its class."""
     fields: dict[str, Any] = {"id": name}
     if labels is not None:
         if "/" not in name:
             return Skip("not in a class folder", path)
-        if (kind := class_name(name.partition("/")[0])) not in labels:
-            return Skip(BAD_ROW, f"{path}: the class {kind!r} is not among --classes")
-        fields |= {"class": kind, "label": labels[kind], "folder": name.rpartition("/")[0]}
+        category = class_name(name.partition("/")[0])
+        if category not in labels:
+            return Skip(BAD_ROW, f"{path}: the class {category!r} is not among --classes")
+        fields |= {"class": category, "label": labels[category], "folder": name.rpartition("/")[0]}
     if captions:
         try:
             fields["caption"] = _caption(Path(path))
@@ -78,12 +85,13 @@ def _entry(
     return media_files.entry(name, path, fields, [path], split=split)
 
 
-def _caption(picture: Path) -> str:
-    for file in filter(Path.is_file, map(picture.with_suffix, (".txt", ".TXT"))):
+def _caption(image: Path) -> str:
+    """Read the caption from the `.txt` file beside an image."""
+    for file in filter(Path.is_file, map(image.with_suffix, (".txt", ".TXT"))):
         text = read_text(file, MAX_FIELD_BYTES).strip()
         if text:
             return text
-    raise UserError(f"{picture}: has no caption in {picture.stem}.txt")
+    raise UserError(f"{image}: has no caption in {image.stem}.txt")
 
 
 def _folders(folder: Path) -> list[str]:
@@ -92,8 +100,9 @@ def _folders(folder: Path) -> list[str]:
 
 
 def _walk(folder: str, prefix: str, above: frozenset[str]) -> Iterator[tuple[str, str]]:
-    """Each file's path, and its name from the top. Links are followed, but not in circles."""
-    if (real := os.path.realpath(folder)) in above:
+    """Yield each file's path, and its name from the top. Links are followed, but not in circles."""
+    real = os.path.realpath(folder)
+    if real in above:
         return
     if len(above) > MAX_DEPTH:
         raise UserError(f"{folder}: nested more than {MAX_DEPTH} folders deep")

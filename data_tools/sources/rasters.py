@@ -1,4 +1,4 @@
-"""Aerial rasters, with masks or outlines of their buildings."""
+"""Read aerial rasters, with masks or outlines of their buildings. `data_tools.geo.tiling` cuts them up."""
 
 import re
 from pathlib import Path
@@ -32,7 +32,7 @@ def source(
     ] = False,
 ) -> Source[Any]:
     """Large rasters, cut into tiles, with building outlines from masks or GeoJSON."""
-    from data_tools.geo import tiling
+    from data_tools.geo import tiling  # Only now, as it loads GDAL.
 
     overlap = round(0.15 * tile) if overlap is None else overlap
     if bool(masks) == bool(outlines):
@@ -41,8 +41,8 @@ def source(
         raise UserError(f"--overlap ({overlap}) must be less than --tile ({tile})")
     if not re.fullmatch(r"(\d{1,4}[, ]*)*", bands[:20]):
         raise UserError(f"--bands takes numbers such as 5,3,2, not {bands!r}")
-    numbers = [int(one) for one in re.findall(r"\d+", bands)]
-    plan = tiling.Tiling(images, masks, outlines, crs, tile, overlap, numbers, not drop_empty)
+    numbers = [int(band) for band in re.findall(r"\d+", bands)]
+    plan = tiling.Tiling(images, masks, outlines, crs, tile, overlap, numbers, keeps_empty=not drop_empty)
     # Tiles overlap, so those of one raster must not be split between training and validation.
     return Source(
         plan.entries, tiling.load, {"classes": ["building"]}, group_by="raster", identify=tiling.identify

@@ -1,4 +1,4 @@
-"""Existing WebDataset tars, to be shuffled, split or resized, or because they are compressed."""
+"""Read existing WebDataset tars, to shuffle, split or resize them, or because they are compressed."""
 
 import bz2
 import gzip
@@ -7,12 +7,12 @@ import lzma
 import shutil
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing
+from contextlib import closing
 from functools import partial
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
-from data_tools.adopt.samples import ForeignSample, Reading
+from data_tools.adopt.samples import TarFormat, TarSample
 from data_tools.adopt.tars import compression_of, find_tars
 from data_tools.errors import BadSample, UserError
 from data_tools.media.labels import DrawnOn
@@ -30,6 +30,8 @@ _packed_roles = role_finder(PACKED)
 
 
 class Ticket(NamedTuple):
+    """Where one sample's members lie, and the role of each."""
+
     # The user's tar, or a plain copy of it.
     tar: str
     # The offset, size and CRC of each member.
@@ -50,9 +52,9 @@ def source(
     tars = find_tars(shards)
 
     def entries(resources: Resources) -> Iterator[Entry[Ticket] | Skip]:
-        with _plain(tars[0], resources.scratch)[0].open("rb") as first:
-            reading = Reading.detect(Checksummed(first), tars[0], fields or [], optional or [], key_ends)
-        scan = partial(_entries, reading, resources.scratch, drawn_on)
+        with _plain_copy(tars[0], resources.scratch)[0].open("rb") as first:
+            tar_format = TarFormat.detect(Checksummed(first), tars[0], fields or [], optional or [], key_ends)
+        scan = partial(_entries, tar_format, resources.scratch, drawn_on)
         with closing(ordered_map(scan, enumerate(tars), min(resources.workers, len(tars)))) as results:
             for found in results:
                 yield from found
@@ -60,38 +62,40 @@ def source(
     return Source(entries, _load, identify=_identify, inputs=tars)
 
 
-def _plain(tar: Location, scratch: Path) -> tuple[Path, str | None]:
-    """A local file that can be read by offset, as shuffling needs, and any damage met in making it."""
-    kind = compression_of(tar)
-    if isinstance(tar, Path) and not kind:
+def _plain_copy(tar: Location, scratch: Path) -> tuple[Path, str | None]:
+    """Download or decompress a tar, if need be, because shuffling reads it by offset.
+
+    Returns:
+        A plain local file, and a message if the compressed stream was damaged.
+    """
+    compression = compression_of(tar)
+    if isinstance(tar, Path) and not compression:
         return tar, None
-    if kind and kind not in _OPENERS:
-        raise UserError(f"{tar}: is compressed with {kind}; decompress it first")
+    if compression and compression not in _OPENERS:
+        raise UserError(f"{tar}: is compressed with {compression}; decompress it first")
     copy = scratch / hashlib.sha256(repr((str(tar), stamp_of(tar))).encode()).hexdigest()
     if not copy.exists():
         scratch.mkdir(parents=True, exist_ok=True)
-        with ExitStack() as stack:
-            file = stack.enter_context(tar.open("rb"))
-            stack.enter_context(naming(part := copy.with_suffix(".partial")))
+        unfinished = copy.with_suffix(".partial")
+        with tar.open("rb") as file, naming(unfinished), unfinished.open("wb") as out:
             try:
-                shutil.copyfileobj(
-                    _OPENERS[kind](file) if kind else file, stack.enter_context(part.open("wb"))
-                )
+                shutil.copyfileobj(_OPENERS[compression](file) if compression else file, out)
             except (EOFError, OSError, zlib.error, lzma.LZMAError) as error:
-                if getattr(error, "errno", None):
+                if getattr(error, "errno", None):  # The disk failed, and not the stream.
                     raise
-                return part, f"{tar}: its {kind} stream is damaged or cut short: {error}"
-        part.replace(copy)
+                return unfinished, f"{tar}: its {compression} stream is damaged or cut short: {error}"
+        unfinished.replace(copy)
     return copy, None
 
 
 def _entries(
-    reading: Reading, scratch: Path, drawn_on: DrawnOn | None, job: tuple[int, Location]
+    tar_format: TarFormat, scratch: Path, drawn_on: DrawnOn | None, job: tuple[int, Location]
 ) -> list[Entry[Ticket] | Skip]:
+    """List the samples of one numbered tar."""
     number, tar = job
-    plain, damage = _plain(tar, scratch)
+    plain, damage = _plain_copy(tar, scratch)
 
-    def entry(sample: ForeignSample) -> Entry[Ticket]:
+    def entry(sample: TarSample) -> Entry[Ticket]:
         members = {name: (stored.offset, stored.size, stored.crc) for name, stored in sample.members.items()}
         ticket = Ticket(str(plain), members, sample.roles, sample.fields, drawn_on)
         size = stored_size(size for _, size, _ in members.values())
@@ -99,22 +103,27 @@ def _entries(
         return Entry(f"{number}/{sample.key}", f"{tar}, key {sample.key}", ticket, size, sample.fields)
 
     with plain.open("rb") as file:
-        samples = reading.samples(Checksummed(file), tar)
-        found = [Skip(BAD_ROW, str(one)) if isinstance(one, BadSample) else entry(one) for one in samples]
+        samples = tar_format.samples(Checksummed(file), tar)
+        found = [
+            Skip(BAD_ROW, str(sample)) if isinstance(sample, BadSample) else entry(sample)
+            for sample in samples
+        ]
     if not damage:
         return found
     # The tar's own damage only follows from the stream's.
-    rest = [one for one in found if isinstance(one, Entry) or not one.detail.startswith(f"{tar}: ")]
+    rest = [item for item in found if isinstance(item, Entry) or not item.detail.startswith(f"{tar}: ")]
     return [Skip(BAD_ROW, damage), *rest]
 
 
 def _identify(ticket: Ticket) -> list[bytes]:
-    """Each picture's size and CRC, which listing has found already."""
+    """Fingerprint each image by its size and CRC, which listing has found already."""
     return [b"%d %d" % ticket.members[name][1:] for name in ticket.roles.media]
 
 
 def _load(ticket: Ticket) -> Record:
-    payloads, roles = {}, ticket.roles
+    """Read a sample's members into a record. Those without a role are kept as extras."""
+    roles = ticket.roles
+    payloads = {}
     with Path(ticket.tar).open("rb") as file:
         for name, (offset, size, _) in ticket.members.items():
             file.seek(offset)

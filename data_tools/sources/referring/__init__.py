@@ -1,1 +1,1 @@
-"""Datasets in which a sentence refers to one object of a picture or video."""
+"""Read datasets in which a sentence refers to one object of an image or video."""

@@ -1,4 +1,4 @@
-"""A2D-Sentences: videos with sentences about their actors, and masks for a few frames of each."""
+"""Read A2D-Sentences: videos with sentences about their actors, and masks for a few frames of each."""
 
 import math
 from collections.abc import Iterator
@@ -26,11 +26,15 @@ _FRAME_BYTES = 50_000
 
 
 class Split(StrEnum):
+    """A2D's own splits."""
+
     TRAIN = "train"
     TEST = "test"
 
 
 class _Ticket(NamedTuple):
+    """What a worker needs to load one video."""
+
     name: str
     video: str
     # Each labelled frame, from 0, and its masks' file.
@@ -58,27 +62,31 @@ def source(
 
 
 def _entries(root: Path, only: Split | None, window: int) -> Iterator[Entry[_Ticket] | Skip]:
+    """List each video that has sentences, in both splits or in `only`."""
     texts = root / "text_annotations"
     videos = yield from read_by_video(root / "Release" / "videoset.csv", _VIDEO_COLUMNS)
     described = yield from read_by_video(texts / "a2d_annotation.txt", ("video", "instance", "sentence"))
     exclusions = texts / "a2d_missed_videos.txt"
     missed = {name for _, name in read_list(exclusions, MAX_IDS_BYTES)} if exclusions.is_file() else ()
+    splits = {name: _SPLITS.get(rows[0][1]["usage"]) for name, rows in videos.items()}
     for name, rows in described.items():
-        place, sentences = rows[0][0], []
+        place = rows[0][0]
+        split = splits.get(name)
         if name in missed:
             yield Skip(f"listed in {exclusions.name}", place)
             continue
-        if (split := _SPLITS.get(videos[name][0][1]["usage"]) if name in videos else None) is None:
+        if split is None:
             yield Skip(BAD_ROW, f"{place}: videoset.csv does not give {name[:60]!r} a split of 0 or 1")
             continue
         if only and split != only:
             continue
-        for at, row in rows:
+        sentences = []
+        for row_place, row in rows:
             if row["instance"].isdecimal() and len(row["instance"]) < 10:
                 sentences.append((int(row["instance"]), row["sentence"]))
             else:
                 cause = "a copy" if row["instance"].endswith("(copy)") else BAD_ROW
-                yield Skip(cause, f"{at}: the instance {row['instance'][:40]!r} is not a number")
+                yield Skip(cause, f"{row_place}: the instance {row['instance'][:40]!r} is not a number")
         try:
             ticket = _ticket(root, name, sentences, window)
         except BadSample as error:
@@ -90,6 +98,7 @@ def _entries(root: Path, only: Split | None, window: int) -> Iterator[Entry[_Tic
 
 
 def _ticket(root: Path, name: str, sentences: list[tuple[int, str]], window: int) -> _Ticket:
+    """Find a video's file and its masks' files, which are named by frame number from 1."""
     folder = root / "text_annotations" / "a2d_annotation_with_instances" / name
     masks = sorted(
         (int(file.stem) - 1, str(file)) for file in folder.glob("*.[hH]5") if file.stem.isdecimal()
@@ -106,6 +115,7 @@ def _identify(ticket: _Ticket) -> list[bytes]:
 
 
 def _load(ticket: _Ticket) -> Record:
+    """Build a video's record, with an annotation for each sentence and labelled frame."""
     with placed(ticket.video):
         video = Video(media_files.read(ticket.video))
     annotations: list[dict[str, Any]] = []
@@ -117,12 +127,12 @@ def _load(ticket: _Ticket) -> Record:
         annotations += [
             {
                 "caption": text,
-                "instance": one,
+                "instance": instance,
                 "frame": frame,
-                "instances": [{"segmentation": rle.encode(masks[one])}],
+                "instances": [{"segmentation": rle.encode(masks[instance])}],
             }
-            for one, text in ticket.sentences
-            if one in masks
+            for instance, text in ticket.sentences
+            if instance in masks
         ]
     if not annotations:
         raise BadSample("no mask shows an instance that a sentence names")
@@ -133,7 +143,7 @@ def _load(ticket: _Ticket) -> Record:
 
 
 def _masks(path: str, size: pictures.Size) -> dict[int, np.ndarray]:
-    """bool [height, width], by instance."""
+    """Read one frame's HDF5 file, and return each instance's boolean [height, width] mask."""
     import h5py  # Only when it is needed, so that ds-shard starts at once.
 
     def array(file: Any, name: str) -> np.ndarray:
@@ -152,10 +162,12 @@ def _masks(path: str, size: pictures.Size) -> dict[int, np.ndarray]:
 
     try:
         with h5py.File(path, "r", locking=False) as file:
-            instances, masks = array(file, "instance").astype(int).ravel().tolist(), array(file, "reMask")
+            instances = array(file, "instance").astype(int).ravel().tolist()
+            masks = array(file, "reMask")
     except (OSError, KeyError, RuntimeError, TypeError, ValueError) as error:
         raise BadSample(f"not a readable HDF5 file: {error}") from None
     masks = masks[None] if masks.ndim == 2 else masks
-    if masks.shape != (wanted := (len(instances), *size)):
+    wanted = (len(instances), *size)
+    if masks.shape != wanted:
         raise BadSample(f"'reMask' is {masks.shape}, but the instances, width and height are {wanted}")
     return {instance: mask.T != 0 for instance, mask in zip(instances, masks, strict=True)}

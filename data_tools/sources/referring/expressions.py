@@ -1,4 +1,4 @@
-"""Ref-YouTube-VOS and Ref-DAVIS17: folders of frames and masks, and `meta_expressions.json`."""
+"""Read Ref-YouTube-VOS and Ref-DAVIS17: folders of frames and masks, and `meta_expressions.json`."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -18,7 +18,9 @@ from data_tools.sources.referring import windows
 from data_tools.util import progress
 from data_tools.util.json_stream import sections
 
-_ANNOTATORS, _LAST_OBJECT = 4, 254
+_ANNOTATORS = 4
+# Objects are a mask's palette indices, where 0 is the background and 255 is ignored.
+_LAST_OBJECT = 254
 
 Root = Annotated[
     Path, typer.Argument(help="The folder that holds meta_expressions/ and each split's frames.")
@@ -52,6 +54,8 @@ def davis(
 
 @dataclass
 class _Split:
+    """One split of a dataset in Ref-YouTube-VOS's layout."""
+
     benchmark: str
     root: Path
     name: str
@@ -59,6 +63,7 @@ class _Split:
     is_unlabelled: bool
 
     def source(self, window: int) -> Source[Any]:
+        """Check the folders, and return the split as a source with training windows of `window` frames."""
         if not self._sentences_file(self.name).is_file():
             found = sorted(
                 path.parent.name for path in self.root.glob("meta_expressions/*/meta_expressions.json")
@@ -73,7 +78,7 @@ class _Split:
         self.is_unlabelled |= not self.masks.is_dir()
         # Every split is numbered by the training split's categories.
         labels = class_labels(
-            (name for one in self._categories("train").values() for name in one.values()), None
+            (name for objects in self._categories("train").values() for name in objects.values()), None
         )
         attributes = {"benchmark": self.benchmark} | ({"classes": list(labels)} if labels else {})
         return Source(lambda _: self._entries(labels, window), _load, attributes, identify=_identify)
@@ -82,18 +87,21 @@ class _Split:
         return self.root / "meta_expressions" / split / "meta_expressions.json"
 
     def _categories(self, split: str) -> dict[str, dict[str, str]]:
-        """By video and object."""
-        file, found = self.root / split / "meta.json", {}
+        """Read each object's category from a split's `meta.json`, keyed by video and then by object."""
+        file = self.root / split / "meta.json"
+        found = {}
         for name, video in _videos(file) if file.is_file() else ():
             with placed(f"{file}, video {name!r}"):
                 objects = _objects_under(video, "objects").items()
             found[name] = {
-                id_text(key): class_name(one["category"]) for key, one in objects if one.get("category")
+                id_text(key): class_name(about["category"]) for key, about in objects if about.get("category")
             }
         return found
 
     def _entries(self, labels: dict[str, int], window: int) -> Iterator[Entry[Any] | Skip]:
-        file, tests = self._sentences_file(self.name), self._sentences_file("test")
+        """List the split's videos. YouTube-VOS's `valid` also lists the test videos, which are left out."""
+        file = self._sentences_file(self.name)
+        tests = self._sentences_file("test")
         has_tests = self.benchmark == YOUTUBE and self.name == "valid" and tests.is_file()
         tested = {name for name, _ in _videos(tests)} if has_tests else ()
         categories = self._categories(self.name)
@@ -111,17 +119,20 @@ class _Split:
     def _entry(
         self, name: str, place: str, video: Any, categories: dict[str, str], labels: dict[str, int]
     ) -> Entry[Any] | Skip:
+        """List one video, with its frames, masks and sentences."""
         sentences = [self._sentence(*pair) for pair in _objects_under(video, "expressions").items()]
         if not sentences:
             return Skip("no sentence", place)
         for sentence in sentences:
-            if category := categories.get(str(sentence.get("object"))):
+            category = categories.get(str(sentence.get("object")))
+            if category:
                 sentence["category"] = category
             if category in labels:
                 sentence["label"] = labels[category]
         if not isinstance(video.get("frames"), list) or not video["frames"]:
             raise BadSample("'frames' must list the names of its frames")
-        frames, folder = list(map(id_text, video["frames"])), self.root / self.name / "JPEGImages"
+        frames = list(map(id_text, video["frames"]))
+        folder = self.root / self.name / "JPEGImages"
         return media_files.entry(
             name,
             place,
@@ -132,7 +143,9 @@ class _Split:
         )
 
     def _sentence(self, key: str, expression: dict[str, Any]) -> dict[str, Any]:
-        text, number = expression.get("exp"), expression.get("obj_id")
+        """Turn one expression into an annotation. In DAVIS, its id gives its annotator and its object."""
+        text = expression.get("exp")
+        number = expression.get("obj_id")
         if not isinstance(text, str) or not text.strip():
             raise BadSample(f"expression {key!r} has no sentence in 'exp'")
         sentence: dict[str, Any] = {"caption": text.strip(), "expression": key.strip()}
@@ -147,8 +160,9 @@ class _Split:
 
 
 def _videos(file: Path) -> Iterator[tuple[str, Any]]:
+    """Stream the name and description of each video in a JSON file."""
     with sections(file) as found:
-        section = next((one for one in found if one.name == "videos" and not one.is_list), None)
+        section = next((part for part in found if part.name == "videos" and not part.is_list), None)
         if section is None:
             raise UserError(f"{file}: has no 'videos', by name")
         for name, video in section.entries:
@@ -159,14 +173,16 @@ def _videos(file: Path) -> Iterator[tuple[str, Any]]:
 
 
 def _objects_under(video: Any, key: str) -> dict[str, dict[str, Any]]:
+    """Return `video[key]`, after checking that it maps ids to JSON objects."""
     found = video.get(key) if isinstance(video, dict) else None
-    if not isinstance(found, dict) or not all(isinstance(one, dict) for one in found.values()):
+    if not isinstance(found, dict) or not all(isinstance(value, dict) for value in found.values()):
         raise BadSample(f"{key!r} must hold an object for each id")
     return found
 
 
 def _number(value: Any, what: str, least: int, most: int) -> int:
-    if not (text := id_text(value)).isdecimal() or len(text) > 9 or not least <= int(text) <= most:
+    text = id_text(value)
+    if not text.isdecimal() or len(text) > 9 or not least <= int(text) <= most:
         raise BadSample(f"{what} must be a whole number from {least} to {most}, not {text[:40]!r}")
     return int(text)
 
@@ -176,14 +192,18 @@ def _identify(ticket: tuple[Files, int]) -> Iterator[bytes]:
 
 
 def _load(ticket: tuple[Files, int]) -> Record:
+    """Load a video's frames and masks, and give each sentence the windows that show its object."""
     files, window = ticket
-    record, objects = media_files.load(files), []
+    record = media_files.load(files)
+    objects = []
     if len({pictures.header(payload).size for _, payload in record.frames}) != 1:
         raise BadSample("its frames must be pictures of one size")
     for path, (_, payload) in zip(files.masks, record.masks, strict=True):
         with placed(path):
             objects.append(set(np.flatnonzero(np.bincount(pictures.mask_numbers(payload).ravel())).tolist()))
-    if objects and not any(one["object"] in frame for one in record.annotations for frame in objects):
+    if objects and not any(
+        sentence["object"] in frame for sentence in record.annotations for frame in objects
+    ):
         values = sorted(set().union(*objects))[:10]
         raise BadSample(f"no mask shows an object that a sentence names; their palette indices are {values}")
     return windows.with_clips(record, objects, window)

@@ -1,4 +1,4 @@
-"""JHMDB-Sentences: folders of frames, each with a sentence about its actor and a mask of them."""
+"""Read JHMDB-Sentences: folders of frames, each with a sentence about its actor and the actor's masks."""
 
 import math
 import zlib
@@ -17,10 +17,13 @@ from data_tools.shards.record import BAD_ROW, Entry, Record, Skip, Source, store
 from data_tools.sources.referring import windows
 from data_tools.sources.referring.sentence_lists import read_by_video
 
-_KEY_FRAMES, _MASKS = 3, "part_mask"
+_KEY_FRAMES = 3
+_MASKS = "part_mask"
 
 
 class _Ticket(NamedTuple):
+    """What a worker needs to load one video."""
+
     fields: dict[str, Any]
     frames: list[str]
     masks: str
@@ -40,6 +43,7 @@ def source(
 
 
 def _entries(root: Path, window: int) -> Iterator[Entry[_Ticket] | Skip]:
+    """List each video that has a sentence."""
     described = yield from read_by_video(root / "jhmdb_annotation.txt", ("video", "sentence"))
     folders = {folder.name: folder for folder in sorted(root.glob("Rename_Images/*/*"))}
     for name, rows in described.items():
@@ -49,9 +53,8 @@ def _entries(root: Path, window: int) -> Iterator[Entry[_Ticket] | Skip]:
                 raise BadSample(f"no action in {root / 'Rename_Images'} has a video {name[:100]!r}")
             fields = {"id": name, "action": folders[name].parent.name}
             frames = media_files.find(str(folders[name]))
-            masks, stamp = media_files.find(f"{root}/puppet_mask/{fields['action']}/{name}/puppet_mask.mat")[
-                0
-            ]
+            mask_path = f"{root}/puppet_mask/{fields['action']}/{name}/puppet_mask.mat"
+            masks, stamp = media_files.find(mask_path)[0]
         except BadSample as error:
             yield Skip(BAD_ROW, at_place(place, error))
             continue
@@ -63,6 +66,7 @@ def _entries(root: Path, window: int) -> Iterator[Entry[_Ticket] | Skip]:
 
 
 def _load(ticket: _Ticket) -> Record:
+    """Build a video's record, with an annotation for each sentence and key frame."""
     with placed(ticket.masks):
         masks = _masks(ticket.masks)
     # Some videos have a few more frames than masks.
@@ -72,20 +76,22 @@ def _load(ticket: _Ticket) -> Record:
         for text in ticket.sentences
     ]
     stored, samples = windows.around_key_frames(annotations, len(ticket.frames), ticket.window)
-    frames = [(ticket.frames[at], media_files.read(ticket.frames[at])) for at in stored]
-    record = media_files.with_media(Record(ticket.fields, [], annotations, windows=samples), frames, [], None)
-    if {pictures.header(payload).size for _, payload in frames} != {size := masks.shape[:0:-1]}:
+    frames = [(ticket.frames[frame], media_files.read(ticket.frames[frame])) for frame in stored]
+    record = Record(ticket.fields, [], annotations, windows=samples)
+    media_files.with_media(record, frames, masks=[], drawn_on=None)
+    size = (masks.shape[2], masks.shape[1])
+    if {pictures.header(payload).size for _, payload in frames} != {size}:
         raise BadSample(f"{ticket.masks}: its masks are {size[0]}×{size[1]}, and not all frames are")
     return record
 
 
 def _masks(path: str) -> np.ndarray:
-    """bool [frames, height, width]."""
+    """Read a video's MAT file as boolean masks, [frames, height, width]."""
     from scipy.io import matlab  # Only when it is needed, so that ds-shard starts at once.
 
     try:
-        shape, kind = {name: facts for name, *facts in matlab.whosmat(path)}.get(_MASKS, ((), ""))
-        if len(shape) not in (2, 3) or not kind.startswith(("uint", "int", "double", "single", "logical")):
+        shape, dtype = {name: facts for name, *facts in matlab.whosmat(path)}.get(_MASKS, ((), ""))
+        if len(shape) not in (2, 3) or not dtype.startswith(("uint", "int", "double", "single", "logical")):
             raise BadSample(f"has no {_MASKS!r} of height × width × time")
         if not 0 < math.prod(shape) <= pictures.MAX_PIXELS:
             raise BadSample(f"{_MASKS!r} is empty, or over the limit of {pictures.MAX_PIXELS:,} values")

@@ -1,4 +1,4 @@
-"""RefCOCO, RefCOCO+ and RefCOCOg as COCO files, which list an image once for each sentence."""
+"""Read RefCOCO, RefCOCO+ and RefCOCOg from COCO files, which list an image once for each sentence."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -40,25 +40,26 @@ def source(
 def _entries(
     files: list[Path], images: Path | None, drawn_on: DrawnOn | None
 ) -> Iterator[Entry[Files] | Skip]:
+    """List each image once, with the sentences that all the files have about it."""
     by_image = Groups()
     for file in files:
-        for entry in coco.Coco(False, drawn_on).entries([file], images):
+        for entry in coco.Coco(all_captions=False, drawn_on=drawn_on).entries([file], images):
             if isinstance(entry, Skip):
                 yield entry
                 continue
-            fields, path = entry.ticket.fields, entry.ticket.media[0]
+            fields = entry.ticket.fields
             if not isinstance(fields.get("caption"), str) or not fields["caption"].strip():
                 yield Skip(BAD_ROW, f"{entry.place}: has no 'caption'")
             elif not any(instance.get("segmentation") for instance in fields.get("instances", ())):
                 yield Skip(BAD_ROW, f"{entry.place}: no annotation gives it a 'segmentation'")
             else:
-                by_image.add(path, (entry.place, path, fields))
+                by_image.add(entry.ticket.media[0], (entry.place, entry.ticket.media[0], fields))
     for listed in by_image.drain():
         place, path, first = listed[0]
         name = str(first["file_name"]).strip()
         sentences = [
-            {"caption": one["caption"].strip(), "expression": one["id"], "instances": one["instances"]}
-            for _, _, one in listed
+            {"caption": row["caption"].strip(), "expression": row["id"], "instances": row["instances"]}
+            for _, _, row in listed
         ]
         fields = {"id": name, "width": first.get("width"), "height": first.get("height")}
         yield media_files.entry(

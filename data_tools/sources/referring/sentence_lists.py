@@ -1,8 +1,9 @@
-"""The CSV files of A2D-Sentences and JHMDB-Sentences. Columns are known by their order."""
+"""Read the CSV files of A2D-Sentences and JHMDB-Sentences, whose columns are known by their order."""
 
 import re
 from collections import defaultdict
 from collections.abc import Generator, Sequence
+from itertools import filterfalse
 from pathlib import Path
 
 from data_tools.errors import BadSample, UserError
@@ -14,7 +15,7 @@ ByVideo = dict[str, list[tuple[str, dict[str, str]]]]
 
 
 def read_by_video(file: Path, columns: Sequence[str]) -> Generator[Skip, None, ByVideo]:
-    """Yields the bad rows, and returns the others. No cell may be empty."""
+    """Yield a file's bad rows, and return the others grouped by video. No cell may be empty."""
     if not file.is_file():
         raise UserError(f"{file}: no such file; name the dataset's top folder")
     found: ByVideo = defaultdict(list)
@@ -22,8 +23,8 @@ def read_by_video(file: Path, columns: Sequence[str]) -> Generator[Skip, None, B
         place = f"{file}, row {number}"
         if isinstance(row, BadSample):
             yield Skip(BAD_ROW, f"{place}: {row}")
-        elif empty := [name for name in columns if not row.get(name)]:
-            yield Skip(BAD_ROW, f"{place}: has no {empty[0]}")
+        elif not all(map(row.get, columns)):
+            yield Skip(BAD_ROW, f"{place}: has no {next(filterfalse(row.get, columns))}")
         elif not re.fullmatch(r"\ufeff?video[ _]?(id|name)?", str(row["video"]).lower()):  # A header.
             found[str(row["video"])].append((place, {name: str(row[name]) for name in columns}))
     return found

@@ -1,4 +1,4 @@
-"""Which frames of a stored video make up each sample."""
+"""Choose the frames of a stored video that make up each sample."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
@@ -12,34 +12,45 @@ Length = Annotated[int, typer.Option(min=1, max=256, help="Frames in a training 
 
 
 def with_clips(record: Record, objects: Sequence[Collection[int]], length: int) -> Record:
-    """Each sentence gets the whole video, and every window that shows its object.
+    """Give each sentence a sample of the whole video, and one of every clip that shows its object.
 
-    `objects` has those of each frame, or is empty without masks. The last window ends with the video.
+    Args:
+        record: A video's frames, with an annotation for each sentence.
+        objects: The numbers of the objects in each frame. Empty if there are no masks, which gives no clips.
+        length: Frames in a clip. The last clip is moved back to end with the video.
     """
-    count, sentences = len(record.frames), list(enumerate(record.annotations))
+    count = len(record.frames)
     starts = [max(0, min(start, count - length)) for start in range(0, len(objects), length)]
     clips = [
-        Window(at, frames, group="clips")
+        Window(number, frames, group="clips")
         for frames in (range(start, min(start + length, count)) for start in starts)
-        for at, sentence in sentences
+        for number, sentence in enumerate(record.annotations)
         if any(sentence["object"] in objects[frame] for frame in frames)
     ]
-    return replace(record, windows=[*clips, *(Window(at, range(count), group=VIDEOS) for at, _ in sentences)])
+    videos = [Window(number, range(count), group=VIDEOS) for number in range(len(record.annotations))]
+    return replace(record, windows=clips + videos)
 
 
 def around_key_frames(
     annotations: Sequence[dict[str, Any]], count: int, length: int
 ) -> tuple[list[int], list[Window]]:
-    """The frames to store, of a video's `count`, and a window of them around each annotation's `frame`.
+    """Choose a window of frames around each annotation's `frame`.
 
-    Each annotation gets a `key_frame`: the place of its own frame in its window.
+    Args:
+        annotations: Each gets a `key_frame`, the position of its own frame in its window.
+        count: Frames in the video.
+        length: Frames in a window, which is shorter at either end of the video.
+
+    Returns:
+        The video's frames to store, and each annotation's window as positions among those.
     """
     starts = [annotation["frame"] - length // 2 for annotation in annotations]
     spans = [range(max(start, 0), min(start + length, count)) for start in starts]
-    stored = {frame: at for at, frame in enumerate(sorted(set().union(*spans)))}
+    stored = {frame: position for position, frame in enumerate(sorted(set().union(*spans)))}
     for annotation, span in zip(annotations, spans, strict=True):
         annotation["key_frame"] = span.index(annotation["frame"])
     windows = [
-        Window(at, [stored[frame] for frame in span], group=KEYFRAMES) for at, span in enumerate(spans)
+        Window(position, [stored[frame] for frame in span], group=KEYFRAMES)
+        for position, span in enumerate(spans)
     ]
     return list(stored), windows

@@ -1,13 +1,14 @@
-"""A table with a column of media paths. Its other columns become fields."""
+"""Read a table with a column of media paths. Its other columns become fields."""
 
 import os
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from data_tools.errors import BadSample, UserError
+from data_tools.errors import BadSample
 from data_tools.media.labels import DrawnOn
 from data_tools.packing import media_files
 from data_tools.packing.media_files import Files
@@ -16,7 +17,7 @@ from data_tools.shards.mapping import assignments
 from data_tools.shards.record import BAD_ROW, Entry, Skip, Source
 from data_tools.sources import options
 from data_tools.sources.table.classes import Labels
-from data_tools.sources.table.rows import column_name, read_rows
+from data_tools.sources.table.rows import check_renamed_columns, column_name, read_rows
 from data_tools.util import progress
 from data_tools.util.scratch import Groups
 
@@ -60,17 +61,27 @@ def source(
     )
 
 
+@dataclass
 class _Reader:
-    def __init__(
-        self, path: Path, root: str, renames: dict[str, str], optional: set[str], drawn_on: DrawnOn | None
-    ) -> None:
-        self.path, self.root, self.drawn_on = path, root, drawn_on
-        self.renames, self.optional = renames, optional
+    """Turn a table's rows into records. `renames` maps a field to the column that `--field` gave it."""
+
+    path: Path
+    root: str
+    renames: dict[str, str]
+    optional: set[str]
+    drawn_on: DrawnOn | None
+
+    def __post_init__(self) -> None:
         self.attributes: dict[str, Any] = {}
+        self._labels = Labels(self.path)
         # The columns that some row has, and the fields in which some row has a value.
-        self._columns, self._filled, self._labels = set[str](), set[str](), Labels(path)
+        self._columns: set[str] = set()
+        self._filled: set[str] = set()
+
+    """Turn a table's rows into records. `renames` maps a field to the column that `--field` gave it."""
 
     def entries(self, columns: list[str], classes: Path | None) -> Iterator[Entry[Files] | Skip]:
+        """Read every row, so that all the classes are known, and then list the records."""
         records = Groups()
         known = [self.renames["media"]] if "media" in self.renames else MEDIA_COLUMNS
         for number, row in read_rows(self.path, known, columns):
@@ -82,37 +93,41 @@ class _Reader:
                 records.add(repr((fields["id"], media, masks)), (number, fields, media, masks))
             except BadSample as error:
                 yield Skip(BAD_ROW, f"{self.path}, row {number}: {error}")
-        if unused := [column for column in self.renames.values() if column not in self._columns]:
-            raise UserError(f"{self.path}: has no column {unused[0]!r}, which --field names")
-        if names := self._labels.settle(classes):
+        check_renamed_columns(self.path, self.renames.values(), self._columns)
+        names = self._labels.settle(classes)
+        if names:
             self.attributes["classes"] = names
         for rows in records.drain():
             yield from self._record(rows)
 
     def _parse(self, row: dict[str, Any]) -> tuple[dict[str, Any], list[str], list[str]]:
+        """Split a row into its fields, its media's paths and its masks' paths."""
         self._columns.update(row)
         renamed = {name: row[column] for name, column in self.renames.items() if column in row}
         row = {name: value for name, value in row.items() if name not in self.renames.values()} | renamed
         fields = {name: value for name, value in row.items() if value not in ("", None)}
-        media, masks = (_paths(fields, names) for names in (MEDIA_COLUMNS, MASK_COLUMNS))
+        media = _pop_paths(fields, MEDIA_COLUMNS)
+        masks = _pop_paths(fields, MASK_COLUMNS)
         if not media:
             raise BadSample(f"names no file; its columns are {list(row)}")
         fields["id"] = id_text(fields.get("id", media[0]))
-        if isinstance(caption := fields.get("caption"), dict | list):
-            if not isinstance(caption, list) or not all(isinstance(text, str) for text in caption):
-                raise BadSample("a caption must be text, or a list of texts")
-        elif caption is not None:
+        caption = fields.get("caption")
+        if isinstance(caption, str | int | float):
             fields["caption"] = str(caption).strip()
+        elif caption is not None and not _is_list_of_texts(caption):
+            raise BadSample("a caption must be text, or a list of texts")
         self._labels.note(fields)
         self._filled.update(fields)
         return fields, media, masks
 
     def _record(self, rows: list[Any]) -> Iterator[Entry[Files] | Skip]:
-        """Rows about the same files become samples of one record, which stores the files once."""
-        samples, firsts = [], dict[str, int]()
+        """List rows about the same files as the samples of one record, which stores the files once."""
+        samples = []
+        first_rows: dict[str, int] = {}
         for number, fields, _, _ in rows:
             try:
-                if (first := firsts.setdefault(repr(fields), number)) != number:
+                first = first_rows.setdefault(repr(fields), number)
+                if first != number:
                     raise BadSample(
                         f"the id {fields['id'][:60]!r} is already used by row {first}, which it repeats"
                     )
@@ -127,10 +142,12 @@ class _Reader:
             shared = {
                 name: value
                 for name, value in shared.items()
-                if all(one.get(name) == value for one in samples)
+                if all(sample.get(name) == value for sample in samples)
             }
             shared.pop("annotations", None)  # The record's own list takes this name.
-            own = [{name: value for name, value in one.items() if name not in shared} for one in samples]
+            own = [
+                {name: value for name, value in sample.items() if name not in shared} for sample in samples
+            ]
         entry = media_files.entry(
             shared["id"],
             f"{self.path}, row {number} (id {shared['id'][:60]!r})",
@@ -146,7 +163,7 @@ class _Reader:
         yield entry
 
     def _file_columns(self, media: list[str], masks: list[str]) -> dict[str, list[str]]:
-        """The columns of paths, which are not stored as fields, but which a split can group by."""
+        """Return the columns of paths, which are not stored as fields, but which a split can group by."""
         columns = {}
         for paths, names in ((media, MEDIA_COLUMNS), (masks, MASK_COLUMNS)):
             renamed = [self.renames[name] for name in names if name in self.renames]
@@ -155,19 +172,21 @@ class _Reader:
         return columns
 
     def _samples(self, fields: dict[str, Any]) -> list[dict[str, Any]]:
+        """Check a row's fields, and return its samples: one for each caption."""
         for name in sorted(({"caption", "label", "class"} & self._filled) - self.optional):
             if fields.get(name) in (None, "", []):
                 raise BadSample(f"has no {name}; if some rows have none, pass --optional {name}")
         fields = self._labels.apply(fields)
-        if isinstance(captions := fields.get("caption"), list):
+        captions = fields.get("caption")
+        if isinstance(captions, list):
             return [{**fields, "caption": text.strip()} for text in captions or [""]]
         return [fields]
 
 
-def _paths(fields: dict[str, Any], columns: tuple[str, ...]) -> list[str]:
-    """Takes the first of these columns out of the row."""
-    value: Any = next((fields.pop(name) for name in columns if name in fields), [])
-    paths = value if isinstance(value, list) else [value]
-    if not all(isinstance(path, str) and path.strip() for path in paths):
-        raise BadSample(f"expected a path or a list of paths, not {str(value)[:60]}")
-    return [path.strip() for path in paths]
+def _pop_paths(fields: dict[str, Any], columns: tuple[str, ...]) -> list[str]:
+    """Remove from a row the first of these columns that it has, and return that column's paths."""
+    return media_files.path_list(next((fields.pop(name) for name in columns if name in fields), []))
+
+
+def _is_list_of_texts(value: Any) -> bool:
+    return isinstance(value, list) and all(isinstance(text, str) for text in value)

@@ -12,15 +12,17 @@ _NUMBER = re.compile(r"[-+]?\d{1,15}(\.\d*)?([eE][-+]?\d\d?)?")
 
 
 class Labels:
-    """Call `note` on every row, then `settle`, and then `apply`."""
+    """Number a table's classes, in two passes: call `note` on every row, then `settle`, then `apply`."""
 
     def __init__(self, table: Path) -> None:
         self._table = table
         self._found: dict[str, set[str]] = {"label": set(), "class": set()}
-        self._column, self._are_numbers = "label", False
+        self._column = "label"
+        self._are_numbers = False
         self._labels: dict[str, int] = {}
 
     def note(self, fields: dict[str, Any]) -> None:
+        """Note one row's `label` and `class`."""
         for column, found in self._found.items():
             if isinstance(fields.get(column), str | int | float):
                 found.add(class_name(fields[column]))
@@ -30,7 +32,11 @@ class Labels:
                     )
 
     def settle(self, listed: Path | None) -> list[str]:
-        """The names of the classes, if they have any."""
+        """Decide whether the labels are numbers or names, and return the class names, if there are any.
+
+        Args:
+            listed: A file or dataset that gives the classes' order, from `--classes`.
+        """
         given = self._found["label"]
         self._column = "label" if given else "class"
         # Were one mistyped number to turn them all into names, every label would change.
@@ -39,7 +45,9 @@ class Labels:
         return list(self._labels)
 
     def apply(self, fields: dict[str, Any]) -> dict[str, Any]:
-        if not isinstance(value := fields.get(self._column), str | int | float):
+        """Return a row's fields with `label` as a number, and with `class` if the labels are names."""
+        value = fields.get(self._column)
+        if not isinstance(value, str | int | float):
             return fields
         name = class_name(value)
         if self._are_numbers:
@@ -48,5 +56,5 @@ class Labels:
             return {**fields, "label": int(float(name)) if float(name).is_integer() else float(name)}
         if name not in self._labels:
             raise BadSample(f"the class {name[:60]!r} is not among --classes")
-        kind = name if self._column == "class" else fields.get("class", name)
-        return {**fields, "class": kind, "label": self._labels[name]}
+        category = name if self._column == "class" else fields.get("class", name)
+        return {**fields, "class": category, "label": self._labels[name]}

@@ -1,7 +1,12 @@
-"""Recordings from camera-based touch sensors: the published datasets, and a lab's own table."""
+"""Read recordings from camera-based touch sensors: the published datasets, and a lab's own table.
+
+Each layout lists *moments*, which are single frames (`moments.py`), and `segments.py` stores runs of them as
+records. To add a dataset, write a function that lists its moments, and add it to `LAYOUTS`.
+"""
 
 from collections.abc import Iterator
 from enum import StrEnum
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -28,8 +33,8 @@ LAYOUTS: dict[str, Layout] = {
     "octopi": Layout(pretraining.octopi, r"contact_(text_)?octopi\.csv"),
     "tacquad": Layout(pretraining.tacquad, r"contact_(in|out)door\.csv"),
     "feel": Layout(probing.feel, r"feel\.csv", splits=probing.feel_splits),
-    "objectfolder-1": Layout(probing.objectfolder_1, splits=probing.objectfolder_splits),
-    "objectfolder-2": Layout(probing.objectfolder_2, splits=probing.objectfolder_splits),
+    "objectfolder-1": Layout(partial(probing.objectfolder, version=1), splits=probing.objectfolder_splits),
+    "objectfolder-2": Layout(partial(probing.objectfolder, version=2), splits=probing.objectfolder_splits),
 }
 LayoutName = StrEnum("LayoutName", {name: name for name in LAYOUTS})  # type: ignore[misc]
 
@@ -66,18 +71,19 @@ def source(
     for path in filter(None, [*indexes, root, texts]):
         if not path.exists():
             raise UserError(f"{path}: no such file or folder")
-    renames, names = assignments(fields or []), columns.split(",") if columns else []
+    renames = assignments(fields or [])
+    names = columns.split(",") if columns else []
     chosen = [
         (LAYOUTS[layout] if layout else _recognise(path), Index(path, root, texts, renames, names))
         for path in indexes
     ]
-    splits = {tuple(kind.splits(index)) for kind, index in chosen}
+    splits = {tuple(reader.splits(index)) for reader, index in chosen}
     if len(splits) > 1:
         raise UserError("these sources have different splits; pack them one at a time")
     attributes: dict[str, Any] = {}
 
     def entries(resources: Resources) -> Iterator[Entry[segments.Segment] | Skip]:
-        moments = (moment for kind, index in chosen for moment in kind.moments(index))
+        moments = (moment for reader, index in chosen for moment in reader.moments(index))
         return segments.entries(moments, indexes[0], classes, attributes)
 
     return Source(
@@ -86,8 +92,10 @@ def source(
 
 
 def _recognise(path: Path) -> Layout:
-    if found := next((layout for layout in LAYOUTS.values() if layout.recognises(path)), None):
-        return found
+    """Choose a layout by an index file's name or a folder's content. Any other file is a lab's own table."""
+    for layout in LAYOUTS.values():
+        if layout.recognises(path):
+            return layout
     if path.is_dir() or path.name.lower() in ("split.json", "label.json"):
         raise UserError(f"{path}: give a table or a dataset's index file, or name its --layout")
     return LAYOUTS["table"]

@@ -1,30 +1,31 @@
-"""What every touch layout lists: single frames, each with what belongs to it."""
+"""What every touch layout lists, a `Moment` for each frame, and the helpers that layouts share."""
 
 import logging
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from data_tools.errors import BadSample, UserError
-from data_tools.media import pictures
-from data_tools.packing.media_files import has_extension, is_hidden
-from data_tools.shards.mapping import natural_order
+from data_tools.packing.media_files import image_names
 from data_tools.shards.record import BAD_ROW, Skip
 from data_tools.sources.table.rows import read_rows
 
 log = logging.getLogger(__name__)
 
 CLIP_FRAMES = 4
+# Published index files may have more columns than a layout reads.
 _SPARE_COLUMNS = [""] * 8
-# A picture's path and −1, or a video's path and a position in it.
+# An image's path and −1, or a video's path and a position in it.
 Frame = tuple[str, int]
 
 
 class Moment(NamedTuple):
+    """One frame of a touch recording, with its samples, photo, caption and other fields."""
+
     id: str
     # The file and row, for messages.
     place: str
@@ -62,16 +63,22 @@ class Index:
         self.numbered = lru_cache(4096)(_numbered)
 
     def rows(self, names: Sequence[str], read: Callable[[str, dict[str, str]], Listed]) -> Listed:
-        """What `read` makes of each row of a file without a header. Its `position` counts from 0."""
+        """List what `read` makes of each row of the index file, which has no header.
+
+        Args:
+            names: The columns' names. Each row also gets a `position`, which counts from 0.
+            read: Takes a row's place and its cells, and returns its moments.
+        """
         if self.path.is_dir():
             raise UserError(f"{self.path}: is a folder; this layout takes the dataset's index file")
         rows = (
-            (number, row | {"position": str(at)} if isinstance(row, dict) else row)
-            for at, (number, row) in enumerate(read_rows(self.path, [], [*names, *_SPARE_COLUMNS]))
+            (number, row | {"position": str(position)} if isinstance(row, dict) else row)
+            for position, (number, row) in enumerate(read_rows(self.path, [], [*names, *_SPARE_COLUMNS]))
         )
         return each_row(self.path, rows, read)
 
     def file(self, *parts: str) -> str:
+        """Return the path of a file below the dataset's root."""
         return os.path.join(self.root, *(part.replace("\\", "/") for part in parts))
 
     def moment(
@@ -87,30 +94,46 @@ class Index:
         first: int = 0,
         **fields: Any,
     ) -> Iterator[Moment | Skip]:
-        """A numbered picture. Its clip takes every `stride`th one, from number `first` on; 0 is no clip.
+        """Yield the moment of a numbered image, after a `Skip` for a photo or caption that is missing.
 
-        A photo or a text that the layout only implies may be missing.
+        Args:
+            place: The file and row that list it, for messages.
+            name: The image's path below the root. Its file name holds its frame number.
+            sensor: The sensor that recorded it.
+            item: The object that was touched.
+            photo: The photo's path below the root.
+            text: The stem of its caption's file.
+            stride: The step between the frames of the clip that ends here. With 0 it has no clip.
+            first: The lowest frame number that the clip may use.
+            **fields: Its other fields, such as `label`.
         """
-        name, path = name.replace("\\", "/"), self.file(name)
         if not name:
             raise BadSample("names no touch frame")
-        folder, number = os.path.dirname(path), number_in(os.path.basename(name))
-        samples = [[(path, -1)]]
-        if stride and (start := number - (CLIP_FRAMES - 1) * stride) >= first:
-            before = [self.numbered(folder).get(at) for at in range(start, number, stride)]
-            if all(before):
-                samples.append([*((os.path.join(folder, str(one)), -1) for one in before), (path, -1)])
-        photo, text = photo and self.file(photo), text and self._text(text)
-        for kind, file in (("photo", photo), ("caption", text)):
-            if file and not os.path.isfile(file):
-                yield Skip(f"{kind} that is not there", f"{place}: {file}")
-        photo, text = (file if file and os.path.isfile(file) else None for file in (photo, text))
-        order = (number % (stride or 1), number)
+        name = name.replace("\\", "/")
+        path = self.file(name)
+        folder = os.path.dirname(path)
+        number = number_in(os.path.basename(name))
+        start = number - (CLIP_FRAMES - 1) * stride
+        numbers = range(start, number, stride) if stride and start >= first else ()
+        earlier = filter(None, (self.numbered(folder).get(frame) for frame in numbers))
+        frames = [*((os.path.join(folder, file), -1) for file in earlier), (path, -1)]
+        photo = yield from _if_present("photo", photo and self.file(photo), place)
+        text = yield from _if_present("caption", text and self._text(text), place)
         yield Moment(
-            name, place, item, sensor, folder, order, samples, (photo, -1) if photo else None, text, fields
+            id=name,
+            place=place,
+            item=item,
+            sensor=sensor,
+            recording=folder,
+            order=(number % (stride or 1), number),
+            samples=still_and_clip(frames),
+            photo=(photo, -1) if photo else None,
+            text=text,
+            fields=fields,
         )
 
     def _text(self, stem: str) -> str | None:
+        """Return a caption's token file or text file, or else the path where it was expected."""
         files = [
             os.path.join(folder, stem + ending) for folder in self._text_folders for ending in (".pt", ".txt")
         ]
@@ -118,6 +141,7 @@ class Index:
 
     @cached_property
     def _text_folders(self) -> list[Path]:
+        """The folders that may hold captions: in and at `--texts`, or else near the index file."""
         bases = (
             [self.given_texts]
             if self.given_texts
@@ -133,19 +157,29 @@ class Index:
 
 
 class Layout(NamedTuple):
+    """How to list one dataset's moments and splits, and how to recognise the dataset."""
+
     moments: Callable[[Index], Listed]
-    # How it is recognised: by its index file's name, or by a pattern inside its folder.
+    # A regular expression for its index file's name, or a glob that matches inside its folder.
     named: str | None = None
     folder_with: str | None = None
     splits: Callable[[Index], Iterable[str]] = lambda index: ()
 
     def recognises(self, path: Path) -> bool:
+        """Tell whether a file or folder looks like this dataset's."""
         if path.is_dir():
             return bool(self.folder_with and any(path.glob(self.folder_with)))
         return bool(self.named and re.fullmatch(self.named, path.name.lower()))
 
 
+def still_and_clip(frames: Sequence[Frame]) -> list[list[Frame]]:
+    """Return the samples that end at the last of these frames: a still, and a clip if there are enough."""
+    still = [frames[-1]]
+    return [still, list(frames)[-CLIP_FRAMES:]] if len(frames) >= CLIP_FRAMES else [still]
+
+
 def each_row(path: Path, rows: Iterable[tuple[int, Any]], read: Callable[[str, Any], Listed]) -> Listed:
+    """List what `read` makes of each numbered row of a file. A `BadSample` skips that row alone."""
     for number, row in rows:
         place = f"{path}, row {number}"
         try:
@@ -157,23 +191,29 @@ def each_row(path: Path, rows: Iterable[tuple[int, Any]], read: Callable[[str, A
 
 
 def number_in(name: str) -> int:
-    """A frame's number is the first in its name, so that 1 never passes for 10."""
-    if not (found := re.search(r"\d{1,18}", name)):
+    """Return a frame's number, which is the first run of digits in its file name."""
+    found = re.search(r"\d{1,18}", name)
+    if not found:
         raise BadSample(f"{name[:60]!r} has no frame number")
     return int(found[0])
 
 
 def whole_number(text: Any, what: str) -> int:
-    if not (found := re.fullmatch(r"(-?\d{1,18})(\.0*)?", str(text).strip())):
+    """Read a cell such as `7` or `7.0` as an integer. `what` names the cell in the error."""
+    found = re.fullmatch(r"(-?\d{1,18})(\.0*)?", str(text).strip())
+    if not found:
         raise BadSample(f"its {what}, {str(text)[:60]!r}, is not a whole number")
     return int(found[1])
 
 
-def pictures_in(folder: str | Path) -> list[str]:
-    names = os.listdir(folder) if os.path.isdir(folder) else []
-    chosen = (name for name in names if has_extension(name, pictures.EXTENSIONS) and not is_hidden(name))
-    return sorted(chosen, key=natural_order)
+def _if_present(what: str, file: str | None, place: str) -> Generator[Skip, None, str | None]:
+    """Return a file that the layout implies, or yield a `Skip` and return None if it is not there."""
+    if file and not os.path.isfile(file):
+        yield Skip(f"{what} that is not there", f"{place}: {file}")
+        return None
+    return file or None
 
 
 def _numbered(folder: str) -> dict[int, str]:
-    return {number_in(name): name for name in pictures_in(folder) if re.search(r"\d", name)}
+    """Map the frame numbers in a folder to their file names."""
+    return {number_in(name): name for name in image_names(folder) if re.search(r"\d", name)}

@@ -1,4 +1,4 @@
-"""The published labelled datasets, for linear probes."""
+"""List the moments of the published labelled touch datasets, which linear probes use."""
 
 import posixpath
 from functools import partial
@@ -19,7 +19,7 @@ _LAST_OF_VERSION_1 = 100
 
 
 def touch_and_go(index: Index) -> Listed:
-    """`label.txt` is also stage 1's list, so a frame without a label is kept."""
+    """List Touch and Go's labels. Unlabelled frames are kept, because stage 1 also trains on `label.txt`."""
 
     def read(place: str, row: dict[str, str]) -> Listed:
         folder, file = posixpath.split(row["touch"].replace("\\", "/"))
@@ -31,25 +31,27 @@ def touch_and_go(index: Index) -> Listed:
 
 
 def feel(index: Index) -> Listed:
+    """List The Feeling of Success. A grasp is one sample of two frames, one from each finger."""
     splits = {name: split for split, names in feel_splits(index).items() for name in names}
 
     def read(place: str, row: dict[str, str]) -> Listed:
-        item, number = row["object"], whole_number(row["number"], "grasp number")
-        label = {"true": 1, "false": 0}.get(row["label"].lower(), row["label"])
-        fields, name = {"label": whole_number(label, "label"), "fingers": 2}, f"{item}/touch_during/{number}"
+        item = row["object"]
+        number = whole_number(row["number"], "grasp number")
+        label = whole_number({"true": 1, "false": 0}.get(row["label"].lower(), row["label"]), "label")
         if item not in splits:
             return [Skip("object that is in no split", place)]
+        name = f"{item}/touch_during/{number}"
         frames = [(index.file(f"{name}_{finger}.png"), -1) for finger in "AB"]
         return [
             Moment(
-                name,
-                place,
-                item,
-                sensors.GELSIGHT,
-                item,
-                (number,),
-                [frames],
-                fields=fields,
+                id=name,
+                place=place,
+                item=item,
+                sensor=sensors.GELSIGHT,
+                recording=item,
+                order=(number,),
+                samples=[frames],
+                fields={"label": label, "fingers": 2},
                 split=splits[item],
             )
         ]
@@ -58,7 +60,7 @@ def feel(index: Index) -> Listed:
 
 
 def feel_splits(index: Index) -> dict[str, list[str]]:
-    """NumPy saved this dictionary as a pickle, which is read without running it."""
+    """Read the objects of each split. NumPy saved them as a pickle, which is read without running it."""
     path = index.folder / "split_3.npy"
     if path.stat().st_size > MAX_SETTINGS_BYTES:
         raise too_large(path, MAX_SETTINGS_BYTES)
@@ -73,7 +75,7 @@ def feel_splits(index: Index) -> dict[str, list[str]]:
 
 
 def _names(value: Any) -> list[str]:
-    """A list of names, or what is left of a NumPy array of them."""
+    """Read names from a list, or from the inert remains of a pickled NumPy array."""
     if isinstance(value, pickles.Inert):
         _, (count,), _, _, value = value.state
         if isinstance(value, bytes):
@@ -91,6 +93,7 @@ def _split_name(name: object, path: Path) -> str:
 
 
 def objectfolder_splits(index: Index) -> dict[str, list[Any]]:
+    """Read the [object, number] pairs of each split from `split.json`."""
     path = index.folder / "split.json"
     splits = {_split_name(name, path): pairs for name, pairs in read_settings(path).items()}
     if not all(isinstance(pairs, list) for pairs in splits.values()):
@@ -98,27 +101,28 @@ def objectfolder_splits(index: Index) -> dict[str, list[Any]]:
     return splits
 
 
-def _objectfolder(version: int, index: Index) -> Listed:
+def objectfolder(index: Index, *, version: int) -> Listed:
+    """List simulated ObjectFolder touches. Version 1 is objects 1 to 100, and version 2 is the rest."""
     classes = read_settings(index.folder / "label.json")
 
     def read(split: str, place: str, pair: Any) -> Listed:
         if not isinstance(pair, list) or len(pair) != 2:
             raise BadSample("expected [object, number]")
-        item, number = whole_number(pair[0], "object"), whole_number(pair[1], "number")
+        item = whole_number(pair[0], "object")
+        number = whole_number(pair[1], "number")
         if str(item) not in classes:
             raise BadSample(f"label.json has no object {item}")
         if (item <= _LAST_OF_VERSION_1) == (version == 1):
-            name, fields = f"{item}/{number}.png", {"label": classes[str(item)]}
-            frames = [[(index.file(name), -1)]]
+            name = f"{item}/{number}.png"
             yield Moment(
-                name,
-                place,
-                str(item),
-                sensors.UNIVERSAL,
-                str(item),
-                (number,),
-                frames,
-                fields=fields,
+                id=name,
+                place=place,
+                item=str(item),
+                sensor=sensors.UNIVERSAL,
+                recording=str(item),
+                order=(number,),
+                samples=[[(index.file(name), -1)]],
+                fields={"label": classes[str(item)]},
                 split=split,
             )
 
@@ -126,6 +130,3 @@ def _objectfolder(version: int, index: Index) -> Listed:
         yield from each_row(
             Path(f"{index.folder / 'split.json'}, {split}"), enumerate(pairs, 1), partial(read, split)
         )
-
-
-objectfolder_1, objectfolder_2 = partial(_objectfolder, 1), partial(_objectfolder, 2)

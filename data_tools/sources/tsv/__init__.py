@@ -1,4 +1,7 @@
-"""TSV files of base64 frames, with captions in a JSON file or in row-aligned TSVs named by a YAML file."""
+"""Read TSV files of base64 frames, with captions in a JSON file or in TSVs that a YAML file names.
+
+The captions and the rows' offsets go into a `Catalog`, which joins them. `frames.py` then loads each row.
+"""
 
 import glob
 from collections.abc import Iterator
@@ -35,10 +38,10 @@ def source(
     def entries(resources: Resources) -> Iterator[Entry[Ticket] | Skip]:
         with closing(Catalog(resources.workers)) as catalog:
             if is_set:
-                add_yaml_set(catalog, paths[0], all_captions)
+                add_yaml_set(catalog, paths[0], all_captions=all_captions)
             else:
                 if captions:
-                    add_caption_json(catalog, captions, split, paths, all_captions)
+                    add_caption_json(catalog, captions, split, paths, all_captions=all_captions)
                 for path in paths:
                     catalog.add_frames(path)
             attributes.update(catalog.attributes)
@@ -48,9 +51,11 @@ def source(
 
 
 def _expand(source: Path) -> list[Path]:
+    """Return the file itself, the TSVs in a folder, or the files that a pattern matches."""
     if source.is_dir():
         found = [path for path in source.iterdir() if not path.name.startswith(".")]
-        if sets := sorted(path.name for path in found if path.suffix.lower() in (".yaml", ".yml")):
+        sets = sorted(path.name for path in found if path.suffix.lower() in (".yaml", ".yml"))
+        if sets:
             raise UserError(f"{source}: holds a YAML set; name the one to pack: {', '.join(sets)}")
         found = [path for path in found if path.suffix.lower() == ".tsv"]
     else:

@@ -1,4 +1,7 @@
-"""`txt_<name>.json`: split → id → captions for pretraining, or split → records for downstream tasks."""
+"""Read the captions in a `txt_<name>.json` file.
+
+For pretraining it maps split → id → captions. For a downstream task it maps split → a list of records.
+"""
 
 import re
 from collections.abc import Sequence
@@ -14,8 +17,17 @@ _ANSWER_NAMES = ("ans2label", "vocab")
 
 
 def add_caption_json(
-    catalog: Catalog, path: Path, split: str | None, tsvs: Sequence[Path], all_captions: bool
+    catalog: Catalog, path: Path, split: str | None, tsvs: Sequence[Path], *, all_captions: bool
 ) -> None:
+    """Add one split's captions or questions to the catalog.
+
+    Args:
+        catalog: Where they are joined to their frames.
+        path: The JSON file.
+        split: The split to read. By default it is the only one, or the one in the TSVs' names.
+        tsvs: The files of frames.
+        all_captions: Whether every caption becomes a sample, and not only a video's first.
+    """
     catalog.captions = path
     splits = []
     with sections(path) as found:
@@ -36,11 +48,13 @@ def add_caption_json(
             captions = value if isinstance(value, list) else [value]
             texts = [caption_text(caption, f"{path}, {split} id {key!r}") for caption in captions]
             for position, text in enumerate(filter(None, texts)):
-                catalog.add_annotation(key.strip(), {"caption": text}, all_captions or position == 0)
+                catalog.add_annotation(
+                    key.strip(), {"caption": text}, is_sample=all_captions or position == 0
+                )
 
 
 def caption_text(caption: Any, place: str) -> str:
-    """A string, or a list of sentences to join. Empty if there is no caption."""
+    """Read a caption that is a string, or a list of sentences to join. A missing one is ""."""
     sentences = caption if isinstance(caption, list) else [caption or ""]
     if not all(isinstance(sentence, str) for sentence in sentences):
         raise UserError(f"{place}: a caption must be text, not {str(caption)[:60]}")
@@ -48,6 +62,7 @@ def caption_text(caption: Any, place: str) -> str:
 
 
 def _choose_split(path: Path, splits: list[str], asked: str | None, tsvs: Sequence[Path]) -> str:
+    """Return the split that was asked for, or else the only one, or else the one in the TSVs' names."""
     if asked:
         matches = [asked] if asked in splits else [name for name in splits if name.lower() == asked.lower()]
     elif len(splits) == 1:
@@ -62,6 +77,7 @@ def _choose_split(path: Path, splits: list[str], asked: str | None, tsvs: Sequen
 
 
 def _answers(section: Section, path: Path) -> list[str]:
+    """Read the answers' names in label order, from a list or from a map of name to label."""
     labels = [(key, name) if section.is_list else (name, key) for key, name in section.entries]
     names = {id_text(label): str(name) for label, name in labels}
     if set(names) != {str(label) for label in range(len(labels))}:
@@ -70,6 +86,7 @@ def _answers(section: Section, path: Path) -> list[str]:
 
 
 def _add_record(catalog: Catalog, record: Any, place: str) -> None:
+    """Add one downstream record: a video's id with a caption, or with a question and its answer."""
     if (
         not isinstance(record, dict)
         or record.get("video") is None

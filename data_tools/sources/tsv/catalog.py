@@ -10,6 +10,7 @@ from data_tools.errors import UserError
 from data_tools.shards.record import Entry, Skip, stored_size
 from data_tools.sources.tsv import rows
 from data_tools.sources.tsv.frames import FrameFile, Ticket
+from data_tools.util.files import is_utf16
 from data_tools.util.scratch import scratch_database
 
 log = logging.getLogger(__name__)
@@ -29,10 +30,13 @@ _SCHEMA = """
 
 
 def position_key(file: int, row: int) -> str:
+    """Return the key of a row in files that are aligned row by row."""
     return f"{file}:{row}"
 
 
 class Catalog:
+    """Tables of frame rows, captions and other fields. Fill them, and then call `entries` to join them."""
+
     def __init__(self, workers: int) -> None:
         self._db = scratch_database(_SCHEMA)
         self._workers = workers
@@ -44,23 +48,25 @@ class Catalog:
         self.listed = False
 
     def close(self) -> None:
+        """Delete the catalog's database."""
         self._db.close()
 
-    def add_frames(self, path: Path, by_position: bool = False) -> None:
-        rows.check_encoding(path)
+    def add_frames(self, path: Path, *, by_position: bool = False) -> None:
+        """Add the rows of a TSV of frames, keyed by id or by position. A line index makes this quicker."""
+        if is_utf16(path):
+            raise UserError(f"{path}: saved as UTF-16; rows are read by byte offset, so save it as UTF-8")
         self.files.append(FrameFile.detect(path))
-        if index := rows.find_index(path):
-            try:
-                self._insert_rows(rows.indexed_rows(path, index, self._workers), by_position)
-            except rows.StaleIndex as error:
-                log.warning("%s; ignoring this stale index and reading the TSV itself", error)
-                index = None
-        if not index:
-            self._insert_rows(rows.scanned_rows(path, self._workers), by_position)
-        if not by_position and (id_map := path.with_suffix(".id2lineidx.pkl")).is_file():
+        try:
+            self._insert_rows(rows.find_rows(path, self._workers), by_position=by_position)
+        except rows.StaleIndex as error:
+            log.warning("%s; ignoring this stale index and reading the TSV itself", error)
+            self._insert_rows(rows.scanned_rows(path, self._workers), by_position=by_position)
+        id_map = path.with_suffix(".id2lineidx.pkl")
+        if not by_position and id_map.is_file():
             self._rename_rows(id_map)
 
-    def _insert_rows(self, found: Iterable[rows.Row], by_position: bool) -> None:
+    def _insert_rows(self, found: Iterable[rows.Row], *, by_position: bool) -> None:
+        """Set the rows of the newest file, in place of any that a stale index gave."""
         file = len(self.files) - 1
         self._db.execute("DELETE FROM frames WHERE file = ?", (file,))
         self._db.executemany(
@@ -72,12 +78,14 @@ class Catalog:
         )
 
     def _rename_rows(self, id_map: Path) -> None:
-        """Caption files use the map's ids, which need not be those of column 1."""
-        file, offsets = len(self.files) - 1, rows.read_id_map(id_map)
+        """Give the newest file's rows the ids in its map. Captions use those; column 1 may differ."""
+        file = len(self.files) - 1
+        offsets = rows.read_id_map(id_map)
         starts = {
             offset for (offset,) in self._db.execute("SELECT offset FROM frames WHERE file = ?", (file,))
         }
-        if stale := next((name for name, offset in offsets.items() if offset not in starts), None):
+        stale = next((name for name, offset in offsets.items() if offset not in starts), None)
+        if stale:
             query = "SELECT id FROM frames WHERE file = ?"
             if not offsets.keys() <= {name for (name,) in self._db.execute(query, (file,))}:
                 raise UserError(
@@ -92,10 +100,12 @@ class Catalog:
         )
 
     def id_of(self, key: str) -> str | None:
+        """Return the id of the row with this key, or None if there is no such row."""
         found = self._db.execute("SELECT id FROM frames WHERE key = ?", (key,)).fetchone()
         return found[0] if found else None
 
-    def add_annotation(self, key: str, annotation: dict[str, Any], is_sample: bool) -> None:
+    def add_annotation(self, key: str, annotation: dict[str, Any], *, is_sample: bool) -> None:
+        """Append a caption or question to a row. One that is not a sample is stored all the same."""
         self._db.execute(
             "INSERT INTO annotations SELECT ?1, coalesce(max(position) + 1, 0), ?2, ?3 "
             "FROM annotations WHERE key = ?1",
@@ -104,25 +114,30 @@ class Catalog:
         if is_sample:
             self.want(key)
 
-    def use_annotation(self, key: str, position: int) -> bool:
-        """Make one more sample of an annotation. False if there is no such annotation."""
+    def use_annotation(self, key: str, position: int) -> int:
+        """Make one more sample of a row's annotation, and return how many matched: 1, or 0 if none did."""
         update = "UPDATE annotations SET uses = uses + 1 WHERE key = ? AND position = ?"
         self.want(key)
-        return self._db.execute(update, (key, position)).rowcount > 0
+        return self._db.execute(update, (key, position)).rowcount
 
     def want(self, key: str) -> None:
+        """Mark a row as one to pack."""
         self._db.execute("INSERT OR IGNORE INTO wanted VALUES (?)", (key,))
 
     def add_field(self, key: str, name: str, value: Any) -> None:
+        """Add a field that all of a row's samples share."""
         self._db.execute("INSERT INTO fields VALUES (?, ?)", (key, json.dumps({name: value})))
 
     def add_reference(self, source_id: str, caption: str) -> None:
+        """Add a reference caption, against which generated captions are scored."""
         self._db.execute("INSERT INTO refs VALUES (?, ?)", (source_id, caption))
 
     def skip(self, cause: str, detail: str) -> None:
+        """Note something that is left out, for `entries` to report."""
         self._db.execute("INSERT INTO skips VALUES (?, ?)", (cause, detail))
 
     def entries(self) -> Iterator[Entry[Ticket] | Skip]:
+        """Yield what is left out, and then each row to pack, in file order."""
         yield from self._skipped()
         query = self._db.execute
         chosen = "WHERE key IN wanted" if self.captions or self.listed else ""
@@ -130,7 +145,8 @@ class Catalog:
             f"SELECT * FROM frames {chosen} ORDER BY file, offset"
         ):
             fields = [text for (text,) in query("SELECT json FROM fields WHERE key = ?", (key,))]
-            if references := query("SELECT caption FROM refs WHERE id = ?", (source_id,)).fetchall():
+            references = query("SELECT caption FROM refs WHERE id = ?", (source_id,)).fetchall()
+            if references:
                 fields.append(json.dumps({"references": [caption for (caption,) in references]}))
             annotations = query("SELECT json, uses FROM annotations WHERE key = ? ORDER BY position", (key,))
             ticket = Ticket(self.files[file], offset, size, source_id, fields, annotations.fetchall())
@@ -147,6 +163,7 @@ class Catalog:
         return f"{self.files[file].path}, row {number + 1}"
 
     def _skipped(self) -> Iterator[Skip]:
+        """Yield the noted skips, the rows without a caption, and the captions without a row."""
         yield from (Skip(*skip) for skip in self._db.execute("SELECT * FROM skips"))
         if self.captions and not self.listed:
             for file, number, name in self._db.execute(

@@ -20,13 +20,15 @@ _DIALECT_ROWS = 16
 
 @dataclass(frozen=True)
 class FrameFile:
+    """A TSV of frames. Its `stamp`, a size and time, makes a changed file give different tickets."""
+
     path: Path
     has_metadata: bool
     stamp: tuple[int, int]
 
     @classmethod
     def detect(cls, path: Path) -> "FrameFile":
-        """The first rows vote on whether column 2 is metadata, so one damaged frame cannot pass for it."""
+        """Find out whether column 2 is metadata. The first rows vote, so one bad frame cannot decide."""
         with path.open("rb") as file:
             lines = islice(iter(lambda: read_line(file, path), b""), _DIALECT_ROWS)
             votes = [_is_image(row[1]) for row in map(_columns, lines) if len(row) > 2]
@@ -34,6 +36,8 @@ class FrameFile:
 
 
 class Ticket(NamedTuple):
+    """Where one row lies in its file, and the fields and captions that were joined to it."""
+
     file: FrameFile
     offset: int
     size: int
@@ -45,6 +49,7 @@ class Ticket(NamedTuple):
 
 
 def load_record(ticket: Ticket) -> Record:
+    """Read one row, and decode its base64 frames into a record."""
     with ticket.file.path.open("rb") as file:
         file.seek(ticket.offset)
         line = file.read(ticket.size).strip(b"\r\n")
@@ -59,25 +64,29 @@ def load_record(ticket: Ticket) -> Record:
     fields: dict[str, Any] = {"id": ticket.id}
     first_frame = 1
     if len(columns) > 2 and ticket.file.has_metadata and not _is_image(columns[1]):
-        fields["metadata"], first_frame = _metadata(columns[1]), 2
+        fields["metadata"] = _metadata(columns[1])
+        first_frame = 2
     for extra in ticket.fields:
         fields.update(json.loads(extra))
     return Record(
         fields,
-        [_frame(columns[at], f"column {at + 1}") for at in range(first_frame, len(columns))],
+        [_frame(columns[index], f"column {index + 1}") for index in range(first_frame, len(columns))],
         [json.loads(annotation) for annotation, _ in ticket.annotations],
         [position for position, (_, uses) in enumerate(ticket.annotations) for _ in range(uses)],
     )
 
 
 def _columns(line: bytes) -> list[bytes]:
-    if (separator := separator_of(line)) == b"\t":
+    """Split a row at its tabs, or as CSV if a spreadsheet saved it with another separator."""
+    separator = separator_of(line)
+    if separator == b"\t":
         return line.rstrip().split(separator)
     cells = quoted_cells(line.rstrip().rstrip(separator).decode("latin-1"), separator.decode())
     return [cell.encode("latin-1") for cell in cells]
 
 
 def _is_image(column: bytes) -> bool:
+    """Tell whether a column starts as a base64 image does."""
     try:
         return binascii.a2b_base64(column.lstrip(b'" ')[:8]).startswith(_SIGNATURES)
     except binascii.Error:
@@ -93,6 +102,7 @@ def _frame(column: bytes, place: str) -> Encoded:
 
 
 def _metadata(column: bytes) -> Any:
+    """Read the metadata column as JSON, or as plain text if it is not JSON."""
     text = column.decode(errors="replace")
     try:
         return parse_json(text, "metadata")

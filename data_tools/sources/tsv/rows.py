@@ -12,7 +12,7 @@ from typing import BinaryIO, NamedTuple
 
 from data_tools.errors import UserError
 from data_tools.util import pickles
-from data_tools.util.files import is_utf16, text_lines, too_large
+from data_tools.util.files import text_lines, too_large
 from data_tools.util.parallel import ordered_map
 
 MAX_ROW_BYTES = 256 << 20
@@ -23,6 +23,8 @@ _PROBE_ROWS = 4096
 
 
 class Row(NamedTuple):
+    """Where a row lies in its TSV, in bytes, and the id in its first column."""
+
     offset: int
     size: int
     id: str
@@ -33,30 +35,31 @@ class StaleIndex(UserError):
 
 
 def scanned_rows(path: Path, workers: int) -> Iterator[Row]:
+    """Find the rows by reading the whole file, a stretch in each worker."""
     starts = range(0, path.stat().st_size, _SCAN_BYTES)
     return chain.from_iterable(ordered_map(partial(_scan, path), starts, min(workers, len(starts))))
 
 
-def indexed_rows(path: Path, index: Path, workers: int) -> Iterator[Row]:
-    """Reads only the start of each row, and checks that it is one."""
+def find_rows(path: Path, workers: int) -> Iterator[Row]:
+    """Find the rows from the TSV's line index, or by reading the whole file if it has none.
+
+    With an index, only the start of each row is read.
+
+    Raises:
+        StaleIndex: If an offset in the index does not start the next row.
+    """
+    candidates = (path.with_suffix(".lineidx.8b"), path.with_suffix(".lineidx"))
+    index = next((index for index in candidates if index.is_file() and index.stat().st_size), None)
+    if not index:
+        return scanned_rows(path, workers)
     spans = enumerate(pairwise(chain(_offsets(index), [path.stat().st_size])), 1)
     batches = iter(lambda: list(islice(spans, _PROBE_ROWS)), [])
     small = index.stat().st_size < 8 * _PROBE_ROWS
     return chain.from_iterable(ordered_map(partial(_probe, path, index), batches, 1 if small else workers))
 
 
-def find_index(path: Path) -> Path | None:
-    candidates = (path.with_suffix(".lineidx.8b"), path.with_suffix(".lineidx"))
-    return next((index for index in candidates if index.is_file() and index.stat().st_size), None)
-
-
-def check_encoding(path: Path) -> None:
-    if is_utf16(path):
-        raise UserError(f"{path}: saved as UTF-16; rows are read by byte offset, so save it as UTF-8")
-
-
 def read_id_map(path: Path) -> dict[str, int]:
-    """The byte offset of each id in an `.id2lineidx.pkl`."""
+    """Read the byte offset of each id from an `.id2lineidx.pkl`, without running the pickle."""
     if path.stat().st_size > MAX_ID_MAP_BYTES:
         raise too_large(path, MAX_ID_MAP_BYTES)
     with path.open("rb") as file:
@@ -70,6 +73,7 @@ def read_id_map(path: Path) -> dict[str, int]:
 
 
 def _offsets(index: Path) -> Iterator[int]:
+    """Yield a line index's offsets, which are 8-byte integers or lines of text."""
     if index.suffix == ".8b":
         with index.open("rb") as file:
             while entry := file.read(8):
@@ -82,13 +86,17 @@ def _offsets(index: Path) -> Iterator[int]:
 
 
 def separator_of(line: bytes) -> bytes:
-    """A tab, or in a row without one, the comma or semicolon that a spreadsheet put after the id."""
+    """Return a row's separator: a tab, or else the comma or semicolon that a spreadsheet put after the id.
+
+    `csv.Sniffer` would have to decode whole rows, each of which holds megabytes of frames.
+    """
     head = line[: MAX_ID_BYTES + 1]
     other = None if b"\t" in head else re.search(rb"[,;]", head)
     return other[0] if other else b"\t"
 
 
 def quoted_cells(line: str, separator: str) -> list[str]:
+    """Split one line as CSV. A line that is not valid CSV is one cell."""
     csv.field_size_limit(MAX_ROW_BYTES)
     try:
         return next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
@@ -106,6 +114,7 @@ def _is_blank(line: bytes) -> bool:
 
 
 def read_line(file: BinaryIO, path: Path) -> bytes:
+    """Read one line, refusing one that is over the limit for a row."""
     line = file.readline(MAX_ROW_BYTES + 1)
     if len(line) > MAX_ROW_BYTES:
         start = file.tell() - len(line)
@@ -114,20 +123,22 @@ def read_line(file: BinaryIO, path: Path) -> bytes:
 
 
 def _scan(path: Path, start: int) -> list[Row]:
-    """The rows that begin in one stretch of the file."""
+    """Find the rows that begin in the stretch of the file from byte `start`."""
     rows = []
     with path.open("rb", buffering=1 << 20) as file:
         if start:
             file.seek(start - 1)
             read_line(file, path)
-        while (offset := file.tell()) < start + _SCAN_BYTES and (line := read_line(file, path)):
+        while file.tell() < start + _SCAN_BYTES and (line := read_line(file, path)):
             if not _is_blank(line):
-                rows.append(Row(offset, len(line), _row_id(line)))
+                rows.append(Row(file.tell() - len(line), len(line), _row_id(line)))
     return rows
 
 
 def _probe(path: Path, index: Path, spans: list[tuple[int, tuple[int, int]]]) -> list[Row]:
-    rows, end_of_file = [], path.stat().st_size
+    """Read the id of each numbered (start, stop) span, and check that the span is one row."""
+    rows = []
+    end_of_file = path.stat().st_size
     with path.open("rb") as file:
         for number, (start, stop) in spans:
             stale = StaleIndex(

@@ -1,4 +1,4 @@
-"""A YAML file that names row-aligned TSVs of frames, captions and labels."""
+"""Read a YAML file that names TSVs of frames, captions and labels, which are aligned row by row."""
 
 import difflib
 import re
@@ -17,7 +17,11 @@ from data_tools.util.json_stream import sections
 _KEYS = ("img", "caption", "label", "caption_linelist", "linelist", "caption_coco_format", "composite")
 
 
-def add_yaml_set(catalog: Catalog, path: Path, all_captions: bool) -> None:
+def add_yaml_set(catalog: Catalog, path: Path, *, all_captions: bool) -> None:
+    """Add the files that a YAML file names to the catalog.
+
+    A line list chooses the samples. Without one, each row's first caption is a sample, or all of them are.
+    """
     names = _Names(path)
     frame_files = names.tsvs("img")
     if not frame_files:
@@ -31,12 +35,13 @@ def add_yaml_set(catalog: Catalog, path: Path, all_captions: bool) -> None:
     for key, value, place in _aligned(catalog, names, "caption"):
         for position, caption in enumerate(_captions(value, place)):
             is_sample = not line_list and bool(caption["caption"]) and (all_captions or position == 0)
-            catalog.add_annotation(key, caption, is_sample)
+            catalog.add_annotation(key, caption, is_sample=is_sample)
     for key, value, _ in _aligned(catalog, names, "label"):
         catalog.add_field(key, "label", value)
     if line_list:
-        _add_line_list(catalog, line_list, names.composite)
-    if references := names.file("caption_coco_format"):
+        _add_line_list(catalog, line_list, composite=names.composite)
+    references = names.file("caption_coco_format")
+    if references:
         _add_references(catalog, references)
 
 
@@ -54,39 +59,43 @@ class _Names:
         self.composite = str(self.settings.get("composite")).lower() in ("true", "yes", "1")
 
     def file(self, key: str) -> Path | None:
+        """Return the file that a key names, or None if the key is not set."""
         return self._find(self.settings[key], key, self.path.parent) if self.settings.get(key) else None
 
     def tsvs(self, key: str) -> list[Path]:
+        """Return the TSVs that a key names. A composite set has a list, or a file that lists them."""
         if isinstance(self.settings.get(key), list):
             if not self.composite:
                 raise UserError(f"{self.path}: {key!r} is a list, which needs 'composite: true'")
             return [self._find(name, key, self.path.parent) for name in self.settings[key]]
-        if not (file := self.file(key)):
-            return []
-        return (
-            [self._find(name, key, file.parent) for _, name in text_lines(file)] if self.composite else [file]
-        )
+        file = self.file(key)
+        if file and self.composite:
+            return [self._find(name, key, file.parent) for _, name in text_lines(file)]
+        return [file] if file else []
 
     def _find(self, name: Any, key: str, beside: Path) -> Path:
+        """Find a named file in the folder `beside`, in the YAML file's folder, or in the working folder."""
         if not isinstance(name, str) or len(name) > 4096 or "\t" in name:
             raise UserError(
                 f"{self.path}: {key!r} must name a file (with 'composite: true', a list of files)"
             )
         for folder in (beside, self.path.parent, Path()):
-            if (found := folder / name.strip().replace("\\", "/")).is_file():
+            found = folder / name.strip().replace("\\", "/")
+            if found.is_file():
                 return found
         raise UserError(f"{self.path}: {key!r} names {name!r}, which is not in {beside}")
 
 
 def _aligned(catalog: Catalog, names: _Names, key: str) -> Iterator[tuple[str, Any, str]]:
-    """The catalog key, JSON value and place of each row of a TSV that runs beside the frames."""
+    """Yield the catalog key, JSON value and place of each row of a TSV that is aligned with the frames."""
     tsvs = names.tsvs(key)
     if tsvs and len(tsvs) != len(catalog.files):
         raise UserError(
             f"{names.path}: {key!r} names {len(tsvs)} files, but 'img' names {len(catalog.files)}"
         )
     for file, tsv in enumerate(tsvs):
-        frames, row = catalog.files[file].path, -1
+        frames = catalog.files[file].path
+        row = -1
         for row, (number, line) in enumerate(text_lines(tsv, MAX_ROW_BYTES)):
             place = f"{tsv}, line {number}"
             source_id, value = _id_and_text(line)
@@ -100,7 +109,9 @@ def _aligned(catalog: Catalog, names: _Names, key: str) -> Iterator[tuple[str, A
 
 
 def _id_and_text(line: str) -> tuple[str, str]:
-    source_id, _, rest = line.partition(separator := separator_of(line.encode()).decode())
+    """Split a line into its id and the JSON text after it."""
+    separator = separator_of(line.encode()).decode()
+    source_id, _, rest = line.partition(separator)
     text = rest.strip()
     # A spreadsheet or CSV writer quotes JSON.
     text = quoted_cells(text, separator)[0] if text.startswith(('"[', '"{')) else text.partition("\t")[0]
@@ -108,6 +119,7 @@ def _id_and_text(line: str) -> tuple[str, str]:
 
 
 def _captions(value: Any, place: str) -> list[dict[str, Any]]:
+    """Read a row's captions as a list of annotations, each with a `caption`."""
     if isinstance(value, dict):
         value = value.get("captions", [value])
     if not isinstance(value, list):
@@ -123,29 +135,30 @@ def _captions(value: Any, place: str) -> list[dict[str, Any]]:
     return captions
 
 
-def _add_line_list(catalog: Catalog, path: Path, composite: bool) -> None:
+def _add_line_list(catalog: Catalog, path: Path, *, composite: bool) -> None:
+    """Make a sample of each line's row and caption. A line without a caption index takes the first."""
     form = "file index, row and caption index" if composite else "row and caption index"
     for number, line in text_lines(path):
         place = f"{path}, line {number}"
         cells = [cell.strip('"').removesuffix(".0") for cell in re.split(r" *[\t,; ] *", line.rstrip(",;"))]
         if not any(cells):
             continue
-        if not all(cell.isdecimal() and len(cell) < 18 for cell in cells) or len(cells) - composite not in (
-            1,
-            2,
-        ):
+        if not composite:
+            cells.insert(0, "0")  # There is only one file.
+        if len(cells) not in (2, 3) or not all(cell.isdecimal() and len(cell) < 18 for cell in cells):
             raise UserError(f"{place}: expected the {form}, counted from 0, not {line[:60]!r}")
-        file, row, caption, *_ = *([] if composite else [0]), *map(int, cells), 0
+        file, row, caption = [*map(int, cells), 0][:3]
         key = position_key(file, row)
         if catalog.id_of(key) is None:
             raise UserError(f"{place}: there is no row {row}" + (f" in file {file}" if composite else ""))
         if not catalog.captions:
             catalog.want(key)
-        elif not catalog.use_annotation(key, caption):
+        elif catalog.use_annotation(key, caption) == 0:
             raise UserError(f"{place}: row {row} has no caption {caption}")
 
 
 def _add_references(catalog: Catalog, path: Path) -> None:
+    """Add the reference captions in a COCO caption file."""
     with sections(path) as found:
         for section in found:
             for position, entry in section.entries if section.name == "annotations" else ():

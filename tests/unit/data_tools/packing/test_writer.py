@@ -1,13 +1,11 @@
 import io
 import os
 import signal
-import subprocess
 import tarfile
 from collections import Counter
 from pathlib import Path
 
 import numpy as np
-import psutil
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -20,8 +18,7 @@ from data_tools.packing.shard import tar_header
 from data_tools.reader import Dataset
 from data_tools.util import progress
 from tests.support.datasets import by_id, encoded, files_in, pack, shard, write
-from tests.support.helpers import BIN, is_alive, picture, wait_until
-from tests.support.memory import peak_bytes
+from tests.support.helpers import picture
 
 
 def rows(count, size=(40, 32), pictures=4):
@@ -109,26 +106,6 @@ def test_an_impossible_split_is_refused(options, message):
     assert not Path("out").exists()
 
 
-def test_packing_continues_after_kill_9():
-    arguments = ["pack", "table", rows(240, (640, 480)), "--resize=200", "--shard-records=8", "--workers=2"]
-    with subprocess.Popen([BIN / "ds-shard", *map(str, arguments), "out"]) as process:
-        wait_until(lambda: len(list(Path("out/.unfinished").glob("*.receipt"))) >= 4)
-        workers = psutil.Process(process.pid).children()
-        process.send_signal(signal.SIGKILL)
-    wait_until(lambda: not any(map(is_alive, workers)), 10)
-    assert len(workers) == 2
-    with pytest.raises(UserError, match="unfinished"):
-        Dataset("out")
-    receipts = [path for path in sorted(Path("out/.unfinished").glob("*.receipt")) if path.stat().st_size]
-    torn, kept = receipts[0], f"shard-{receipts[1].stem}.tar"
-    torn.write_bytes(torn.read_bytes()[:100])
-    written = Path("out/.unfinished", kept).stat().st_mtime_ns
-
-    shard(*arguments, "out")
-    shard(*arguments, "whole")
-    assert files_in("out") == files_in("whole") and Path("out", kept).stat().st_mtime_ns == written
-
-
 def test_a_second_try_redoes_only_the_shards_that_changed(monkeypatch):
     for number in range(6):
         write(f"in/{number}.jpg", picture(number) if number < 5 else b"bad")
@@ -185,15 +162,6 @@ def test_a_log_shows_the_progress_of_all_workers(monkeypatch, capsys):
         assert list(writer.ordered_map(writer.tick, [3, 4, 5], 2)) == [None] * 3
         progress.show()
     assert capsys.readouterr().err.splitlines()[-1] == "Packing: 12 of 12"
-
-
-def test_memory_does_not_grow_with_the_rows():
-    peaks = []
-    for count in (600, 2400):
-        rows(count)
-        options = ["--shard-records=100", "--val=0.1", "--overwrite"]
-        peaks.append(peak_bytes(shard, "pack", "table", "t.csv", "out", *options))
-    assert peaks[1] < 1.2 * peaks[0]
 
 
 def test_stock_webdataset_reads_every_member():

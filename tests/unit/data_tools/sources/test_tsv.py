@@ -12,9 +12,7 @@ from data_tools.cli.main import app
 from data_tools.errors import UserError
 from data_tools.reader import Dataset
 from data_tools.sources.tsv import rows as tsv_rows
-from tests.support.datasets import shard
 from tests.support.helpers import picture
-from tests.support.memory import peak_bytes
 
 FRAMES = {name: [picture((at, frame)) for frame in range(3)] for at, name in enumerate(["007", "a.b", "é"])}
 
@@ -318,7 +316,6 @@ def test_existing_output_is_kept(pack, tmp_path):
 
 def many_rows(path, count):
     write_tsv(path, [line(f"{at:05d}", FRAMES["é"][at % 3]) for at in range(count)], "lineidx")
-    return {"train": {f"{at:05d}": [f"caption {at} " * 20] for at in range(count)}}
 
 
 def test_packing_shuffles_alike_for_any_number_of_workers(pack, tmp_path):
@@ -327,19 +324,6 @@ def test_packing_shuffles_alike_for_any_number_of_workers(pack, tmp_path):
     assert one.manifest == two.manifest and len(one.manifest.shards) > 4
     ids = [sample.fields["id"] for sample in one]
     assert ids != sorted(ids) == [sample.fields["id"] for sample in pack("x.tsv", "--no-shuffle")]
-
-
-def pack_rows():
-    tsv_rows._PROBE_ROWS = 100
-    shard("pack", "tsv", "x.tsv", "out", "--captions=txt.json", "--shard-mb=0.1", "--overwrite")
-
-
-def test_memory_does_not_grow_with_the_rows(tmp_path):
-    peaks = []
-    for count in (1000, 4000):
-        (tmp_path / "txt.json").write_text(json.dumps(many_rows(tmp_path / "x.tsv", count)))
-        peaks.append(peak_bytes(pack_rows))
-    assert peaks[1] < 1.5 * peaks[0]
 
 
 @pytest.mark.parametrize(

@@ -71,10 +71,11 @@ def test_captions_beside_the_files():
 
 
 def test_videos_are_kept_or_become_frames():
-    write("in/run/a.MP4", video())
+    original = video()  # x264 does not always encode the same frames to the same bytes.
+    write("in/run/a.MP4", original)
     (kept,) = pack("imagefolder", "in")
     (cut,) = pack("imagefolder", "in", "--frames=3", "--resize=24", out="cut")
-    assert kept.read(["video.mp4"]) == [video()] and kept.frame_count == 24
+    assert kept.read(["video.mp4"]) == [original] and kept.frame_count == 24
     assert (kept.group, cut.group, cut.frame_count) == ("clips", "clips", 3)
     for small, whole in zip(cut.pictures(range(3)), kept.pictures([4, 12, 20]), strict=True):
         assert small.shape == (24, 32, 3)

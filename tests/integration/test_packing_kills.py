@@ -47,6 +47,11 @@ def cases(full_counts, quick):
         yield pytest.param(name, full, marks=pytest.mark.full, id=f"{name}-{full}")
 
 
+@pytest.fixture(autouse=True)
+def in_tmp_path(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
 @pytest.fixture
 def inputs(tmp_path, monkeypatch):
     for number in range(12):
