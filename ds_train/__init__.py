@@ -9,7 +9,16 @@ if TYPE_CHECKING:
 
 
 def load(path: str | os.PathLike[str], device: str = "cpu", precision: str = "fp32") -> "LoadedModel":
-    """Open an export, a checkpoint or a run, with no launcher and no DeepSpeed."""
+    """Open a trained model, with no launcher and no DeepSpeed.
+
+    Args:
+        path: An export, a checkpoint, or a run, which means its latest checkpoint.
+        device: Where the model goes, such as "cuda".
+        precision: "fp32", "bf16" or "fp16".
+
+    Returns:
+        An object with the `model`, its `recipe` and `assets`, and the task's `predict`.
+    """
     from ds_train.inference import load_saved  # It imports torch, which most commands do without.
 
     return load_saved(Path(path).expanduser(), device, precision)

@@ -93,7 +93,9 @@ def check_task(
             differences += _other_buffers(folder / name, _buffers(folder / "reference"), 10 * tolerance)
             problems += [f"{what}, {first}" for first in differences[:1]]
     if problems:
-        raise AssertionError(f"{recipe} gives another run:" + "".join(f"\n  {one}" for one in problems))
+        raise AssertionError(
+            f"{recipe} gives another run:" + "".join(f"\n  {problem}" for problem in problems)
+        )
     return gaps
 
 
@@ -159,6 +161,7 @@ def _other_gradients(run: Path, expected: Mapping[str, np.ndarray], beta: float)
 
 
 def _compare_with_plain_loop(recipe: Recipe, ranks: "Ranks") -> dict[str, Any]:
+    """Train a finished run's recipe in a plain loop, and list how the two differ."""
     from ds_train.modeling.blocks import find_blocks
     from ds_train.modeling.first_weights import first_model
     from ds_train.training.plain_loop import means_for_sums, other_first_weights, train_plainly
@@ -183,6 +186,7 @@ def _compare_with_plain_loop(recipe: Recipe, ranks: "Ranks") -> dict[str, Any]:
 
 
 def _work_as_rank(jobs_file: Path) -> None:
+    """Do the jobs that `_train` wrote down, as one of its ranks."""
     from ds_train.distributed.ranks import Ranks
     from ds_train.trainer import train
 

@@ -19,12 +19,18 @@ from ds_train.tensors.stored import StoredTensor
 
 
 def write_assets(
-    kind: type[Engine[Any]],
+    engine_type: type[Engine[Any]],
     recipe: Recipe,
     datasets: Iterable[Dataset],
     folder: Path,
     shapes_only: bool = False,
 ) -> None:
+    """Call the engine's `write_assets` for a new run, and note how `from_pretrained` would open its export.
+
+    Args:
+        datasets: The training data.
+        shapes_only: Whether frozen weights may be left out, as for `ds-train plan`.
+    """
     folder.mkdir(exist_ok=True)
     inherited = _assets_of(SavedModel.find(recipe.init.weights)) if recipe.init.weights else None
     opened = []  # A checkpoint is safe from its run's pruning for as long as it is held.
@@ -35,9 +41,9 @@ def write_assets(
         opened.append(saved)
         return saved.weights(), _assets_of(saved)
 
-    kind.write_assets(recipe, Origins(list(datasets), inherited, open_model, shapes_only), folder)
+    engine_type.write_assets(recipe, Origins(list(datasets), inherited, open_model, shapes_only), folder)
     if not shapes_only and (folder / "config.json").is_file():
-        _describe_transformers_model(empty_model(kind(recipe, folder)), folder)
+        _describe_transformers_model(empty_model(engine_type(recipe, folder)), folder)
 
 
 def _describe_transformers_model(model: nn.Module, folder: Path) -> None:
@@ -47,14 +53,12 @@ def _describe_transformers_model(model: nn.Module, folder: Path) -> None:
     """
     from transformers import PreTrainedModel  # It takes seconds to import, and most tasks do without.
 
-    inner = next(
-        ((name, one) for name, one in model.named_modules() if isinstance(one, PreTrainedModel)), None
-    )
-    if inner is None:
+    found = [(name, module) for name, module in model.named_modules() if isinstance(module, PreTrainedModel)]
+    if not found:
         return
-    name, module = inner
+    name, module = found[0]
     prefix = f"{name}." if name else ""
-    stock_type = next(one for one in type(module).__mro__ if one.__module__.startswith("transformers."))
+    stock_type = next(base for base in type(module).__mro__ if base.__module__.startswith("transformers."))
     if stock_type.__name__.endswith("PreTrainedModel"):
         return
     with seeded_generators(0), torch.device("meta"):

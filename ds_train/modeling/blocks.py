@@ -63,8 +63,9 @@ def recompute_blocks(blocks: Iterable[nn.Module]) -> None:
 
 
 def _recomputed(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call a block's `forward` under activation checkpointing."""
     # A block appends its keys and values to a cache, so its second run needs the cache as the first found it.
-    caches = {id(one): _copy_cache(one) for one in (*args, *kwargs.values()) if _is_cache(one)}
+    caches = {id(value): _copy_cache(value) for value in (*args, *kwargs.values()) if _is_cache(value)}
     has_run = False
 
     def run(*args: Any) -> Any:
@@ -99,7 +100,7 @@ def _copy_cache(value: Any) -> Any:
 
 def cache_configs(model: nn.Module) -> list[Any]:
     """Return the configs of those transformers models in it that cache keys and values by default."""
-    configs = {id(config): config for config in (vars(one).get("config") for one in model.modules())}
+    configs = {id(config): config for config in (vars(module).get("config") for module in model.modules())}
     return [config for config in configs.values() if getattr(config, "use_cache", False) is True]
 
 

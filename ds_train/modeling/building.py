@@ -61,6 +61,7 @@ class BuiltModel:
     loaded: Sequence[PartFile]
 
     def source_of(self, tensor: Tensor) -> Source | None:
+        """Say which file a tensor's values came from, if any."""
         label = self.deferred.label_of(tensor)
         return label if isinstance(label, Source) else None
 
@@ -69,7 +70,7 @@ PartLoader = Callable[[nn.Module, Hashable], None]
 _part_loader: ContextVar[PartLoader | None] = ContextVar("part_loader", default=None)
 
 
-def build(engine: Engine[Any], files: Sequence[PartFile] = (), defer: bool = True) -> BuiltModel:
+def build(engine: Engine[Any], files: Sequence[PartFile] = (), *, defer: bool = True) -> BuiltModel:
     """Build a task's model from the run's seed, alike on every rank.
 
     Args:
@@ -140,6 +141,7 @@ def tensors_of(module: nn.Module) -> dict[str, Tensor]:
 
 
 def shapes_in(tensors: Mapping[str, Tensor]) -> Shapes:
+    """Give each tensor's shape, by name."""
     return {name: tuple(tensor.shape) for name, tensor in tensors.items()}
 
 

@@ -21,7 +21,7 @@ def plain_tensors(module: nn.Module) -> dict[str, Any]:
             continue
         tensors = [leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor)]
         if tensors and not any(
-            isinstance(one, nn.Parameter) or one.grad_fn or one.is_meta for one in tensors
+            isinstance(tensor, nn.Parameter) or tensor.grad_fn or tensor.is_meta for tensor in tensors
         ):
             found[name] = value
     return found

@@ -121,6 +121,7 @@ class DeferredTensors(TorchDispatchMode):
         self._labels[tensor.untyped_storage()] = label
 
     def label_of(self, tensor: Tensor) -> object:
+        """Return the label of the values that a tensor holds, or None."""
         storage = _storage(tensor)
         return None if storage is None else self._labels.get(storage)
 
@@ -189,7 +190,9 @@ class DeferredTensors(TorchDispatchMode):
             self._allocate(tensor)
         wanted = {tensor: self._read(tensor) for tensor in call.read if self._is_deferred(tensor)}
         self._last_read = wanted or self._last_read  # A loop over a tensor's rows computes it once.
-        args, kwargs = tree_map_only(Tensor, lambda one: wanted.get(one, one), (call.args, call.kwargs))
+        args, kwargs = tree_map_only(
+            Tensor, lambda tensor: wanted.get(tensor, tensor), (call.args, call.kwargs)
+        )
         return _run(call.operation, args, kwargs)
 
     def _is_deferred(self, tensor: Tensor) -> bool:
@@ -215,7 +218,9 @@ class DeferredTensors(TorchDispatchMode):
 
     @torch.no_grad()
     def _compute(self, record: _Record) -> UntypedStorage:
-        if (storage := self._computed.get(record)) is not None:
+        """Replay a record, after its inputs. An input that it changes in place is copied if others use it."""
+        storage = self._computed.get(record)
+        if storage is not None:
             return storage
         changed = record.changes.record if record.changes else None
         is_shared = changed is not None and changed in self._computed
@@ -264,7 +269,11 @@ class _Call:
         self._names = [argument.name for argument in schema.arguments]
         self._named = dict(zip(self._names, args, strict=False)) | kwargs
         self._tensors = _tensors_in(self._named)
-        changed = [one.name for one in schema.arguments if one.alias_info and one.alias_info.is_write]
+        changed = [
+            argument.name
+            for argument in schema.arguments
+            if argument.alias_info and argument.alias_info.is_write
+        ]
         self.written = _tensors_in([self._named.get(name) for name in changed])
         self.overwrites = operation.overloadpacket in _OVERWRITES and _fills_its_storage(args[0])
         skips_first = self.overwrites or operation.overloadpacket in _TAKES_SHAPE
@@ -273,6 +282,7 @@ class _Call:
 
     @property
     def device(self) -> torch.device:
+        """The device of the result."""
         return torch.device(
             self.kwargs.get("device") or (self._tensors[0].device if self._tensors else "cpu")
         )
@@ -304,7 +314,8 @@ class _Call:
         """The generator that the operation draws from, and the state to replay it from."""
         if torch.Tag.nondeterministic_seeded not in self.operation.tags:
             return None, None
-        if (own := self.kwargs.get("generator")) is not None:
+        own = self.kwargs.get("generator")
+        if own is not None:
             return own, own.get_state()
         seed = int(torch.randint(1 << 62, (), device="cpu"))
         return torch.default_generator, torch.Generator().manual_seed(seed).get_state()
@@ -318,6 +329,7 @@ def _replay(
     state: Tensor | None,
     *tensors: Tensor,
 ) -> Tensor:
+    """Run a recorded operation again, with `tensors` in place of its deferred `inputs`."""
     arguments = tree_map_only(_View, dict(zip(inputs, tensors, strict=True)).__getitem__, stored)
     args, kwargs = tree_map_only(_Unread, _Unread.allocate, arguments)
     with _drawing_from(generator, state):
@@ -341,6 +353,7 @@ def _run(operation: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
 
 @contextmanager
 def _drawing_from(generator: torch.Generator | None, state: Tensor | None) -> Iterator[None]:
+    """Put a generator in a recorded state for this block."""
     if generator is None or state is None:
         yield
         return

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from ds_train.frozen import usual_values
-from ds_train.modeling.building import BuiltModel, PartFile, build, read_tensor, tensors_of
+from ds_train.modeling.building import BuiltModel, PartFile, build, read_tensor, shapes_in, tensors_of
 from ds_train.modeling.extra_state import load_extra_state
 from ds_train.modeling.weight_sources import refuse_lacking, supplied_tensors
 from ds_train.task import Engine
-from ds_train.tensors.stored import StoredTensor, matches
+from ds_train.tensors.stored import StoredTensor, check_fit, matches
 from ds_train.util.seeds import derive_seed
 
 _NAMED_IN_SUMMARY = 4
@@ -45,9 +45,10 @@ class FirstModel:
         self._stored = stored
         # Detached, so that they outlive whatever becomes of the module's parameters.
         self._own = {name: (built, tensor) for name, tensor in _named_tensors(built.module).items()}
-        for name, tensor in _named_tensors(unloaded.module).items() if unloaded else ():
-            if unloaded and matches(name, engine.recipe.init.replace):
-                self._own[name] = (unloaded, tensor)
+        if unloaded:
+            for name, tensor in _named_tensors(unloaded.module).items():
+                if matches(name, engine.recipe.init.replace):
+                    self._own[name] = (unloaded, tensor)
         for name, buffer in self.module.named_buffers():
             if name in stored:
                 buffer.detach().copy_(read_tensor(stored[name]))
@@ -73,12 +74,13 @@ class FirstModel:
         return self.module
 
     def file_of(self, name: str) -> Path | None:
-        """The file that was loaded into a tensor while the model was built."""
+        """Name the file that was loaded into a tensor while the model was built."""
         built, tensor = self._own[name]
         source = built.source_of(tensor)
         return source.path if source and not source.lacking else None
 
     def _own_value(self, name: str) -> Tensor:
+        """Compute the value that the model's own code, and then `Engine.initialize`, give a parameter."""
         built, tensor = self._own[name]
         value = built.deferred.value(tensor)
         if not value.is_floating_point():
@@ -95,21 +97,15 @@ class FirstModel:
         return value
 
 
-def first_model(
-    engine: Engine[Any], checkpoint: Mapping[str, StoredTensor] | None = None, defer: bool = True
-) -> FirstModel:
-    """Build the model that a job starts from.
+def first_model(engine: Engine[Any], *, defer: bool = True) -> FirstModel:
+    """Build the model that a new run starts from.
 
     Args:
-        checkpoint: The weights to go on from. None starts a new run.
         defer: False builds it as plain PyTorch would, with all its memory.
     """
-    if checkpoint is not None:
-        return FirstModel(engine, build(engine, defer=defer), checkpoint)
-
     init = engine.recipe.init
     files = [] if init.weights else engine.pretrained()
-    built = build(engine, [file for file in files if isinstance(file, PartFile)], defer)
+    built = build(engine, [file for file in files if isinstance(file, PartFile)], defer=defer)
     by_file = supplied_tensors(engine, built.module, [file for file in files if file not in built.loaded])
     origins = {name: path for path, tensors in by_file.items() for name in tensors}
     _check_loaded_parts(built, [*init.replace, *origins])
@@ -121,9 +117,20 @@ def first_model(
     return first
 
 
+def restored_model(engine: Engine[Any], stored: Mapping[str, StoredTensor], origin: Path) -> FirstModel:
+    """Build the model of a checkpoint or export, or raise UserError if its tensors do not fit.
+
+    Args:
+        origin: Where the tensors are from, for the message.
+    """
+    built = build(engine)
+    check_fit(origin, stored, shapes_in(tensors_of(built.module)))
+    return FirstModel(engine, built, stored)
+
+
 def whole_model(engine: Engine[Any], stored: Mapping[str, StoredTensor]) -> nn.Module:
-    """Build an ordinary model with these weights, for use without DeepSpeed."""
-    return first_model(engine, stored).whole()
+    """Build an ordinary model with these tensors, and first values for any others."""
+    return FirstModel(engine, build(engine), stored).whole()
 
 
 def _named_tensors(module: nn.Module) -> dict[str, Tensor]:
@@ -143,6 +150,7 @@ def _check_loaded_parts(built: BuiltModel, excused: list[str]) -> None:
 
 
 def _summary(first: FirstModel, origins: Mapping[str, Path]) -> str:
+    """Say in one line how many tensors came from each file, and name some that came from none."""
     saved = tensors_of(first.module)
     files = {
         name: origins.get(name) or first.file_of(name)

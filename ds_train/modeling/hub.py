@@ -1,11 +1,13 @@
-"""Files of a pretrained transformers model, from a folder or from Hugging Face."""
+"""Find the files of a pretrained transformers model, from a folder or from Hugging Face."""
 
 import json
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import errors, hf_hub_download, is_offline_mode
+from huggingface_hub import errors, hf_hub_download
 
 from data_tools.errors import UserError, first_line
 from data_tools.util.files import read_settings, too_large
@@ -54,65 +56,89 @@ _ENCODER_KEYS = (
 
 
 def find_file(key: str, model: str, *names: str) -> Path | None:
-    """The first of `names` that the model has. `key` is the recipe's, for messages."""
-    found = _locate(key, model, names)
+    """Return the first of these files that a model has, downloading it if need be, or None.
+
+    Args:
+        key: The recipe's key for the model, for messages.
+        model: A folder, or a model on Hugging Face.
+    """
+    folder = Path(model).expanduser()
+    if folder.is_dir():
+        found = next((folder / name for name in names if (folder / name).is_file()), None)
+    elif model.startswith(("/", ".", "~")):
+        raise UserError(f"{key}: there is no folder {model}")
+    else:
+        found = _download(key, model, names)
     if found and found.suffix in (".json", ".txt") and found.stat().st_size > MAX_TOKENIZER_BYTES:
         raise too_large(found, MAX_TOKENIZER_BYTES)
     return found
 
 
-def _locate(key: str, model: str, names: tuple[str, ...]) -> Path | None:
-    folder = Path(model).expanduser()
-    if folder.is_dir():
-        return next((folder / name for name in names if (folder / name).is_file()), None)
-    if model.startswith(("/", ".", "~")):
-        raise UserError(f"{key}: there is no folder {model}")
+class _Unreachable(UserError):
+    """The hub gave no answer about a file. Offline, an absent file looks the same."""
+
+
+def _download(key: str, model: str, names: Sequence[str]) -> Path | None:
+    """Fetch the first of these files that the hub has for a model, or find it in the cache."""
+    unreachable = None
     for name in names:
         try:
             return Path(hf_hub_download(model, name))
         except errors.RemoteEntryNotFoundError:
             continue
         except (OSError, ValueError, errors.HfHubHTTPError) as error:
-            cause = first_line(error)
-            raise UserError(f"{key}: cannot fetch {name} of {model!r}: {cause}") from None
+            cause = error.__cause__
+            if isinstance(cause, errors.HfHubHTTPError) and cause.response.status_code == 404:
+                continue  # A mirror says that a file is absent with a bare 404.
+            message = f"{key}: cannot fetch {name} of {model!r}: {first_line(error)}"
+            if not isinstance(error, errors.LocalEntryNotFoundError):
+                raise UserError(message) from None
+            unreachable = unreachable or _Unreachable(message)
+    if unreachable:
+        raise unreachable
     return None
 
 
 def pretrained_file(key: str, model: str, *names: str) -> Path:
-    if not (found := find_file(key, model, *names)):
+    """Return the first of these files that a model has, as `find_file` does, or raise UserError."""
+    found = find_file(key, model, *names)
+    if not found:
         raise UserError(f"{key}: {model} has no {' or '.join(names)}")
     return found
 
 
 def processor_files(key: str, model: str) -> list[Path]:
-    """The files of a model's tokenizer, processor and generation config, as far as it has them."""
+    """Return the files of a model's tokenizer, processor and generation config, as far as it has them."""
 
     def find(name: str) -> Path | None:
-        try:
+        with suppress(_Unreachable):
             return find_file(key, model, name)
-        except UserError:
-            if is_offline_mode():  # The cache cannot tell a file that is absent from one never fetched.
-                return None
-            raise
+        return None
 
     with ThreadPoolExecutor(8) as pool:
         return [path for path in pool.map(find, _PROCESSOR_FILES) if path]
 
 
 def pretrained_config(key: str, model: str, noun: str, *types: str) -> Path:
-    """Its config.json, if it is of one of these types. The earliest models, BERTs, name none."""
+    """Return a model's config.json, or raise UserError unless its `model_type` is one of `types`.
+
+    Args:
+        noun: What the message calls a model of those types.
+    """
     path = pretrained_file(key, model, "config.json")
-    if (kind := read_settings(path).get("model_type", "bert")) not in types:
-        raise UserError(f"{key}: {model} is a {kind} model, not a {noun}")
+    model_type = read_settings(path).get("model_type", "bert")  # The earliest models name no type.
+    if model_type not in types:
+        raise UserError(f"{key}: {model} is a {model_type} model, not a {noun}")
     return path
 
 
 def pretrained_weights(key: str, model: str) -> Path:
-    """The weights file, or the index of several, which are then fetched too."""
+    """Return a model's weights file, or the index of its several files, which are then fetched too."""
     found = pretrained_file(key, model, *_WEIGHTS)
     places = read_settings(found).get("weight_map") if found.suffix == ".json" else None
-    for name in sorted(set(map(str, places.values()))) if isinstance(places, dict) else ():
-        pretrained_file(key, model, name)
+    if isinstance(places, dict):
+        for name in sorted(set(map(str, places.values()))):
+            pretrained_file(key, model, name)
     return found
 
 

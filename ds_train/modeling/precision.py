@@ -86,7 +86,9 @@ def _has_parameters(module: nn.Module) -> bool:
 
 
 def _cast(values: Any, dtype: torch.dtype) -> Any:
-    return tree_map_only(Tensor, lambda one: one.to(dtype) if one.is_floating_point() else one, values)
+    return tree_map_only(
+        Tensor, lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor, values
+    )
 
 
 def _with_cast_inputs(forward: Callable[..., Any], dtype: torch.dtype, /, *args: Any, **kwargs: Any) -> Any:
@@ -143,7 +145,7 @@ class _CastOnMismatch(TorchFunctionMode):
         try:
             return func(*args, **kwargs)
         except RuntimeError as error:
-            dtypes = {one.dtype for one in tree_leaves((args, kwargs)) if isinstance(one, Tensor)}
+            dtypes = {leaf.dtype for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)}
             is_mixed = {torch.float32, self._dtype} <= dtypes
             if not is_mixed or "out" in kwargs or isinstance(error, torch.OutOfMemoryError):
                 raise
@@ -156,7 +158,9 @@ class _CastOnMismatch(TorchFunctionMode):
 
 @contextmanager
 def tf32_products(allowed: bool) -> Iterator[None]:
-    before, torch.backends.cuda.matmul.allow_tf32 = torch.backends.cuda.matmul.allow_tf32, allowed
+    """Allow or forbid TF32 in this block. It makes a GPU's fp32 products faster by rounding their inputs."""
+    before = torch.backends.cuda.matmul.allow_tf32
+    torch.backends.cuda.matmul.allow_tf32 = allowed
     try:
         yield
     finally:

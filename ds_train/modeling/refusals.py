@@ -34,6 +34,7 @@ def check_model(model: nn.Module) -> None:
 
 
 def sparse_gradient_error(name: str) -> UserError:
+    """Make the error for a module or parameter whose gradient is sparse."""
     return UserError(f"{name} has sparse gradients, which AdamW cannot use. Build it with sparse=False.")
 
 

@@ -10,6 +10,8 @@ from torch.nn.utils.spectral_norm import SpectralNorm as SpectralNormHook
 
 @dataclass(frozen=True)
 class SpectralNorm:
+    """Where one spectral norm keeps its state."""
+
     # Each call of this module in training takes some steps of power iteration.
     module: nn.Module
     # The names of its buffers that hold the singular vectors.

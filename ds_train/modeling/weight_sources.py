@@ -104,7 +104,9 @@ def tables_of(model: nn.Module) -> set[str]:
     parameters = {
         parameter for table in tables if isinstance(table, nn.Module) for parameter in table.parameters()
     }
-    return {name for name, one in model.named_parameters(remove_duplicate=False) if one in parameters}
+    return {
+        name for name, parameter in model.named_parameters(remove_duplicate=False) if parameter in parameters
+    }
 
 
 def has_grown(stored: Sequence[int], shape: Sequence[int]) -> bool:
@@ -119,6 +121,7 @@ def _parent(path: Path) -> Offer:
 
 
 def _open(file: WeightFile, replace: Collection[str]) -> Offer:
+    """Open one of the task's files, and give its tensors the names that the task converts them to."""
     if not file.path.is_file():
         names = ", ".join(f"{prefix}*" for prefix in file.covers or [""])
         raise UserError(
@@ -167,7 +170,8 @@ def _without_other_parts(
             f"{path}: none of its tensors has a name that the model knows. "
             f"It has {in_file}, where the model has {in_model}"
         )
-    if unused := sorted({_part(name) for name in tensors} - parts):
+    unused = sorted({_part(name) for name in tensors} - parts)
+    if unused:
         log.info("%s: this model has no %s, so those weights are left out", path, " or ".join(unused))
     return kept
 

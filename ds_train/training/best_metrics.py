@@ -1,4 +1,4 @@
-"""Remember at which step each chosen metric was best."""
+"""Remember at which step each chosen metric was best, so that its checkpoint is kept."""
 
 import logging
 import math
@@ -19,20 +19,26 @@ log = logging.getLogger(__name__)
 
 
 class Goal(NamedTuple):
-    """One entry of `checkpoint.keep_lowest` or `checkpoint.keep_highest`."""
+    """One entry of `checkpoint.keep_lowest` or `checkpoint.keep_highest`.
+
+    Attributes:
+        spelling: The entry as the recipe has it.
+        direction: "lowest" or "highest".
+    """
 
     spelling: str
-    # "lowest" or "highest".
     direction: str
     dataset: str
     metric: str
 
     @property
     def name(self) -> str:
+        """The metric's key in `RunState.best`."""
         return f"{self.dataset}/{self.metric}"
 
 
 def goals_of(run: Run) -> list[Goal]:
+    """List the metrics whose best checkpoints the recipe keeps."""
     policy = run.recipe.checkpoint
     directions = dict.fromkeys(policy.keep_lowest, "lowest") | dict.fromkeys(policy.keep_highest, "highest")
     return [Goal(name, direction, *_split(name, list(run.val))) for name, direction in directions.items()]
@@ -52,38 +58,40 @@ def check_names(goals: list[Goal], state: RunState, names: Mapping[str, Collecti
             )
 
 
-def note_best(run: Run, state: RunState, results: Mapping[str, Mapping[str, float]], gathered: bool) -> bool:
-    """Record each metric in which this evaluation beats the earlier ones, and return whether any did.
+def update_best(
+    run: Run, state: RunState, results: Mapping[str, Mapping[str, float]], *, gathered: bool
+) -> None:
+    """Record this step in `state.best` for each metric in which it beats the earlier evaluations.
 
     Args:
+        results: The metrics of each validation set.
         gathered: Whether the task's own `evaluate` gave the results, and not its losses alone.
     """
-    is_best = False
     for goal in goals_of(run):
         value = results[goal.dataset].get(goal.metric, math.nan)
         if not math.isfinite(value):
             continue
         # Any of these may change when a run resumes, and the earlier best then says nothing.
-        terms = {
+        conditions = {
             "goal": goal.direction,
             "data": run.val[goal.dataset].manifest.fingerprint,
             "samples": results[goal.dataset].get("samples"),
             "gathered": gathered,
             **_settings(recipe_values(run.recipe), run.recipe),
         }
-        best = state.best.get(goal.name)
-        changed = [key for key in terms if best and best.get(key, terms[key]) != terms[key]]
-        if best and changed:
+        best = state.best.get(goal.name, {})
+        changed = [key for key, now in conditions.items() if best.get(key, now) != now]
+        if changed:
             state.kept_steps.append(best["step"])
             log.info(
                 "the best %s starts afresh, as its %s changed; step %d, the best until now, is kept",
-                *(goal.name, " and ".join(changed), best["step"]),
+                goal.name,
+                " and ".join(changed),
+                best["step"],
             )
         beats = operator.lt if goal.direction == "lowest" else operator.gt
         if not best or changed or beats(value, best["value"]):
-            state.best[goal.name] = {"step": state.step, "value": float(value), **terms}
-            is_best = True
-    return is_best
+            state.best[goal.name] = {"step": state.step, "value": float(value), **conditions}
 
 
 def recall_settings(state: RunState, saved_recipe: Path, recipe: Recipe) -> None:
@@ -95,7 +103,7 @@ def recall_settings(state: RunState, saved_recipe: Path, recipe: Recipe) -> None
 
 
 def _settings(values: dict[str, Any], recipe: Recipe) -> dict[str, Any]:
-    """The keys that a resume may change and a metric may depend on: the micro-batch, and the task's own."""
+    """Pick out the keys that a resume may change and a metric may depend on: the batch and the task's."""
     settings = {"eval.micro_batch": values["eval"]["micro_batch"] or values["train"]["micro_batch"]}
     for key in recipe.free_keys:
         if key not in Recipe.free_keys:
@@ -107,7 +115,7 @@ def _settings(values: dict[str, Any], recipe: Recipe) -> dict[str, Any]:
 
 
 def _split(name: str, datasets: list[str]) -> tuple[str, str]:
-    """A metric is named as in metrics.jsonl, or without `eval/`, or alone for the first dataset's."""
+    """Split `eval/DATASET/METRIC` or `DATASET/METRIC` in two. A metric alone is the first dataset's."""
     for spelling in (name.removeprefix("eval/"), name):
         for dataset in datasets:
             if spelling.startswith(f"{dataset}/"):

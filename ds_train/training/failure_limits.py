@@ -22,14 +22,22 @@ _USUAL_LIMIT = Data().max_bad_samples
 
 
 class FailureLimits:
+    """Counts bad samples and skipped steps in a run's state, and raises UserError when they are too many.
+
+    Args:
+        record: Logs one bad sample.
+    """
+
     def __init__(
         self, recipe: Recipe, state: RunState, record: Callable[[dict[str, Any]], None] = lambda sample: None
     ) -> None:
-        self.recipe, self.state, self.record = recipe, state, record
+        self.recipe = recipe
+        self.state = state
+        self.record = record
 
     def note_bad_samples(self, samples: list[dict[str, Any]]) -> None:
         """Remember and report these samples, unless they are too many. Each counts once, in any epoch."""
-        self.check_bad_samples(samples)
+        self._check_bad_samples(samples)
         known = self.state.bad_samples
         for sample in self._new(samples):
             known.add(sample["dataset"], sample["row"])
@@ -41,7 +49,7 @@ class FailureLimits:
             elif count.bit_count() == 1:
                 log.warning("left out %d samples so far; `ds-shard verify --decode` names them all", count)
 
-    def check_bad_samples(self, samples: list[dict[str, Any]]) -> None:
+    def _check_bad_samples(self, samples: list[dict[str, Any]]) -> None:
         """Refuse these samples if they pass the limit, or make most of a dataset bad. Remembers nothing."""
         known = self.state.bad_samples
         new = self._new(samples)
@@ -55,7 +63,7 @@ class FailureLimits:
         for dataset, sample in {sample["dataset"]: sample for sample in new}.items():
             check_most_are_good(self.recipe, known.count(dataset) + added[dataset], sample["of"], sample)
 
-    def check_step(self, samples: list[dict[str, Any]], datasets: Collection[str], is_last: bool) -> None:
+    def check_step(self, samples: list[dict[str, Any]], datasets: Collection[str], *, is_last: bool) -> None:
         """Before a step, refuse its bad samples if they are too many. So a rerun refuses them too.
 
         Args:
@@ -65,17 +73,19 @@ class FailureLimits:
         new = self._new(samples)
         if not new:
             return
-        self.check_bad_samples(new)
+        self._check_bad_samples(new)
         tried = (self.state.step + 1) * self.recipe.train.global_batch
         if tried >= _ENOUGH_TO_JUDGE or is_last:
             bad = len(new) + sum(self.state.bad_samples.count(dataset) for dataset in datasets)
             check_most_are_good(self.recipe, bad, tried, new[-1])
 
     def _new(self, samples: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        """Leave out repeats, and the samples that are already known to be bad."""
         distinct = {(sample["dataset"], sample["row"]): sample for sample in samples}
         return [sample for place, sample in distinct.items() if not self.state.bad_samples.has(*place)]
 
     def count_skip(self, cause: str | None) -> None:
+        """Count a step that was skipped for this cause, or was not if that is None."""
         if cause == "loss scale overflow":
             self.state.overflow_steps += 1
         elif cause:
@@ -85,6 +95,7 @@ class FailureLimits:
             self.state.nonfinite_in_a_row = 0
 
     def stop_if_diverged(self, total_steps: int) -> None:
+        """Refuse to go on after too many non-finite steps in a row."""
         if self.state.nonfinite_in_a_row >= min(self.recipe.run.max_nonfinite_steps, total_steps):
             raise UserError(
                 f"stopped at step {self.state.step}: {self.state.nonfinite_in_a_row} steps in a row had a "

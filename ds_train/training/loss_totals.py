@@ -1,4 +1,4 @@
-"""Add up losses and measures over micro-batches, then over ranks, with one read from the device."""
+"""Add up losses and measures over micro-batches, and then over ranks, with one read from the device."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
@@ -13,103 +13,116 @@ from ds_train.distributed.ranks import Ranks
 from ds_train.task import Outcome
 from ds_train.tracking.step_results import Merged
 
+_SUMS = "the sums that `losses` returns"
+
 
 class LossTotals:
-    """One rank's sums for a step or an evaluation. `weights` has the terms that must be returned."""
+    """One rank's sums for a step or an evaluation.
 
-    def __init__(self, weights: Mapping[str, float] | None = None) -> None:
-        self._weights = weights
-        self._statistics: list[str] = []
-        self._is_empty = True
-        self._ranks_agree = False
-        self._pairs: dict[str, list[Any]] = {}
+    Args:
+        terms: The loss terms that every micro-batch must return.
+    """
+
+    def __init__(self, terms: Collection[str]) -> None:
+        self._terms = terms
+        # The sum and the count of each loss term and measure. The sums stay on the device.
+        self._totals: dict[str, tuple[Any, Any]] = {}
+        self._statistic_names: set[str] = set()
         self._samples = 0
         self._bad_samples: list[dict[str, Any]] = []
-        self._not_finite: Any = 0
+        self._non_finite: Any = 0
+        self._ranks_agree = False
 
     def add(self, outcome: Outcome, micro_batch: MicroBatch) -> None:
         """Add one micro-batch, or refuse it if its keys are not those of the others."""
         self._check_keys(outcome, micro_batch)
-        terms = {term: (total, micro_batch.counts[term]) for term, total in outcome.sums.items()}
-        for name, (total, count) in {**terms, **outcome.measures}.items():
-            pair = self._pairs.setdefault(name, [0, 0])
+        losses = {term: (total, micro_batch.counts[term]) for term, total in outcome.sums.items()}
+        for name, (total, count) in {**losses, **outcome.measures}.items():
+            total_so_far, count_so_far = self._totals.setdefault(name, (0, 0))
             if micro_batch.weight:
-                pair[0], pair[1] = pair[0] + total.detach().double(), pair[1] + count
+                self._totals[name] = (total_so_far + total.detach().double(), count_so_far + count)
+        self._statistic_names.update(outcome.statistics)
         self._samples += len(micro_batch.rows)
         self._bad_samples += micro_batch.bad_samples
 
     def _check_keys(self, outcome: Outcome, micro_batch: MicroBatch) -> None:
-        if self._weights is not None:
-            _require(self._weights, "`weights`", outcome.sums, "the sums that `losses` returns")
-            _require(outcome.sums, "the sums that `losses` returns", self._weights, "`weights`")
-        _require(outcome.sums, "the sums that `losses` returns", micro_batch.counts, "`counts`")
+        require_terms(self._terms, "`weights`", outcome.sums, _SUMS)
+        require_terms(outcome.sums, _SUMS, self._terms, "`weights`")
+        require_terms(outcome.sums, _SUMS, micro_batch.counts, "`counts`")
         for name in outcome.measures:
             if name in outcome.sums or name == "loss":
                 raise UserError(f"the measure {name!r} would be logged in place of a loss; rename it")
-        if not self._is_empty:
-            _require_same([self._pairs, [*outcome.sums, *outcome.measures]], "micro-batches")
-        self._is_empty = False
-        self._statistics = sorted({*self._statistics, *outcome.statistics})
+        if self._totals:
+            _require_same_keys([self._totals, [*outcome.sums, *outcome.measures]], "micro-batches")
 
     def check_ranks(self, ranks: Ranks) -> None:
-        """After the last micro-batch, raise on all ranks if their keys differ or one of them has failed."""
+        """Raise on all ranks if their keys differ, or one has failed. Call it after the last `add`."""
         if self._ranks_agree:
             return
-        answers = ranks.roll_call((sorted(self._pairs), self._statistics))
-        _require_same([names for names, _ in answers], "ranks")
-        _require_same([statistics for _, statistics in answers], "ranks")
+        answers = ranks.roll_call((sorted(self._totals), sorted(self._statistic_names)))
+        for keys_by_rank in zip(*answers, strict=True):
+            _require_same_keys(keys_by_rank, "ranks")
         self._ranks_agree = True
 
-    def add_finiteness(self, tensors: Iterable[Tensor]) -> None:
-        self._not_finite += sum((~tensor.isfinite()).sum() for tensor in tensors)
+    def count_non_finite(self, tensors: Iterable[Tensor]) -> None:
+        """Note NaNs and infinities in these tensors, for which the step will be skipped."""
+        self._non_finite += sum((~tensor.isfinite()).sum() for tensor in tensors)
 
     def merge(self, ranks: Ranks) -> Merged:
-        summed, interpret = self.start_merging(ranks, {}, ())
-        return interpret(summed.tolist())
+        """Sum over the ranks, and wait for the result."""
+        sums, read_sums = self.start_merging(ranks, votes={}, readings=())
+        return read_sums(sums.tolist())
 
     def start_merging(
-        self, ranks: Ranks, votes: Mapping[str, bool], reading: Sequence[float]
+        self, ranks: Ranks, votes: Mapping[str, bool], readings: Sequence[float]
     ) -> tuple[Tensor, Callable[[list[float]], Merged]]:
-        """The sums, still on the device, and what to call once they have been read."""
+        """Sum everything over the ranks in one all-reduce, without waiting for the device.
+
+        Args:
+            votes: This rank's wishes. One is carried if any rank has it.
+            readings: This rank's times and memory, which every rank gets to see.
+
+        Returns:
+            The flat sums on the device, and a function that takes their values once they have been read.
+        """
         self.check_ranks(ranks)
-        names = sorted(self._pairs)
-        values = [self._samples, len(self._bad_samples), self._not_finite]
-        values += [value for name in names for value in self._pairs[name]]
-        by_rank = np.zeros((ranks.world, len(reading)))
-        by_rank[ranks.rank] = reading
-        known = np.append(list(votes.values()), by_rank)
+        readings_by_rank = np.zeros((ranks.world, len(readings)))
+        readings_by_rank[ranks.rank] = readings
+        on_host = np.append(list(votes.values()), readings_by_rank)
+        names = sorted(self._totals)
+        on_device = [self._samples, len(self._bad_samples), self._non_finite]
+        on_device += [value for name in names for value in self._totals[name]]
 
-        def interpret(summed: list[float]) -> Merged:
-            cast = {vote for vote, count in zip(votes, summed, strict=False) if count}
-            readings = np.reshape(summed[len(votes) : len(known)], by_rank.shape).tolist()
-            samples, bad, not_finite, *flat = summed[len(known) :]
-            bad_samples = [one for part in ranks.gather(self._bad_samples) for one in part] if bad else []
-            totals = dict(zip(names, zip(flat[::2], flat[1::2], strict=True), strict=True))
-            return Merged(totals, int(samples), bad_samples, not not_finite, cast, readings)
+        def read_sums(sums: list[float]) -> Merged:
+            samples, bad_count, non_finite, *totals = sums[len(on_host) :]
+            bad_by_rank = ranks.gather(self._bad_samples) if bad_count else []
+            return Merged(
+                totals={name: (totals[2 * index], totals[2 * index + 1]) for index, name in enumerate(names)},
+                samples=int(samples),
+                bad_samples=[sample for of_rank in bad_by_rank for sample in of_rank],
+                has_finite_statistics=not non_finite,
+                votes={vote for vote, count in zip(votes, sums, strict=False) if count},
+                readings=np.reshape(sums[len(votes) : len(on_host)], readings_by_rank.shape).tolist(),
+            )
 
-        stacked = torch.cat([ranks.tensor(known), torch.stack(list(map(ranks.tensor, values)))])
-        return ranks.sum(stacked), interpret
-
-
-def check_counts(weights: Mapping[str, float], micro_batches: Iterable[MicroBatch]) -> None:
-    """Refuse a loss term that has a weight and no count."""
-    for micro_batch in micro_batches:
-        _require(weights, "`weights`", micro_batch.counts, "`counts`")
+        flat = torch.cat([ranks.tensor(on_host), torch.stack([ranks.tensor(value) for value in on_device])])
+        return ranks.sum(flat), read_sums
 
 
-def _require(terms: Iterable[str], source: str, others: Collection[str], other_source: str) -> None:
+def require_terms(terms: Iterable[str], source: str, others: Collection[str], other_source: str) -> None:
+    """Refuse a loss term that one of the engine's methods gives and another lacks. The sources name them."""
     for term in terms:
         if term not in others:
             found = ", ".join(map(repr, others)) or "nothing"
             raise UserError(f"the loss term {term!r} is in {source}, but not in {other_source} ({found})")
 
 
-def _require_same(key_lists: Sequence[Iterable[str]], who: str) -> None:
-    keys = [set(names) for names in key_lists]
-    uneven = set.union(*keys) - set.intersection(*keys)
+def _require_same_keys(key_lists: Sequence[Iterable[str]], where: str) -> None:
+    key_sets = [set(keys) for keys in key_lists]
+    uneven = set.union(*key_sets) - set.intersection(*key_sets)
     if uneven:
         raise UserError(
-            f"`losses` returns different keys on different {who}: only some have "
+            f"`losses` returns different keys on different {where}: only some have "
             f"{', '.join(map(repr, sorted(uneven)))}. Return every key each time, "
             "with zeros where there is nothing to count"
         )

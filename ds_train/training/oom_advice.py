@@ -21,34 +21,47 @@ SHARED_MEMORY_REMEDY = "enlarge /dev/shm (in Docker, --shm-size=16g), or lower d
 
 
 @contextmanager
-def with_oom_advice(recipe: Recipe, training: bool = True) -> Iterator[None]:
+def with_oom_advice(recipe: Recipe, *, training: bool = True) -> Iterator[None]:
+    """Turn an out-of-memory error in this block into a UserError that lists the keys to change.
+
+    Args:
+        training: Whether the block trains, and does not evaluate.
+    """
     try:
         yield
     except (RuntimeError, MemoryError) as error:
-        text = str(error).strip()
+        text = str(error).strip() or "MemoryError"
+        remedies = _for_training(recipe) if training else _for_evaluation(recipe)
         if re.search(_SHARED, text):
-            kind, remedies = "shared", [SHARED_MEMORY_REMEDY]
+            memory = "shared"
+            remedies = [SHARED_MEMORY_REMEDY]
         elif re.search(_DEVICE, text):
-            kind, remedies = "GPU", _for_training(recipe) if training else _for_evaluation(recipe)
+            memory = "GPU"
         elif isinstance(error, MemoryError) or re.search(_HOST, text):
-            kind, remedies = "host", _for_host(recipe, training)
+            memory = "host"
+            remedies = _for_host(recipe, training=training) + remedies
         else:
             raise
-        lines = "".join(f"\n  {remedy}" for remedy in remedies)
-        raise UserError(
-            f"out of {kind} memory in {'training' if training else 'evaluation'}: "
-            f"{text.splitlines()[0] if text else 'MemoryError'}\nTry, in this order:{lines}"
-        ) from None
+        activity = "training" if training else "evaluation"
+        lines = [
+            f"out of {memory} memory in {activity}: {text.splitlines()[0]}\nTry, in this order:",
+            *remedies,
+        ]
+        raise UserError("\n  ".join(lines)) from None
 
 
 def _for_training(recipe: Recipe) -> list[str]:
-    train, remedies = recipe.train, []
+    train = recipe.train
+    remedies = []
     if not train.checkpoint_activations:
         remedies.append("train.checkpoint_activations=true, which keeps the run the same")
-    if leaner := _LEANER_PRESET.get(recipe.deepspeed):
-        remedies.append(f"deepspeed={leaner} or more GPUs, which keep the run the same")
-    if smaller := [size for size in range(1, train.micro_batch) if not train.global_batch % size]:
-        half = min(smaller, key=lambda size: abs(size - train.micro_batch / 2))
+    if recipe.deepspeed in _LEANER_PRESET:
+        remedies.append(
+            f"deepspeed={_LEANER_PRESET[recipe.deepspeed]} or more GPUs, which keep the run the same"
+        )
+    if train.micro_batch > 1:
+        divisors = [size for size in range(1, train.micro_batch) if train.global_batch % size == 0]
+        half = min(divisors, key=lambda size: abs(size - train.micro_batch / 2))
         remedies.append(f"train.micro_batch={half}, with `ds-train branch` if the run has a checkpoint")
     if recipe.precision == "fp32":
         remedies.append("precision=bf16, likewise with `ds-train branch`")
@@ -57,17 +70,18 @@ def _for_training(recipe: Recipe) -> list[str]:
 
 def _for_evaluation(recipe: Recipe) -> list[str]:
     size = recipe.eval.micro_batch or recipe.train.micro_batch
+    remedies = [f"eval.micro_batch={size // 2}"] if size > 1 else []
     return [
-        *([f"eval.micro_batch={size // 2}"] if size > 1 else []),
+        *remedies,
         "the task's own batch key, if it has one",
         "eval.gather=false, which leaves a ZeRO-3 model partitioned while it trains",
     ]
 
 
-def _for_host(recipe: Recipe, training: bool) -> list[str]:
+def _for_host(recipe: Recipe, *, training: bool) -> list[str]:
     remedies = ["more memory for the job (in Slurm, --mem)"]
     if recipe.data.workers:
         remedies.append(f"data.workers={recipe.data.workers // 2}")
     if training and recipe.checkpoint.background:
         remedies.append("checkpoint.background=false, which needs no copy of the checkpoint")
-    return [*remedies, *(_for_training(recipe) if training else _for_evaluation(recipe))]
+    return remedies

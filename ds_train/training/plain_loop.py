@@ -29,6 +29,8 @@ from ds_train.tensors.stored import matches
 
 @dataclass
 class PlainRun:
+    """What a plain loop gave, for comparison with a real run."""
+
     # Each step's loss, by its number.
     losses: dict[int, float] = field(default_factory=dict)
     # The first step's gradients, after clipping.
@@ -46,10 +48,10 @@ def train_plainly(engine: Engine[Any], model: nn.Module, mixture: Mixture, devic
     optim = engine.recipe.optim
     move_constants(model, device)
     start_training(model.to(device))
-    parameters = {name: one for name, one in model.named_parameters() if one.requires_grad}
+    parameters = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
     groups = {name: engine.parameter_group(name) for name in parameters}
     optimizer = torch.optim.AdamW(
-        [{"params": [one], "name": name} for name, one in parameters.items()],
+        [{"params": [parameter], "name": name} for name, parameter in parameters.items()],
         betas=optim.betas,
         eps=optim.eps,
     )
@@ -58,7 +60,7 @@ def train_plainly(engine: Engine[Any], model: nn.Module, mixture: Mixture, devic
     steps = range(1, mixture.total_steps + 1)
     with closing(training_batches(engine, mixture, steps, Ranks(device=device))) as batches:
         for step, loaded in zip(steps, batches, strict=True):
-            micro_batches = [one for one in loaded if one.rows]
+            micro_batches = [batch for batch in loaded if batch.rows]
             factors = _term_factors(engine, micro_batches) if micro_batches else {}
             if not factors:
                 continue
@@ -72,9 +74,9 @@ def train_plainly(engine: Engine[Any], model: nn.Module, mixture: Mixture, devic
                 nn.utils.clip_grad_norm_(parameters.values(), optim.clip)
             if step == 1:
                 run.first_gradients = {
-                    name: one.grad.cpu().numpy().copy()
-                    for name, one in parameters.items()
-                    if one.grad is not None
+                    name: parameter.grad.cpu().numpy().copy()
+                    for name, parameter in parameters.items()
+                    if parameter.grad is not None
                 }
 
             for settings in optimizer.param_groups:
@@ -131,7 +133,7 @@ def _is_drawn_alike(found: Tensor, expected: Tensor) -> bool:
 def _term_factors(engine: Engine[Any], micro_batches: Sequence[MicroBatch]) -> dict[str, float]:
     """What each term's sum is multiplied by: its weight over its count in the whole step."""
     weights = engine.weights(micro_batches[0].job.context)
-    counts = {term: sum(one.counts[term] for one in micro_batches) for term in weights}
+    counts = {term: sum(batch.counts[term] for batch in micro_batches) for term in weights}
     return {term: weights[term] / counts[term] for term in weights if weights[term] and counts[term]}
 
 
@@ -145,7 +147,7 @@ def _backpropagate(
     """Accumulate a step's gradients, and return its loss and its summed statistics."""
     # Negatives from the whole step need all of it in one graph.
     is_one_graph = engine.negatives_span_step(micro_batches[0].job.context)
-    graphs = [micro_batches] if is_one_graph else [[one] for one in micro_batches]
+    graphs = [micro_batches] if is_one_graph else [[batch] for batch in micro_batches]
     total = 0.0
     statistics: dict[str, Any] = {}
     for graph in graphs:
@@ -165,12 +167,15 @@ def _forward(engine: Engine[Any], model: nn.Module, micro_batch: MicroBatch, dev
 
 
 def _sum_of(term: str, outcomes: Sequence[Outcome]) -> Tensor:
+    """Add up one loss term. A contrastive one takes its negatives from all of the outcomes."""
     if term not in outcomes[0].pairs:
         return torch.stack([outcome.sums[term].float() for outcome in outcomes]).sum()
     pairs: list[Pairs] = [outcome.pairs[term] for outcome in outcomes]
     logits = (
-        pairs[0].scale * torch.cat([one.first for one in pairs]) @ torch.cat([one.second for one in pairs]).T
+        pairs[0].scale
+        * torch.cat([pair.first for pair in pairs])
+        @ torch.cat([pair.second for pair in pairs]).T
     )
     targets = torch.arange(len(logits), device=logits.device)
-    both_ways = [functional.cross_entropy(one, targets, reduction="sum") for one in (logits, logits.T)]
+    both_ways = [functional.cross_entropy(rows, targets, reduction="sum") for rows in (logits, logits.T)]
     return (both_ways[0] + both_ways[1]) / 2

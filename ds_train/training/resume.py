@@ -1,4 +1,4 @@
-"""Find where a job starts, and restore that on any layout."""
+"""Choose the checkpoint that a job starts from, and load it on whatever layout the job has."""
 
 import logging
 from dataclasses import dataclass, replace
@@ -10,31 +10,40 @@ from data_tools.errors import UserError
 from ds_train.checkpoint.header import DamagedHeader, copy_assets
 from ds_train.checkpoint.saved import SavedModel
 from ds_train.checkpoint.store import Store
+from ds_train.checkpoint.zero.reader import ZeroCheckpoint
 from ds_train.distributed.ranks import Ranks
 from ds_train.modeling.assets import write_assets
+from ds_train.modeling.first_weights import first_model, restored_model
 from ds_train.run import branch, recipe_changes
 from ds_train.run.folder import Run
 from ds_train.run.job_records import task_source
 from ds_train.run.state import RunState
 from ds_train.task import Engine
 from ds_train.tensors import checksums
+from ds_train.tensors.formats.checks import never
+from ds_train.zero.engine import ZeroEngine
 
 log = logging.getLogger(__name__)
 
 
 @dataclass
 class Start:
-    """The state and the files that a job starts from."""
+    """The state and the files that a job starts from.
+
+    Attributes:
+        saved: The checkpoint to go on from, if there is one.
+        resumes: Whether `saved` is one of this run's checkpoints, and not its parent's.
+        first_weights: What `init.weights` names, for a job without a checkpoint.
+    """
 
     state: RunState
     saved: SavedModel | None = None
-    # Whether `saved` is one of this run's checkpoints, and not its parent's.
     resumes: bool = False
-    # What `init.weights` names, for a job without a checkpoint.
     first_weights: SavedModel | None = None
 
     @property
     def is_finished(self) -> bool:
+        """Whether the run has nothing left to do."""
         total = self.saved.header.get("total_steps") if self.saved and self.resumes else None
         return self.state.step == total and not self.state.owes_evaluation
 
@@ -68,22 +77,39 @@ def begin(run: Run, engine_type: type[Engine[Any]], ranks: Ranks) -> Start:
     return start
 
 
+def load_model(engine: Engine[Any], start: Start, ranks: Ranks, total_steps: int) -> ZeroEngine:
+    """Build the DeepSpeed engine, and fill it from the checkpoint or with first weights.
+
+    Shapes are checked first, so that a wrong file fails before any memory is allocated.
+    """
+    if not start.saved:
+        return ZeroEngine(engine, first_model(engine), ranks, total_steps)
+    checkpoint = ZeroCheckpoint(start.saved.path, never)  # `begin` has checked its files.
+    zero = ZeroEngine(
+        engine, restored_model(engine, checkpoint.weights, checkpoint.folder), ranks, total_steps
+    )
+    zero.load_optimizer(checkpoint.optimizer, start.state.loss_scaler, start.state.step)
+    return zero
+
+
 def _new(run: Run, ranks: Ranks) -> Start:
     path = run.recipe.init.weights
-    if not path:
-        return Start(RunState())
-    return Start(RunState(), first_weights=ranks.on_rank_zero(lambda: SavedModel.find(path)))
+    return Start(
+        RunState(), first_weights=ranks.on_rank_zero(lambda: SavedModel.find(path)) if path else None
+    )
 
 
 def _resume(run: Run, ranks: Ranks) -> Start | None:
+    """Start from the run's newest sound checkpoint, if it has any."""
     damaged: dict[Path, str] = {}
     for path in ranks.on_rank_zero(run.checkpoints):
-        if problem := _first_problem(path, ranks):
+        problem = _first_problem(path, ranks)
+        if problem:
             damaged[path] = problem
             continue
         saved = SavedModel.open(path)
         state = RunState(**saved.header["state"])
-        ranks.on_rank_zero(partial(_tidy, Store(run.folder), damaged, state))
+        ranks.on_rank_zero(partial(_set_aside, Store(run.folder), damaged, state))
         log.info("resuming from %s", path)
         return Start(state, saved, resumes=True)
     if damaged:
@@ -94,18 +120,21 @@ def _resume(run: Run, ranks: Ranks) -> Start | None:
     return None
 
 
-def _tidy(store: Store, damaged: dict[Path, str], state: RunState) -> None:
+def _set_aside(store: Store, damaged: dict[Path, str], state: RunState) -> None:
     for path, problem in damaged.items():
         log.warning("%s. The checkpoint is set aside as %s", problem, store.set_aside(path).name)
     store.point_to(state.to_json())  # A kill may have come between a checkpoint and its `latest` file.
 
 
 def _branch(run: Run, ranks: Ranks) -> Start | None:
-    if not (path := run.recipe.init.branch):
+    """Start from the checkpoint that `init.branch` names, if it names one."""
+    path = run.recipe.init.branch
+    if not path:
         return None
     parent = ranks.on_rank_zero(lambda: branch.find_parent(path))
     state = branch.first_state(parent, run.recipe, run.identity)
-    if problem := _first_problem(parent.path, ranks):
+    problem = _first_problem(parent.path, ranks)
+    if problem:
         raise UserError(f"{problem}; branch from another checkpoint")
     changed = (state.parent or {})["changes"]
     table = f":\n{recipe_changes.table(changed, 'parent', 'branch')}" if changed else ", with no changes"
@@ -114,7 +143,7 @@ def _branch(run: Run, ranks: Ranks) -> Start | None:
 
 
 def _first_problem(path: Path, ranks: Ranks) -> str | None:
-    """The ranks share the reading, so that every byte is checked once."""
+    """Check a checkpoint's files against their checksums. The ranks share the reading."""
     try:
         listed = SavedModel.open(path).header.get("files", {})
         problems = []

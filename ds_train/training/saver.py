@@ -1,4 +1,8 @@
-"""Save in the background. Each rank writes its own files, and rank 0 publishes them once all have."""
+"""Save checkpoints in the background.
+
+Each rank writes its own files into a hidden folder. Once all have, rank 0 publishes the checkpoint with
+`Store.publish`, in `checkpoint/store.py`.
+"""
 
 import shutil
 import time
@@ -23,50 +27,62 @@ from ds_train.zero.engine import ZeroEngine, conversion_script
 
 
 class Saver:
-    """`sync_metrics` puts the rows so far on disk, so that none of a checkpoint's steps can lack one."""
+    """One rank's part in saving a job's checkpoints.
+
+    Args:
+        flush_metrics: Puts the logged rows on disk, so that none of a checkpoint's steps lacks its row.
+
+    Attributes:
+        saved_step: The last step that is saved, or being saved.
+    """
 
     def __init__(
-        self, run: Run, mixture: Mixture, zero: ZeroEngine, ranks: Ranks, sync_metrics: Callable[[], None]
+        self, run: Run, mixture: Mixture, zero: ZeroEngine, ranks: Ranks, flush_metrics: Callable[[], None]
     ) -> None:
-        self._run, self._mixture, self._zero, self._ranks = run, mixture, zero, ranks
-        self._sync_metrics, self._policy = sync_metrics, run.recipe.checkpoint
-        self._store, self._snapshots = Store(run.folder), Snapshots()
+        self._run = run
+        self._mixture = mixture
+        self._zero = zero
+        self._ranks = ranks
+        self._flush_metrics = flush_metrics
+        self._policy = run.recipe.checkpoint
+        self._store = Store(run.folder)
+        self._snapshots = Snapshots()
         self._scratch = ranks.on_rank_zero(self._store.new_scratch)
         self._writer = ThreadPoolExecutor(1, "checkpoint")
         self._writing: Future[None] | None = None
         self._saved_at = time.monotonic()
-        # The last step that is saved, or being saved.
         self.saved_step: int | None = None
 
-    def is_pressing(self) -> bool:
-        """Whether the clock asks for a save, or the last one failed, which the next will report."""
-        minutes, writing = self._policy.every_minutes, self._writing
-        if writing and writing.done() and writing.exception():
+    def wants_to_save(self) -> bool:
+        """Whether `checkpoint.every_minutes` has passed, or the last save failed, which the next reports."""
+        if self._writing and not self._writing.done():
+            return False
+        if self._writing and self._writing.exception():
             return True
-        is_idle = not writing or writing.done()
-        return bool(
-            minutes
-            and is_idle
+        minutes = self._policy.every_minutes
+        return (
+            minutes is not None
             and self._ranks.is_rank_zero
             and time.monotonic() - self._saved_at >= 60 * minutes
         )
 
-    def save(self, state: RunState, prune: bool = True) -> None:
-        """Start a save, after waiting for the one before. Returns once the tensors are copied.
+    def save(self, state: RunState, *, prune: bool = True) -> None:
+        """Wait for the previous save, copy the tensors, and start writing them.
 
         If this step is saved already, only its state is brought up to date, as after an evaluation.
 
         Args:
-            prune: Whether older checkpoints then go, as `checkpoint.keep` says.
+            prune: Whether older checkpoints are then deleted, as `checkpoint.keep` says.
         """
         self._ranks.expect_all()
         self.finish()
         if state.step == self.saved_step:
-            self._amend(state, prune)
+            self._ranks.on_rank_zero(lambda: self._amend(state.to_json(), prune=prune))
             return
+
         self._saved_at = time.monotonic()
         state.loss_scaler = self._zero.loss_scaler
-        facts = {
+        header = {
             "step": state.step,
             "total_steps": self._mixture.total_steps,
             "identity": self._run.identity,
@@ -77,73 +93,76 @@ class Saver:
         if self._policy.background:
             files = self._snapshots.take(files)
         self._ranks.expect_all()  # A rank may have had no memory for its copy.
-        self._writing = self._writer.submit(self._write, files, facts, prune)
+
+        self._writing = self._writer.submit(self._write, files, header, prune=prune)
         self.saved_step = state.step
         if not self._policy.background:
             self.finish()
 
-    def _amend(self, state: RunState, prune: bool) -> None:
-        def rewrite() -> None:
-            values = state.to_json()
-            self._sync_metrics()
-            self._store.amend(values)
-            self._store.point_to(values)
-            if prune:
-                self._store.prune(values, self._policy.keep)
-                self._store.clear_scratch()
-
-        self._ranks.on_rank_zero(rewrite)
-
     def finish(self) -> None:
         """Wait until the last save is published. If it failed, every rank raises the same error."""
-        writing, self._writing = self._writing, None
+        writing = self._writing
+        self._writing = None
         if writing and writing.exception():
             self.saved_step = None
             writing.result()
 
     def close(self) -> None:
+        """Wait for the writing thread to end."""
         self._writer.shutdown()
 
-    def _write(self, files: dict[str, Any], facts: dict[str, Any], prune: bool) -> None:
-        partial, ranks = self._scratch / checkpoint_name(facts["step"]), self._ranks
-        receipt = _attempt(lambda: self._write_files(partial, files))
-        receipts = ranks.send_to_rank_zero(f"{partial}/written", receipt)
-        outcome = (
-            _attempt(lambda: self._publish(partial, receipts, facts, prune)) if ranks.is_rank_zero else None
-        )
-        if problem := ranks.receive_from_rank_zero(f"{partial}/published", outcome):
+    def _amend(self, state: dict[str, Any], *, prune: bool) -> None:
+        self._flush_metrics()
+        self._store.amend(state)
+        self._store.point_to(state)
+        if prune:
+            self._store.prune(state, self._policy.keep)
+            self._store.clear_scratch()
+
+    def _write(self, files: dict[str, Any], header: dict[str, Any], *, prune: bool) -> None:
+        """Write this rank's files on the writing thread, and wait for rank 0 to publish them."""
+        folder = self._scratch / checkpoint_name(header["step"])
+        receipt = _result_or_problem(lambda: self._write_files(folder, files))
+        receipts = self._ranks.send_to_rank_zero(f"{folder}/written", receipt)
+        problem = None
+        if self._ranks.is_rank_zero:
+            problem = _result_or_problem(lambda: self._publish(folder, receipts, header, prune=prune))
+        problem = self._ranks.receive_from_rank_zero(f"{folder}/published", problem)
+        if problem:
             raise UserError(
-                f"step {facts['step']} could not be saved: {problem}. Earlier checkpoints are intact; "
+                f"step {header['step']} could not be saved: {problem}. Earlier checkpoints are intact; "
                 "once that is put right, the same command resumes from the latest"
             )
 
-    def _write_files(self, partial: Path, files: dict[str, Any]) -> dict[str, Checksum]:
-        partial.mkdir(parents=True, exist_ok=True)
-        written = {}
+    def _write_files(self, folder: Path, files: dict[str, Any]) -> dict[str, Checksum]:
+        folder.mkdir(parents=True, exist_ok=True)
+        checksums = {}
         for name, content in files.items():
-            with ChecksumWriter(partial / name, durable=True, on_progress=self._ranks.heartbeat.beat) as file:
+            with ChecksumWriter(folder / name, durable=True, on_progress=self._ranks.heartbeat.beat) as file:
                 torch.save(content, file)  # type: ignore[arg-type]
-            written[name] = file.checksum
-        return written
+            checksums[name] = file.checksum
+        return checksums
 
-    def _publish(self, partial: Path, receipts: list[Any], facts: dict[str, Any], prune: bool) -> None:
+    def _publish(self, folder: Path, receipts: list[Any], header: dict[str, Any], *, prune: bool) -> None:
+        """Make the checkpoint the run's latest, given each rank's checksums or its problem."""
         try:
-            if problems := [receipt for receipt in receipts if isinstance(receipt, str)]:
-                raise UserError(problems[0])
-            self._sync_metrics()
-            rank_files = {name: checksum for receipt in receipts for name, checksum in receipt.items()}
-            self._store.publish(partial, rank_files, {**facts, "run": self._run.id})
-            self._store.point_to(facts["state"])
+            for receipt in receipts:
+                if isinstance(receipt, str):
+                    raise UserError(receipt)
+            self._flush_metrics()
+            checksums = {name: checksum for receipt in receipts for name, checksum in receipt.items()}
+            self._store.publish(folder, checksums, {**header, "run": self._run.id})
+            self._store.point_to(header["state"])
             if prune:
-                self._store.prune(facts["state"], self._policy.keep)
+                self._store.prune(header["state"], self._policy.keep)
         finally:
             self._store.clear_scratch()  # After a failure, this gives the space back.
         with suppress(OSError):
             shutil.copy(conversion_script(), self._store.folder)
 
 
-def _attempt(action: Callable[[], Any]) -> Any:
-    """The result, or what went wrong as text. The other ranks are waiting to hear either."""
+def _result_or_problem(action: Callable[[], Any]) -> Any:
+    """Return the action's result, or what went wrong as text. The other ranks are waiting to hear either."""
     try:
         return action()
     except (UserError, OSError) as error:

@@ -12,13 +12,16 @@ Content = TypeVar("Content")
 
 
 class Snapshots:
-    """Keeps its memory between snapshots, because touching or pinning new pages costs more than the copy."""
+    """Takes snapshots, reusing their memory: touching or pinning new pages costs more than the copy."""
 
     def __init__(self) -> None:
         self._buffers: list[Tensor] = []
 
     def take(self, content: Content) -> Content:
-        """A deep copy, in which views and ties still share their storage. The next one overwrites it."""
+        """Return a deep copy on the host, in which views and ties still share their storage.
+
+        The next snapshot overwrites it.
+        """
         tensors: list[Tensor] = []
 
         class Pickler(pickle.Pickler):
@@ -38,6 +41,7 @@ class Snapshots:
         return Unpickler(io.BytesIO(pickled.getvalue())).load()
 
     def _copy(self, tensors: list[Tensor]) -> list[Tensor]:
+        """Copy each distinct storage once, and return tensors that view the copies."""
         storages = [tensor.untyped_storage() for tensor in tensors]
         spare = self._buffers[::-1]
         buffers: dict[int, Tensor] = {}
@@ -59,7 +63,7 @@ class Snapshots:
         ]
 
 
-def _allocate(size: int, pinned: bool) -> Tensor:
+def _allocate(size: int, *, pinned: bool) -> Tensor:
     if pinned:
         return torch.empty(size, dtype=torch.uint8, pin_memory=True)
     # NumPy asks for huge pages, which are quicker to touch.

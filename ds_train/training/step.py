@@ -1,4 +1,9 @@
-"""One optimizer step. Losses are sums over global counts, so any split of the batch gives the same step."""
+"""One optimizer step.
+
+Each loss term is a sum, divided by its count in the whole global batch. So the gradient is the same however
+the batch is split into micro-batches and ranks. `_loss_scales` is where losses, and with them gradients, are
+scaled.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -13,106 +18,152 @@ from ds_train.task import Engine, Outcome, Pairs
 from ds_train.toolkit.contrastive import Step, gather_step, with_contrasts
 from ds_train.tracking.meter import Meter
 from ds_train.tracking.step_results import Merged, StepResult
-from ds_train.training.loss_totals import LossTotals, check_counts
+from ds_train.training.loss_totals import LossTotals, require_terms
 from ds_train.zero.engine import ZeroEngine
 
 
-def optimizer_step(
-    engine: Engine[Any],
-    zero: ZeroEngine,
-    ranks: Ranks,
-    step: int,
-    micro_batches: Sequence[MicroBatch],
-    votes: Callable[[], Mapping[str, bool]],
-    meter: Meter,
-) -> StepResult:
-    """`micro_batches` are this rank's share, fillers included. Votes and readings ride on the step's sums."""
-    context = micro_batches[0].job.context
-    weights = engine.weights(context)
-    check_counts(weights, micro_batches)
-    rates = zero.optimizer.set_rates(done=step - 1)
-    ranks.heartbeat.mark()
-    factors = _term_factors(weights, micro_batches, ranks)
+class TrainingStep:
+    """Takes optimizer steps with a task's losses and its DeepSpeed engine.
 
-    def compute_loss(micro_batch: MicroBatch, others: Step | None) -> tuple[Outcome, Tensor]:
-        ranks.seed_generators(micro_batch.job.seed)
-        with meter.forward():
-            outcome = engine.losses(zero.model, micro_batch.on(ranks.device))
-        outcome = with_contrasts(outcome, others if micro_batch.weight else None)
-        if weights.keys() - outcome.sums.keys():
-            tally.add(outcome, micro_batch)  # It refuses the missing term by name.
+    Attributes:
+        is_updating: True from the start of an update to its end, when the weights belong to no step.
+    """
+
+    def __init__(self, engine: Engine[Any], zero: ZeroEngine, ranks: Ranks, meter: Meter) -> None:
+        self._engine = engine
+        self._zero = zero
+        self._ranks = ranks
+        self._meter = meter
+        self.is_updating = False
+
+    def run(
+        self, step: int, micro_batches: Sequence[MicroBatch], votes: Callable[[], Mapping[str, bool]]
+    ) -> StepResult:
+        """Accumulate the micro-batches' gradients, and update the weights unless something is not finite.
+
+        Args:
+            step: The step's number, from 1.
+            micro_batches: This rank's share of the global batch, with any fillers.
+            votes: Gives this rank's wishes to save or stop, which travel with the sums of the losses.
+        """
+        zero = self._zero
+        weights = self._engine.weights(micro_batches[0].job.context)
+        rates = zero.optimizer.set_rates(done=step - 1)
+        totals, statistics = self._accumulate_gradients(micro_batches, weights)
+
+        unused_parameters, running_statistics = zero.passes.finish(statistics)
+        zero.optimizer.leave_alone(unused_parameters)
+        statistics = {name: self._ranks.sum(statistics[name]) for name in sorted(statistics)}
+        totals.count_non_finite([*statistics.values(), *running_statistics])
+        self.is_updating = True
+        sums, read_sums = totals.start_merging(self._ranks, votes(), self._meter.read())
+
+        def choose_groups_to_update(values: list[float]) -> Merged:
+            merged = read_sums(values)
+            counted_terms = [term for term in weights if weights[term] and merged.totals[term][1]]
+            zero.optimizer.move_only(counted_terms if merged.is_finite(weights) else [])
+            return merged
+
+        update, merged = zero.step(sums, choose_groups_to_update)
+        self._ranks.heartbeat.mark()
+
+        skipped = update.skipped if merged.is_finite(weights) else "non-finite loss"
+        if skipped:
+            zero.passes.undo()
+        elif statistics and merged.samples:
+            with torch.no_grad(), zero.passes.absorbing():
+                self._engine.absorb(zero.module, statistics)
+        self.is_updating = False
+        return StepResult(merged, update, weights, rates, skipped)
+
+    def _accumulate_gradients(
+        self, micro_batches: Sequence[MicroBatch], weights: Mapping[str, float]
+    ) -> tuple[LossTotals, dict[str, Tensor]]:
+        """Run each micro-batch forwards and backwards. Returns this rank's loss totals and statistics."""
+        passes = self._zero.passes
+        heartbeat = self._ranks.heartbeat
+        context = micro_batches[0].job.context
+        heartbeat.mark()
+        scales = _loss_scales(weights, micro_batches, self._ranks)
+        totals = LossTotals(weights)
+        statistics: dict[str, Tensor] = {}
+
+        with passes.step():
+            negatives = self._embed_step(micro_batches) if self._engine.negatives_span_step(context) else None
+            for index, micro_batch in enumerate(micro_batches):
+                if index > 0:
+                    self._zero.next_micro_batch()
+                is_counted = bool(micro_batch.weight)
+
+                heartbeat.mark()
+                forward = partial(self._forward, micro_batch, weights, scales, negatives)
+                outcome, loss = passes.forward(
+                    forward, ("losses", context.group), index, is_counted=is_counted
+                )
+                totals.add(outcome, micro_batch)
+                if index == len(micro_batches) - 1:
+                    totals.check_ranks(self._ranks)
+
+                heartbeat.mark()
+                passes.backward(loss, is_counted=is_counted)
+                heartbeat.mark()
+                for name, value in outcome.statistics.items():
+                    statistics[name] = statistics.get(name, 0) + value.detach().float() * micro_batch.weight
+        return totals, statistics
+
+    def _forward(
+        self, micro_batch: MicroBatch, weights: Mapping[str, float], scales: Tensor, negatives: Step | None
+    ) -> tuple[Outcome, Tensor]:
+        """Compute a micro-batch's outcome, and the scaled loss to backpropagate. A filler's is zero."""
+        self._ranks.seed_generators(micro_batch.job.seed)
+        with self._meter.forward():
+            outcome = self._engine.losses(self._zero.model, micro_batch.on(self._ranks.device))
+        outcome = with_contrasts(outcome, negatives if micro_batch.weight else None)
+        require_terms(weights, "`weights`", outcome.sums, "the sums that `losses` returns")
         sums = torch.stack([outcome.sums[term].float() for term in weights])
-        return outcome, (sums * factors).sum() * micro_batch.weight
+        return outcome, (sums * scales).sum() * micro_batch.weight
 
-    tally, statistics = LossTotals(weights), dict[str, Tensor]()
-    with zero.passes.step():
-        others = (
-            _embed_step(engine, zero, ranks, micro_batches) if engine.negatives_span_step(context) else None
-        )
+    @torch.no_grad()
+    def _embed_step(self, micro_batches: Sequence[MicroBatch]) -> Step:
+        """Embed the whole global batch without gradients, to serve as each micro-batch's negatives."""
+
+        def embed(micro_batch: MicroBatch) -> tuple[dict[str, Pairs], None]:
+            self._ranks.seed_generators(micro_batch.job.seed)
+            return self._engine.pairs(self._zero.model, micro_batch.on(self._ranks.device)), None
+
+        embeddings = []
         for index, micro_batch in enumerate(micro_batches):
-            if index:
-                zero.next_micro_batch()
-            ranks.heartbeat.mark()
             is_counted = bool(micro_batch.weight)
-            compute = partial(compute_loss, micro_batch, others)
-            outcome, loss = zero.passes.forward(compute, ("losses", context.group), index, is_counted)
-            tally.add(outcome, micro_batch)
-            if index == len(micro_batches) - 1:
-                tally.check_ranks(ranks)
-            ranks.heartbeat.mark()
-            zero.passes.backward(loss, is_counted)
-            ranks.heartbeat.mark()
-            for name, value in outcome.statistics.items():
-                statistics[name] = statistics.get(name, 0) + value.detach().float() * micro_batch.weight
-
-    without_gradient, running_statistics = zero.passes.finish(statistics)
-    zero.optimizer.leave_alone(without_gradient)
-    statistics = {name: ranks.sum(statistics[name]) for name in sorted(statistics)}
-    tally.add_finiteness([*statistics.values(), *running_statistics])
-    summed, interpret = tally.start_merging(ranks, votes(), meter.read())
-
-    def decide(values: list[float]) -> Merged:
-        merged = interpret(values)
-        counted = [term for term in weights if weights[term] and merged.totals[term][1]]
-        zero.optimizer.move_only(counted if merged.is_finite(weights) else [])
-        return merged
-
-    update, merged = zero.step(summed, decide)
-    ranks.heartbeat.mark()
-
-    skipped = update.skipped if merged.is_finite(weights) else "non-finite loss"
-    if skipped:
-        zero.passes.undo()
-    elif statistics and merged.samples:
-        with torch.no_grad(), zero.passes.absorbing():
-            engine.absorb(zero.module, statistics)
-    return StepResult(merged, update, weights, rates, skipped)
+            route = ("pairs", micro_batch.job.context.group)
+            pairs, _ = self._zero.passes.forward(
+                partial(embed, micro_batch), route, index, is_counted=is_counted
+            )
+            self._ranks.heartbeat.mark()
+            rows = slice(None if is_counted else 0)
+            embeddings.append(
+                {
+                    term: Pairs(first[rows], second[rows], scale)
+                    for term, (first, second, scale) in pairs.items()
+                }
+            )
+        return gather_step(embeddings, len(micro_batches[0].job.picks), self._ranks.concatenate)
 
 
-@torch.no_grad()
-def _embed_step(
-    engine: Engine[Any], zero: ZeroEngine, ranks: Ranks, micro_batches: Sequence[MicroBatch]
-) -> Step:
-    """A first pass, which keeps nothing but embeddings."""
-
-    def embed(micro_batch: MicroBatch) -> tuple[dict[str, Pairs], None]:
-        ranks.seed_generators(micro_batch.job.seed)
-        return engine.pairs(zero.model, micro_batch.on(ranks.device)), None
-
-    embedded = []
-    for index, micro_batch in enumerate(micro_batches):
-        kind = ("pairs", micro_batch.job.context.group)
-        pairs, _ = zero.passes.forward(
-            partial(embed, micro_batch), kind, index, is_counted=bool(micro_batch.weight)
-        )
-        ranks.heartbeat.mark()
-        kept = slice(None if micro_batch.weight else 0)
-        embedded.append({term: Pairs(a[kept], b[kept], scale) for term, (a, b, scale) in pairs.items()})
-    return gather_step(embedded, len(micro_batches[0].job.picks), ranks.concatenate)
+def check_counts(engine: Engine[Any], micro_batches: Sequence[MicroBatch]) -> None:
+    """Refuse a loss term that has a weight and no count."""
+    for micro_batch in micro_batches:
+        require_terms(engine.weights(micro_batch.job.context), "`weights`", micro_batch.counts, "`counts`")
 
 
-def _term_factors(weights: Mapping[str, float], micro_batches: Sequence[MicroBatch], ranks: Ranks) -> Tensor:
-    """weight·world/count for each term: DeepSpeed's average over ranks then leaves weight·sum/count."""
-    local = [sum(batch.counts[term] * batch.weight for batch in micro_batches) for term in weights]
-    counts = ranks.sum(ranks.tensor(local))
-    return torch.where(counts > 0, ranks.tensor(list(weights.values())) * ranks.world / counts, 0).float()
+def _loss_scales(weights: Mapping[str, float], micro_batches: Sequence[MicroBatch], ranks: Ranks) -> Tensor:
+    """Compute what each term's sum is multiplied by: weight × world size / its count on all ranks.
+
+    DeepSpeed averages gradients over the ranks, which cancels the world size and leaves weight × sum / count.
+
+    Returns:
+        [terms], on the device. A term with no count has a scale of zero.
+    """
+    own_counts = [sum(batch.counts[term] * batch.weight for batch in micro_batches) for term in weights]
+    counts = ranks.sum(ranks.tensor(own_counts))
+    scales = ranks.tensor(list(weights.values())) * ranks.world / counts
+    return torch.where(counts > 0, scales, 0).float()

@@ -181,4 +181,4 @@ def test_a_task_that_cannot_be_used_says_why(site, task, source, message):
 def test_the_helper_catches_a_task_that_breaks_the_promise(site, clips, method, message):
     (site / "broken_task.py").write_text(TASK.format(f"    {method}"))
     with pytest.raises(AssertionError, match=message):
-        check_task(recipe_file(toy_recipe(clips, site / "run")), "task=broken_task", steps=4)
+        check_task(recipe_file(toy_recipe(clips, site / "run")), "task=broken_task", "optim.clip=0", steps=4)
