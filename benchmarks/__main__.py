@@ -36,7 +36,7 @@ from data_tools.util.parallel import available_cores
 
 @dataclass
 class Bench:
-    """What one part has to work with. Its folder is its own."""
+    """What one part of the benchmarks works with: a folder of its own, and the user's sources of pictures."""
 
     folder: Path
     tsv: Path | None
@@ -49,7 +49,7 @@ class Bench:
         return build_corpus(self.folder / "photos", count, photos(self.jpegs))
 
     def use_device(self) -> torch.device:
-        """Models get every core, and all else one."""
+        """Return the device for a model, and give torch every core. Other parts run on one thread."""
         torch.set_num_threads(available_cores())
         return torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
@@ -78,7 +78,7 @@ def _checkpoints(bench: Bench) -> Iterator[str]:
 
 
 def _agreement(bench: Bench) -> Iterator[str]:
-    if torch.cuda.device_count() == 1:  # It needs two ranks.
+    if torch.cuda.device_count() == 1:  # A lone GPU cannot run two ranks.
         return
     agreement.generate_data(bench.folder)
     for ranks in (1, 2):

@@ -1,4 +1,4 @@
-"""How far the loss curve moves between layouts in each precision, beside how far it moves between seeds."""
+"""Measure how far the loss curve moves between layouts in each precision, and between two seeds."""
 
 import json
 import sys
@@ -30,17 +30,14 @@ def generate_data(folder: Path) -> None:
 
 
 def table(folder: Path) -> Iterator[str]:
+    """Tabulate the largest relative gaps between the runs that this module left in `folder`."""
+
+    def losses(run: str) -> np.ndarray:
+        lines = (folder / run / "metrics.jsonl").read_text().splitlines()
+        return np.array([json.loads(line)["loss"] for line in lines])
+
     def gap(first: str, second: str) -> str:
-        one, other = (
-            np.array(
-                [
-                    json.loads(line)["loss"]
-                    for line in (folder / name / "metrics.jsonl").read_text().splitlines()
-                ]
-            )
-            for name in (first, second)
-        )
-        return f"{np.abs(other / one - 1).max():.1e}"
+        return f"{np.abs(losses(second) / losses(first) - 1).max():.1e}"
 
     yield "\n| Largest relative gap in 20 losses | |\n|---|---|"
     for precision in _PRECISIONS:
@@ -50,6 +47,7 @@ def table(folder: Path) -> Iterator[str]:
 
 
 def _train(folder: Path, ranks: Ranks) -> None:
+    """Train in each precision: at ZeRO-1 on one rank, or at ZeRO-3 on several with a second seed too."""
     from ds_train.trainer import train
 
     runs = {f"{precision}-{ranks.world}": f"precision={precision}" for precision in _PRECISIONS}

@@ -1,4 +1,4 @@
-"""ds-ckpt against DeepSpeed's own converters, as whole processes, with the checkpoint in the page cache."""
+"""Time ds-ckpt against DeepSpeed's converters, as whole processes on a checkpoint in the page cache."""
 
 import os
 import shutil
@@ -26,7 +26,10 @@ def _run(command: _Command) -> None:
 
 
 def _peak_private_mb(command: _Command) -> float:
-    """Resident memory that no file backs, which is what the kernel cannot take back."""
+    """Run a command, and return its peak of resident memory that no file backs.
+
+    That is the memory which the kernel cannot take back.
+    """
     peak = 0
     with psutil.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
         while process.poll() is None:
@@ -44,12 +47,17 @@ def _clear(out: Path) -> None:
 
 def _race(commands: dict[str, _Command], out: Path, rounds: int, warm_up: int) -> dict[str, list[float]]:
     return race(
-        {name: partial(_run, one) for name, one in commands.items()}, rounds, partial(_clear, out), warm_up
+        {name: partial(_run, command) for name, command in commands.items()},
+        rounds,
+        partial(_clear, out),
+        warm_up,
     )
 
 
 def exporting(run: Path, stage: int, scratch: Path) -> Iterator[str]:
-    saved, out, whole = SavedModel.find(run), scratch / "out", scratch / "whole.safetensors"
+    """Compare `ds-ckpt export` with `zero_to_fp32.py`, and with copying a file of the same size."""
+    out = scratch / "out"
+    whole = scratch / "whole.safetensors"
     _run([*_DS_CKPT, "export", run, whole, "--overwrite"])
     script = run / CHECKPOINTS / "zero_to_fp32.py"
     exports: dict[str, _Command] = {
@@ -57,28 +65,31 @@ def exporting(run: Path, stage: int, scratch: Path) -> Iterator[str]:
         "theirs": [sys.executable, script, script.parent, out, "--safe_serialization"],
         "copy": ["install", "-D", whole, out / "copy"],
     }
-    seconds, name = _race(exports, out, 5, warm_up=1), f"`export`, stage {stage}"
-    yield Comparison(name, seconds["ours"], "zero_to_fp32.py", seconds["theirs"], None, "5×").row()
+    seconds = _race(exports, out, 5, warm_up=1)
+    name = f"`export`, stage {stage}"
+    yield Comparison(name, seconds["ours"], "zero_to_fp32.py", seconds["theirs"], None).row()
     yield Comparison("The same", seconds["ours"], "copying its output", seconds["copy"], None).row()
 
     peaks = []
     for rival in ("ours", "theirs"):
         _clear(out)
         peaks.append(_peak_private_mb(exports[rival]))
-    limit = 300 + max(tensor.nbytes for tensor in saved.weights().values()) / 1e6
     cells = f"{peaks[0]:,.0f} MB | {peaks[1]:,.0f} MB (zero_to_fp32.py) | {peaks[1] / peaks[0]:.0f}× less"
-    yield f"| Its peak private memory | {cells} | under {limit:.0f} MB |"
+    yield f"| Its peak private memory | {cells} |"
 
 
 def resharding(run: Path, stage: int, scratch: Path) -> Iterator[str]:
-    saved, out = SavedModel.find(run), scratch / "out"
+    """Compare `ds-ckpt reshard` with `ds_to_universal.py`, and with copying the checkpoint."""
+    saved = SavedModel.find(run)
+    out = scratch / "out"
     universal = [sys.executable, "-m", "deepspeed.checkpoint.ds_to_universal", "--input_folder"]
     reshards: dict[str, _Command] = {
         "ours": [*_DS_CKPT, "reshard", run, out / "resharded", "--ranks", "3"],
         "theirs": [*universal, str(saved.path), "--output_folder", out / "universal"],
         "copy": ["cp", "-r", saved.path, out],
     }
-    seconds, name = _race(reshards, out, 2, warm_up=0), f"`reshard` to 3 ranks, stage {stage}"
-    yield Comparison(name, seconds["ours"], "ds_to_universal.py", seconds["theirs"], None, "3×").row()
+    seconds = _race(reshards, out, 2, warm_up=0)
+    name = f"`reshard` to 3 ranks, stage {stage}"
+    yield Comparison(name, seconds["ours"], "ds_to_universal.py", seconds["theirs"], None).row()
     yield Comparison("The same", seconds["ours"], "copying the checkpoint", seconds["copy"], None).row()
     _clear(out)

@@ -1,4 +1,4 @@
-"""The same pictures as a TSV with its line index, and as shards."""
+"""Write the same pictures as a TSV with its line index and as shards, for the loading benchmarks."""
 
 import base64
 import io
@@ -23,6 +23,8 @@ Pictures = list[list[bytes]]
 
 @dataclass
 class Corpus:
+    """One set of samples in both forms: a TSV with its offsets and captions, and a packed dataset."""
+
     folder: Path
     tsv: Path
     offsets: list[int]
@@ -42,7 +44,7 @@ class Corpus:
 
 
 def clips(source: Path | None) -> Pictures:
-    """The last four frames of the rows of a TSV, or generated 320×240 frames."""
+    """Take the last four frames of each row of a TSV, or generate 320×240 frames if there is none."""
     if not source:
         return [[generated((clip, frame), (320, 240), 70) for frame in range(FRAMES)] for clip in range(10)]
     with source.open("rb") as file:
@@ -50,7 +52,7 @@ def clips(source: Path | None) -> Pictures:
 
 
 def photos(source: Path | None) -> Pictures:
-    """The JPEGs under a folder, or generated ones of ImageNet's usual size."""
+    """Read the JPEGs under a folder, or generate some of ImageNet's usual size if there is none."""
     if not source:
         return [[generated((number,), (500, 375), 96)] for number in range(50)]
     found = (path for path in source.rglob("*") if path.suffix.lower() in (".jpg", ".jpeg"))
@@ -58,6 +60,7 @@ def photos(source: Path | None) -> Pictures:
 
 
 def generated(seed: tuple[int, ...], size: tuple[int, int], quality: int) -> bytes:
+    """Return a JPEG of random smooth blotches."""
     blotches = np.random.default_rng(seed).integers(
         0, 256, (size[1] // 13 + 1, size[0] // 13 + 1, 3), np.uint8
     )
@@ -67,9 +70,10 @@ def generated(seed: tuple[int, ...], size: tuple[int, int], quality: int) -> byt
 
 
 def build_corpus(folder: Path, samples: int, pictures: Pictures) -> Corpus:
-    """Repeats the pictures as often as it takes."""
+    """Write `samples` samples in both forms, repeating the pictures as often as that takes."""
     folder.mkdir()
-    tsv, offsets = folder / "pictures.tsv", []
+    tsv = folder / "pictures.tsv"
+    offsets = []
     with tsv.open("wb") as out:
         for row in range(samples):
             offsets.append(out.tell())

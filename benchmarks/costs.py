@@ -1,4 +1,4 @@
-"""What a piece of work costs besides time."""
+"""Measure what a piece of work costs besides time: FLOPs and memory."""
 
 from collections.abc import Callable
 from itertools import accumulate
@@ -12,7 +12,10 @@ Result = TypeVar("Result")
 
 
 def with_gigaflops(work: Callable[[], Result]) -> tuple[Result, float]:
-    """Of matrix products, convolutions and attention. On the meta device, counting is free."""
+    """Run the work, and count the GFLOPs of its matrix products, convolutions and attention.
+
+    On the meta device, counting is free.
+    """
     # The counter does not know the CPU's fused attention, so it gets the plain one.
     with FlopCounterMode(display=False) as counter, sdpa_kernel(SDPBackend.MATH):
         result = work()
@@ -20,7 +23,7 @@ def with_gigaflops(work: Callable[[], Result]) -> tuple[Result, float]:
 
 
 def with_peak_bytes(work: Callable[[], Result], device: torch.device) -> tuple[Result, int]:
-    """The most memory that the work's own tensors take at once."""
+    """Run the work, and measure the most memory that its own tensors take at once."""
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
@@ -29,4 +32,6 @@ def with_peak_bytes(work: Callable[[], Result], device: torch.device) -> tuple[R
         result = work()
     assert profile.kineto_results is not None
     events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
-    return result, max(accumulate(event.nbytes() for event in sorted(events, key=lambda one: one.start_ns())))
+    return result, max(
+        accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns()))
+    )

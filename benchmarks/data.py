@@ -1,4 +1,4 @@
-"""Reading and loading on one core, against TSV with a line index, webdataset and the peers."""
+"""Time reading and loading on one core, against TSV, webdataset, mosaicml-streaming and energon."""
 
 import os
 import random
@@ -16,14 +16,17 @@ from benchmarks.timing import Comparison, race
 from data_tools.media import pictures
 from ds_train.data import transforms
 
-_ROUNDS, _FRAMES_PER_ROUND = 61, 64
+_ROUNDS = 61
+_FRAMES_PER_ROUND = 64
 
 
 def drain(items: Iterable[Any]) -> None:
+    """Run through the items, and keep none of them."""
     deque(items, maxlen=0)
 
 
 def _by_offset(corpus: Corpus, order: Iterable[int]) -> Iterator[tuple[str, list[bytes]]]:
+    """Read each row's caption and encoded frames through our index."""
     for row in order:
         sample = corpus.dataset[row]
         yield sample.fields["caption"], sample.read(sample.frames)
@@ -34,19 +37,22 @@ def _shuffled(corpus: Corpus) -> list[int]:
 
 
 def reading(corpus: Corpus) -> Iterator[Comparison]:
-    order, tsv = _shuffled(corpus), loaders.Tsv(corpus, lambda payload: payload)
+    """Compare reading samples without decoding them, from the page cache and from the disk."""
+    order = _shuffled(corpus)
+    tsv = loaders.Tsv(corpus, lambda payload: payload)
     rivals = {
         "ours": lambda: drain(_by_offset(corpus, order)),
         "TSV": lambda: drain(map(tsv.__getitem__, order)),
     }
-    warm, cold = race(rivals, 15), race(rivals, 5, before=corpus.evict)
-    yield Comparison("Reading, from the page cache", warm["ours"], "TSV", warm["TSV"], len(order), "10×")
+    warm = race(rivals, 15)
+    cold = race(rivals, 5, before=corpus.evict)
+    yield Comparison("Reading, from the page cache", warm["ours"], "TSV", warm["TSV"], len(order))
     yield Comparison("Reading, cold", cold["ours"], "TSV", cold["TSV"], len(order))
 
 
 @contextmanager
 def _one_core() -> Iterator[None]:
-    """Some rivals have threads of their own."""
+    """Keep this process on one core, because some rivals have threads of their own."""
     cores = os.sched_getaffinity(0)
     os.sched_setaffinity(0, {max(cores)})
     try:
@@ -56,10 +62,14 @@ def _one_core() -> Iterator[None]:
 
 
 def loading(corpus: Corpus, kind: str) -> Iterator[str]:
-    """Loaders run on from round to round, so the time that some take to fill a buffer does not count."""
+    """Compare our loader with each rival, and say where our time goes.
+
+    The loaders run on from round to round, so the time that some take to fill a buffer does not count.
+    """
     frames = corpus.dataset[0].frame_count
     batches = max(1, _FRAMES_PER_ROUND // (frames * loaders.BATCH))
-    samples, mixture = batches * loaders.BATCH, loaders.mixture_of(corpus.dataset, epochs=1000)
+    samples = batches * loaders.BATCH
+    mixture = loaders.mixture_of(corpus.dataset, epochs=1000)
     with _one_core():
         streams = {
             "ours": loaders.ours(mixture),
@@ -71,22 +81,22 @@ def loading(corpus: Corpus, kind: str) -> Iterator[str]:
         rounds = {name: partial(_take, stream, batches) for name, stream in streams.items()}
         times = race(rounds | _stages(corpus, samples), _ROUNDS, warm_up=3)
 
-    def row(name: str, ours: str, baseline: str, label: str = "", target: str = "reported") -> str:
-        return Comparison(name, times[ours], label or baseline, times[baseline], samples, target).row()
+    def row(name: str, ours: str, baseline: str, label: str = "") -> str:
+        return Comparison(name, times[ours], label or baseline, times[baseline], samples).row()
 
-    best = min(loaders.rivals(), key=lambda name: sum(times[name]))
-    yield row(f"Loading {kind} to uint8 batches", "ours", best, target="2×")
-    yield row("… normalised on that core too", "normalised", best)
     for name in loaders.rivals():
-        yield row("… with our transforms for the rival", "ours", f"{name}, ours", name, "over 1×")
+        yield row(f"Loading {kind}, with our transforms on both sides", "ours", f"{name}, ours", name)
+    best = min(loaders.rivals(), key=lambda name: sum(times[name]))
+    yield row("… against Pillow's transforms and normalisation", "ours", best)
+    yield row("… against those, if ours normalises on that core too", "normalised", best)
     yield row("… as a share of the limit", "ours", "decoding", "JPEG decoding alone")
     each = {
         name: statistics.mean(times[name]) / samples * 1e6
         for name in ("ours", "reading", "decoding", "cropping")
     }
-    rest = 2 * each["ours"] - sum(each.values())
+    rest = each["ours"] - each["reading"] - each["decoding"] - each["cropping"]
     parts = ", ".join(f"{name} {each[name]:,.0f}" for name in ("reading", "decoding", "cropping"))
-    yield f"| … in µs per sample: {parts}, order and stacking {rest:,.0f} | | | | |"
+    yield f"| … in µs per sample: {parts}, order and stacking {rest:,.0f} | | | |"
 
 
 def _take(stream: Iterator[Any], count: int) -> None:
@@ -94,10 +104,11 @@ def _take(stream: Iterator[Any], count: int) -> None:
 
 
 def _stages(corpus: Corpus, samples: int) -> dict[str, Callable[[], None]]:
-    """Each stage of our loader alone."""
+    """Return one round's work for each stage of our loader alone."""
     order = _shuffled(corpus)
     payloads = [payload for _, frames in _by_offset(corpus, order[:600]) for payload in frames]
-    decoded, frames = list(map(pictures.decode, payloads[:600])), samples * corpus.dataset[0].frame_count
+    decoded = list(map(pictures.decode, payloads[:600]))
+    frames = samples * corpus.dataset[0].frame_count
     crops = (transforms.random_crop(pixels, loaders.SIZE, 0.5) for pixels in cycle(decoded))
     return {
         "reading": partial(_take, _by_offset(corpus, cycle(order)), samples),

@@ -1,4 +1,7 @@
-"""Endless shuffled batches of the same pictures, from our loader and from each rival as its docs use it."""
+"""Load endless shuffled batches of the same pictures, with our loader and with each rival.
+
+Each rival is used as its own documentation shows.
+"""
 
 import base64
 import io
@@ -24,7 +27,8 @@ from ds_train.data.loader import training_batches
 from ds_train.data.mixture import Mixture
 from ds_train.distributed.ranks import Ranks
 
-BATCH, SIZE = 8, 224
+BATCH = 8
+SIZE = 224
 _SHUFFLE_BUFFER = 1000
 _MEAN, _STD = (
     torch.tensor(values)[:, None, None] for values in (transforms.IMAGENET_MEAN, transforms.IMAGENET_STD)
@@ -40,7 +44,7 @@ class Example(NamedTuple):
 
 
 def usual_transform(payload: bytes) -> torch.Tensor:
-    """What torchvision's Resize, RandomCrop, ToTensor and Normalize do to a PIL image."""
+    """Do with Pillow what torchvision's Resize, RandomCrop, ToTensor and Normalize do, to [3, SIZE, SIZE]."""
     image = Image.open(io.BytesIO(payload)).convert("RGB")
     width, height = (SIZE * length // min(image.size) for length in image.size)
     left, top = random.randint(0, width - SIZE), random.randint(0, height - SIZE)
@@ -52,21 +56,23 @@ def usual_transform(payload: bytes) -> torch.Tensor:
 
 
 def our_transform(payload: bytes) -> torch.Tensor:
+    """Decode and crop as ds-train does, to uint8 [SIZE, SIZE, 3]."""
     return transforms.random_crop(pictures.decode(payload), SIZE, random.random())
 
 
 def stack(examples: list[Any]) -> torch.Tensor:
+    """Stack the examples' frames as [batch, frames, ...]."""
     frames = [frame for example in examples for frame in example.frames]
     return torch.stack(frames).unflatten(0, (len(examples), -1))
 
 
 class Cropper:
-    """As much of an engine as the loader calls. Like the rivals, it neither tokenises nor masks."""
+    """The part of an engine that the loader calls. Like the rivals, it neither tokenises nor masks."""
 
     def prepare(self, sample: Sample, rng: np.random.Generator, context: Any) -> Example:
         frames = sample.pictures(range(sample.frame_count))
         return Example(
-            sample.fields["caption"], [transforms.random_crop(one, SIZE, rng.random()) for one in frames]
+            sample.fields["caption"], [transforms.random_crop(frame, SIZE, rng.random()) for frame in frames]
         )
 
     def collate(self, examples: list[Example], rng: np.random.Generator, context: Any) -> dict[str, Any]:
@@ -77,7 +83,7 @@ class Cropper:
 
 
 def mixture_of(dataset: Dataset, ranks: int = 1, workers: int = 0, epochs: int = 1) -> Mixture:
-    """One micro-batch per rank and step."""
+    """Make a mixture of one dataset, with one micro-batch for each rank and step."""
     train = {"epochs": epochs, "global_batch": BATCH * ranks, "micro_batch": BATCH}
     data = {"train": {"data": str(dataset.path)}, "workers": workers}
     recipe = {"task": "none", "data": data, "train": train, "optim": {"lr": 1}, "run": {"dir": "."}}
@@ -85,6 +91,7 @@ def mixture_of(dataset: Dataset, ranks: int = 1, workers: int = 0, epochs: int =
 
 
 def ours(mixture: Mixture, ranks: Ranks | None = None) -> Batches:
+    """Yield batches of frames from the trainer's own loader."""
     engine: Any = Cropper()
     for (part,) in training_batches(engine, mixture, range(1, mixture.total_steps + 1), ranks or Ranks()):
         yield part.batch["frames"]
@@ -95,6 +102,8 @@ def _endless(loader: DataLoader[Any]) -> Batches:
 
 
 class Tsv(torch.utils.data.Dataset[Any]):
+    """A map-style dataset that seeks to each row of a TSV by its line index."""
+
     def __init__(self, corpus: Corpus, transform: Callable[[bytes], Any]) -> None:
         # A large buffer saves it many small reads per row.
         self._corpus = corpus
@@ -109,7 +118,7 @@ class Tsv(torch.utils.data.Dataset[Any]):
         name, *frames = self._file.readline().rstrip().split(b"\t")
         return Example(
             self._corpus.captions[name.decode()][0],
-            [self._transform(base64.b64decode(one)) for one in frames],
+            [self._transform(base64.b64decode(frame)) for frame in frames],
         )
 
 
@@ -132,6 +141,7 @@ def _webdataset(corpus: Corpus, transform: Transform) -> Batches:
 
 
 def _streaming(corpus: Corpus, transform: Transform) -> Batches:
+    """Convert the corpus to MDS, and load it with mosaicml-streaming."""
     from streaming import MDSWriter, StreamingDataset
 
     folder, names = corpus.folder / f"mds-{transform.__name__}", corpus.dataset[0].frames
@@ -152,6 +162,7 @@ def _streaming(corpus: Corpus, transform: Transform) -> Batches:
 
 
 def _energon(corpus: Corpus, transform: Transform) -> Batches:
+    """Prepare the corpus's tars for megatron-energon, and load them with it."""
     from megatron import energon
 
     folder = corpus.folder / f"energon-{transform.__name__}"
@@ -191,7 +202,7 @@ def _energon(corpus: Corpus, transform: Transform) -> Batches:
 
 
 def rivals() -> dict[str, Callable[[Corpus, Transform], Batches]]:
-    """The two peers take part where they are installed."""
+    """Return each rival's loader by name. The two that are optional take part where they are installed."""
     peers = {"mosaicml-streaming": ("streaming", _streaming), "megatron-energon": ("megatron", _energon)}
     installed = {name: loader for name, (module, loader) in peers.items() if find_spec(module)}
     return {"TSV": _tsv, "webdataset": _webdataset, **installed}

@@ -1,4 +1,4 @@
-"""How well batches mix a source that is sorted by class."""
+"""Measure how well batches mix a source that is sorted by class."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,11 +12,14 @@ from data_tools.reader import Dataset
 from data_tools.sources import table as table_layout
 from ds_train.data.order import StreamOrder
 
-_SAMPLES, _CLASSES, _BATCH, _LANES = 100_000, 100, 256, 8
+_SAMPLES = 100_000
+_CLASSES = 100
+_BATCH = 256
+_LANES = 8
 
 
 def clumping(labels: np.ndarray, size: int) -> float:
-    """How often two samples in a run of `size` share a class, over how often two from anywhere do.
+    """Compare how often two samples in a run of `size` share a class with how often any two do.
 
     A full shuffle gives 1. A sorted source gives nearly the number of classes.
     """
@@ -30,13 +33,16 @@ def clumping(labels: np.ndarray, size: int) -> float:
 
 
 def epoch_labels(dataset: Dataset, batch: int, lanes: int) -> np.ndarray:
+    """Return the labels of one epoch's samples, in the order in which training meets them."""
     order = StreamOrder(len(dataset), batch, lanes, seed=0)
     rows = (row for step in range(order.steps_per_epoch) for row in order.rows(step, range(batch)))
     return np.array([sample.fields["label"] for sample in dataset.samples(rows)])
 
 
 def table(folder: Path) -> Iterator[str]:
-    source, orders = sorted_table(folder / "sorted", _SAMPLES, _CLASSES), {}
+    """Tabulate the clumping of packed data, beside a full shuffle and no shuffle."""
+    source = sorted_table(folder / "sorted", _SAMPLES, _CLASSES)
+    orders = {}
     for name, shuffle in (("Packed", True), ("Packed with `--no-shuffle`, or adopted as it is", False)):
         options = PackOptions(2, overwrite=True, arrangement=Arrangement(shuffle))
         (packed,) = write_dataset(table_layout.source(source), source.parent / "packed", options)

@@ -1,4 +1,4 @@
-"""The trainer's step against a bare DeepSpeed loop, on the same model, groups and preloaded batches."""
+"""Time ds-train's step against a bare DeepSpeed loop, on the same model, groups and preloaded batches."""
 
 import sys
 from contextlib import closing
@@ -29,7 +29,10 @@ def _wait_for_all(ranks: Ranks) -> None:
 
 
 def compare(folder: Path, ranks: Ranks) -> Comparison:
-    """Everything that a real step does is on: metrics.jsonl, TensorBoard and the progress display."""
+    """Compare the two loops, step by step.
+
+    Ours does all that a real step does, including metrics.jsonl, TensorBoard and the progress display.
+    """
     settings = [f"data.train={folder / 'shards'}", f"run.dir={folder / 'run'}", "checkpoint.every=0"]
     recipe = load_recipe("video-text/tiny", settings)
     run = Run(recipe)
@@ -37,13 +40,16 @@ def compare(folder: Path, ranks: Ranks) -> Comparison:
         guarded(recipe, ranks),
         closing(Trainer(run, begin(run, VideoTextEngine, ranks), VideoTextEngine, ranks)) as trainer,
     ):
-        engine, optim = trainer.engine, recipe.optim
+        engine = trainer.engine
+        optim = recipe.optim
         steps = list(training_batches(engine, trainer.mixture, range(1, _ROUNDS + 2), ranks))
 
         model = whole_model(engine, {})
         config = {**resolve_deepspeed(recipe, ranks.world, _ROUNDS), "gradient_clipping": optim.clip}
-        config = tuned(config, [one.numel() for one in model.parameters()], ranks.device.type == "cuda")
-        named, ours = dict(model.named_parameters()), trainer.zero.optimizer
+        sizes = [parameter.numel() for parameter in model.parameters()]
+        config = tuned(config, sizes, ranks.device.type == "cuda")
+        named = dict(model.named_parameters())
+        ours = trainer.zero.optimizer
         groups = [
             {"params": [named[name] for name in names], "weight_decay": options["weight_decay"]}
             for names, options in zip(ours.names, ours.adamw.param_groups, strict=True)
@@ -51,7 +57,8 @@ def compare(folder: Path, ranks: Ranks) -> Comparison:
         adamw = torch.optim.AdamW(groups, optim.lr, optim.betas, fused=True)
         bare: Any = deepspeed.initialize(model=model, optimizer=adamw, config=config)[0]
 
-        for_ours, for_bare = iter(steps), iter(steps)
+        for_ours = iter(steps)
+        for_bare = iter(steps)
 
         def our_step() -> None:
             trainer.take_steps([next(for_ours)])
@@ -65,10 +72,9 @@ def compare(folder: Path, ranks: Ranks) -> Comparison:
             _wait_for_all(ranks)
 
         times = race({"ours": our_step, "bare": bare_step}, _ROUNDS)
-    name, samples = f"Trainer step time, tiny model at world size {ranks.world}", recipe.train.global_batch
-    return Comparison(
-        name, times["ours"], "bare DeepSpeed", times["bare"], samples, "at most 1.03×", is_cost=True
-    )
+    name = f"Trainer step time, tiny model at world size {ranks.world}"
+    samples = recipe.train.global_batch
+    return Comparison(name, times["ours"], "bare DeepSpeed", times["bare"], samples, is_cost=True)
 
 
 if __name__ == "__main__":

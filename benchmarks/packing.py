@@ -1,4 +1,4 @@
-"""Packing against a ShardWriter loop, and how packing, indexing and opening grow with the samples."""
+"""Time packing against a ShardWriter loop, and see how packing, indexing and opening scale."""
 
 import os
 import random
@@ -17,7 +17,8 @@ from data_tools.packing.writer import PackOptions, write_dataset
 from data_tools.sources import imagefolder
 from data_tools.util.files import sync
 
-_FILES, _SHARD_BYTES = 12_000, 128 << 20
+_FILES = 12_000
+_SHARD_BYTES = 128 << 20
 _OPEN = "import sys; from data_tools.reader import Dataset; d = Dataset(sys.argv[1]); d[len(d) // 2].fields"
 # A child's peak memory starts from its parent's, so a small process stands between.
 _MEASURE = (
@@ -27,7 +28,9 @@ _MEASURE = (
 
 
 def speed(folder: Path, pictures: Pictures) -> Iterator[Comparison]:
-    source, out = folder / "files", folder / "packed"
+    """Compare packing a folder of pictures with a `webdataset.ShardWriter` loop."""
+    source = folder / "files"
+    out = folder / "packed"
     for number in range(_FILES):
         (source / f"class{number % 100}").mkdir(parents=True, exist_ok=True)
         (source / f"class{number % 100}" / f"{number}.jpg").write_bytes(pictures[number % len(pictures)][0])
@@ -36,7 +39,7 @@ def speed(folder: Path, pictures: Pictures) -> Iterator[Comparison]:
         shutil.rmtree(out, ignore_errors=True)
         os.sync()
 
-    def loop(is_durable: bool) -> None:
+    def loop(*, is_durable: bool) -> None:
         out.mkdir()
         labels = {path.name: label for label, path in enumerate(sorted(source.iterdir()))}
         files = sorted(source.glob("*/*.jpg"))
@@ -50,11 +53,11 @@ def speed(folder: Path, pictures: Pictures) -> Iterator[Comparison]:
 
     rivals = {
         "ours": lambda: write_dataset(imagefolder.source(source), out, PackOptions(2, _SHARD_BYTES)),
-        "loop": lambda: loop(False),
-        "durable": lambda: loop(True),
+        "loop": lambda: loop(is_durable=False),
+        "durable": lambda: loop(is_durable=True),
     }
     times = race(rivals, 7, before=clear)
-    yield Comparison("Packing on two cores", times["ours"], "`ShardWriter`", times["loop"], _FILES, "1.5×")
+    yield Comparison("Packing on two cores", times["ours"], "`ShardWriter`", times["loop"], _FILES)
     yield Comparison(
         "… if the loop syncs its shards too", times["ours"], "`ShardWriter`", times["durable"], _FILES
     )
@@ -63,7 +66,7 @@ def speed(folder: Path, pictures: Pictures) -> Iterator[Comparison]:
 
 
 def sorted_table(folder: Path, samples: int, classes: int) -> Path:
-    """Of small pictures, in the order of their classes."""
+    """Write a CSV table of small pictures, sorted by class, and return its path."""
     folder.mkdir(exist_ok=True)
     for number in range(10):
         (folder / f"{number}.jpg").write_bytes(generated((number,), (16, 16), 50))
@@ -74,7 +77,9 @@ def sorted_table(folder: Path, samples: int, classes: int) -> Path:
 
 
 def scaling(folder: Path) -> Iterator[str]:
-    shard, work = str(Path(sys.executable).with_name("ds-shard")), folder / "scaling"
+    """Measure the time and peak memory of whole commands, at 10⁵ and at 10⁶ samples."""
+    shard = str(Path(sys.executable).with_name("ds-shard"))
+    work = folder / "scaling"
     commands = {
         "`pack table`": [shard, "pack", "table", f"{work}/table.csv", f"{work}/packed", "--workers=2"],
         "`index`": [shard, "index", f"{work}/packed", f"{work}/adopted", "--workers=2"],

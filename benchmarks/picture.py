@@ -1,4 +1,4 @@
-"""The README's picture: a run that is killed and moved three times, over one that is left alone."""
+"""Draw the README's picture: a run that is killed and moved three times, over one that is left alone."""
 
 import json
 import math
@@ -15,11 +15,20 @@ from data_tools.generators import buildings
 from data_tools.packing.writer import PackOptions, write_dataset
 from ds_train.checkpoint.saved import SavedModel
 
-_STEPS, _LEG, _SAVE_EVERY = 160, 40, 10
-_WIDTH, _HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 860, 300, 50, 845, 50, 260
+_STEPS = 160
+_LEG = 40
+_SAVE_EVERY = 10
+_WIDTH = 860
+_HEIGHT = 300
+_LEFT = 50
+_RIGHT = 845
+_TOP = 50
+_BOTTOM = 260
 
 
 class Layout(NamedTuple):
+    """The hardware settings of one leg of the moved run, and its colour in the picture."""
+
     ranks: int
     preset: str
     workers: int
@@ -40,7 +49,7 @@ def _losses(run: Path) -> list[float]:
 
 
 def _train(data: Path, run: Path, layout: Layout, killed_at: int) -> int:
-    """Returns the step of the latest checkpoint."""
+    """Train on one layout, kill the job at step `killed_at`, and return its latest checkpoint's step."""
     keys = [
         f"data.train={data}",
         f"run.dir={run}",
@@ -57,8 +66,14 @@ def _train(data: Path, run: Path, layout: Layout, killed_at: int) -> int:
     return SavedModel.find(run).header["step"]
 
 
+def _counted(count: int, noun: str) -> str:
+    return f"1 {noun}" if count == 1 else f"{count} {noun}s"
+
+
 def _svg(alone: list[float], moved: list[float], ends: list[int]) -> Iterator[str]:
-    low, high = math.floor(2 * min(alone)) / 2, math.ceil(2 * max(alone)) / 2
+    """Yield the picture's SVG elements. `ends` has the last step of each leg of the moved run."""
+    low = math.floor(2 * min(alone)) / 2
+    high = math.ceil(2 * max(alone)) / 2
 
     def x(step: float) -> float:
         return round(_LEFT + (_RIGHT - _LEFT) * step / _STEPS, 1)
@@ -83,10 +98,11 @@ def _svg(alone: list[float], moved: list[float], ends: list[int]) -> Iterator[st
     yield text(x(_STEPS / 2), _HEIGHT - 6, "step") + text(_LEFT - 20, _TOP - 14, "loss")
     yield curve(alone, range(1, _STEPS + 1), "#d4d4d4", 8)
     for layout, (start, end) in zip(_LAYOUTS, pairwise([0, *ends]), strict=True):
-        ranks, middle = at_most(layout.ranks), x((start + end) / 2)
+        ranks = at_most(layout.ranks)
+        middle = x((start + end) / 2)
         yield curve(moved, range(max(start, 1), end + 1), layout.colour, 1.8)
-        yield text(middle, 20, f"{ranks} rank{'s' * (ranks > 1)}, {layout.preset}", layout.colour)
-        yield text(middle, 37, f"{layout.workers} loader worker{'s' * (layout.workers != 1)}", layout.colour)
+        yield text(middle, 20, f"{_counted(ranks, 'rank')}, {layout.preset}", layout.colour)
+        yield text(middle, 37, _counted(layout.workers, "loader worker"), layout.colour)
         if start:
             yield f'<path d="M{x(start)} 8V{_BOTTOM}" stroke="#999" stroke-dasharray="4"/>'
             yield text(x(start) + 5, _TOP + 16, "kill -9", anchor="start")
@@ -95,11 +111,15 @@ def _svg(alone: list[float], moved: list[float], ends: list[int]) -> Iterator[st
 
 
 def draw(out: Path) -> None:
+    """Make both runs, write the picture to `out`, and print the largest gap between their losses."""
     with tempfile.TemporaryDirectory() as temporary:
         data, alone, moved = (Path(temporary, name) for name in ("data", "alone", "moved"))
         write_dataset(buildings.source("train", 2048, 0), data, PackOptions())
         _train(data, alone, _LAYOUTS[0], _STEPS + 1)
-        ends = [_train(data, moved, one, at * _LEG + _SAVE_EVERY // 2) for at, one in enumerate(_LAYOUTS, 1)]
+        ends = [
+            _train(data, moved, layout, leg * _LEG + _SAVE_EVERY // 2)
+            for leg, layout in enumerate(_LAYOUTS, 1)
+        ]
         first, second = _losses(alone), _losses(moved)
     out.write_text("\n".join(_svg(first, second, ends)) + "\n")
     print(f"Largest relative gap: {max(abs(a / b - 1) for a, b in zip(first, second, strict=True)):.1e}")

@@ -1,4 +1,4 @@
-"""Finding a rank's samples late in a run over a billion, against finding its first ones."""
+"""Time finding a rank's samples late in a run over a billion, against finding its first ones."""
 
 from functools import partial
 from types import SimpleNamespace
@@ -13,7 +13,10 @@ from ds_train.recipe.loading import load_recipe
 
 
 def compare() -> Comparison:
-    """Order reads nothing of a dataset but its size and fingerprint."""
+    """Compare step 10⁷ with step 0.
+
+    The dataset is a stand-in, because the order depends only on a dataset's size and fingerprint.
+    """
     settings = [
         "data.train=billion",
         "train.steps=20000000",
@@ -28,4 +31,4 @@ def compare() -> Comparison:
 
     times = race({"late": partial(find, 10**7), "first": partial(find, 0)}, rounds=50)
     name = "Data position at step 10⁷ of 10⁹ samples"
-    return Comparison(name, times["late"], "step 0", times["first"], None, "under 2×", is_cost=True)
+    return Comparison(name, times["late"], "step 0", times["first"], None, is_cost=True)

@@ -1,4 +1,4 @@
-"""Loading from a store: its speed against local files, and the bytes and requests of an epoch."""
+"""Time loading from a store against local files, and count the bytes and requests of an epoch."""
 
 import os
 import statistics
@@ -22,27 +22,31 @@ from ds_train.distributed.ranks import Ranks
 
 _LATENCY = 0.03
 # ImageNet's count and mean size.
-_SAMPLES, _SAMPLE_BYTES, _SHARD_RECORDS = 1_281_167, 112_640, 2383
+_SAMPLES = 1_281_167
+_SAMPLE_BYTES = 112_640
+_SHARD_RECORDS = 2383
 
 
 def _epoch(place: Any, options: RemoteOptions | None = None, ranks: Ranks | None = None) -> None:
+    """Load one epoch of the dataset at `place`, with two loader workers."""
     mixture = loaders.mixture_of(Dataset(place, options), ranks.world if ranks else 1, workers=2)
     drain(loaders.ours(mixture, ranks))
 
 
 def measure(corpus: Corpus) -> Iterator[str]:
-    samples, size = len(corpus.dataset), sum(shard.bytes for shard in corpus.dataset.manifest.shards)
+    """Compare epochs over HTTP and S3 with local ones, then count requests for real and simulated ranks."""
+    samples = len(corpus.dataset)
+    size = sum(shard.bytes for shard in corpus.dataset.manifest.shards)
     with Store(corpus.folder, _LATENCY).running() as store:
         os.environ.update(AWS_ENDPOINT_URL=store.url, AWS_ACCESS_KEY_ID="any", AWS_SECRET_ACCESS_KEY="any")
         os.environ.update(AWS_EC2_METADATA_DISABLED="true", XDG_CACHE_HOME=str(corpus.folder))
         url = f"{store.url}/shards"
         places = {"local": corpus.dataset.path, "over HTTP": url, "through the S3 client": "s3://shards"}
         times = race({name: partial(_epoch, place) for name, place in places.items()}, 3, warm_up=0)
-        local, little = times.pop("local"), RemoteOptions(read_ahead_mb=32)
+        local = times.pop("local")
+        little = RemoteOptions(read_ahead_mb=32)
         for name, seconds in times.items():
-            yield Comparison(
-                f"An epoch {name}, 30 ms away", seconds, "local files", local, samples, "0.8×"
-            ).row()
+            yield Comparison(f"An epoch {name}, 30 ms away", seconds, "local files", local, samples).row()
             short = race({name: partial(_epoch, places[name], little)}, 1, warm_up=0)[name]
             yield Comparison(
                 "… with 32 MB of read-ahead", short, "local files", [statistics.median(local)], samples
@@ -66,6 +70,8 @@ def _row(name: str, samples: int, requests: int, fetched: int, size: int) -> str
 
 
 class _Counter:
+    """A store that records the size of each request, and sends nothing."""
+
     def __init__(self) -> None:
         self.sizes: list[int] = []
 
@@ -75,13 +81,16 @@ class _Counter:
 
 
 def simulate(samples: int, ranks: int, lanes: int = 1, captions: int = 1) -> tuple[int, int]:
-    """The requests and bytes of every rank, by the real order and read-ahead. The store only counts."""
+    """Count the requests and bytes of one epoch over all ranks, with the real order and read-ahead."""
     store: Any = _Counter()
     order = StreamOrder(samples, ranks * lanes * loaders.BATCH, ranks * lanes, seed=0)
 
     def wants(rows: list[int]) -> tuple[Any, list[Span]]:
         places = (divmod(row // captions, _SHARD_RECORDS) for row in rows)
-        return store, [Span(shard, at * _SAMPLE_BYTES, (at + 1) * _SAMPLE_BYTES, ()) for shard, at in places]
+        spans = [
+            Span(shard, record * _SAMPLE_BYTES, (record + 1) * _SAMPLE_BYTES, ()) for shard, record in places
+        ]
+        return store, spans
 
     for rank in range(ranks):
         slots = range(rank * lanes * loaders.BATCH, (rank + 1) * lanes * loaders.BATCH)

@@ -24,7 +24,7 @@ _MEAN, _STD = np.array([IMAGENET_MEAN, IMAGENET_STD], np.float32)
 
 
 def example(encoded: bytes, label: int, size: int) -> dict[str, Any]:
-    """The example's crop, made with Pillow."""
+    """Make one training example with the same crop as examples/classify.py, but with Pillow."""
     image = Image.open(io.BytesIO(encoded)).convert("RGB")
     side = min(image.size)
     left, top = (random.randint(0, length - side) for length in image.size)
@@ -34,8 +34,11 @@ def example(encoded: bytes, label: int, size: int) -> dict[str, Any]:
 
 
 class Indexed(torch.utils.data.Dataset[Any]):
+    """Reads the shards by random access, through our reader."""
+
     def __init__(self, shards: Dataset, size: int) -> None:
-        self.shards, self.size = shards, size
+        self.shards = shards
+        self.size = size
 
     def __len__(self) -> int:
         return len(self.shards)
@@ -46,13 +49,16 @@ class Indexed(torch.utils.data.Dataset[Any]):
 
 
 class Streamed(torch.utils.data.IterableDataset[Any]):
+    """Reads the shards as a stream, with the webdataset library."""
+
     def __init__(self, shards: Dataset, size: int) -> None:
-        self.shards, self.size = shards, size
+        self.shards = shards
+        self.size = size
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         import webdataset
 
-        paths = [str(self.shards.files.path(at)) for at in range(len(self.shards.manifest.shards))]
+        paths = [str(self.shards.files.path(index)) for index in range(len(self.shards.manifest.shards))]
         # The Trainer deals a stream out to the ranks itself.
         for members in webdataset.WebDataset(paths, shardshuffle=False, nodesplitter=None).shuffle(1000):
             fields = json.loads(members["json"])
@@ -61,14 +67,18 @@ class Streamed(torch.utils.data.IterableDataset[Any]):
 
 
 class Announcer(TrainerCallback):
+    """Prints each step as ds-train does, so that one parser times both."""
+
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if state.is_world_process_zero:
             print(f"step {state.global_step}/{state.max_steps}", flush=True)
 
 
 def train(reader: str, checkpoint: str, source: str, *keys: str) -> None:
+    """Fine-tune with the Trainer, on a ds-train recipe's settings. A `checkpoint` of `-` starts anew."""
     recipe: Any = load_recipe(source, keys)
-    shards, optim = Dataset(recipe.data.train["train"].path), recipe.optim
+    shards = Dataset(recipe.data.train["train"].path)
+    optim = recipe.optim
     left_to_it = (
         "train_micro_batch_size_per_gpu",
         "train_batch_size",

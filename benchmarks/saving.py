@@ -1,4 +1,4 @@
-"""How long training stands still for a save. Also leaves a checkpoint for the conversion benchmarks."""
+"""Time how long training pauses for a save, and leave a checkpoint for the conversion benchmarks."""
 
 import shutil
 import sys
@@ -34,8 +34,10 @@ _SETTINGS = [
 
 
 def compare(folder: Path, stage: str, ranks: Ranks) -> list[Comparison]:
+    """Compare our save with DeepSpeed's `save_checkpoint` followed by fsync, at one ZeRO stage."""
     own = [f"data.train={folder / 'shards'}", f"run.dir={folder / 'large'}", f"deepspeed=zero{stage}"]
-    run, plain = Run(load_recipe("video-text/tiny", [*_SETTINGS, *own])), folder / "plain"
+    run = Run(load_recipe("video-text/tiny", [*_SETTINGS, *own]))
+    plain = folder / "plain"
     with closing(Trainer(run, begin(run, VideoTextEngine, ranks), VideoTextEngine, ranks)) as trainer:
         trainer.take_steps(training_batches(trainer.engine, trainer.mixture, range(1, 2), ranks))
 
@@ -57,9 +59,10 @@ def compare(folder: Path, stage: str, ranks: Ranks) -> list[Comparison]:
 
         times = race({"ours": ours, "plain": durable_save_checkpoint}, 1 + _ROUNDS, settle, warm_up=0)
         settle()
-    name, baseline = f"Pause per save, stage {stage}", "save_checkpoint and fsync"
+    name = f"Pause per save, stage {stage}"
+    baseline = "save_checkpoint and fsync"
     return [
-        Comparison(name, times["ours"][1:], baseline, times["plain"][1:], None, "at most 0.5×", is_cost=True),
+        Comparison(name, times["ours"][1:], baseline, times["plain"][1:], None, is_cost=True),
         Comparison("A job's first save", times["ours"][:1], baseline, times["plain"][:1], None, is_cost=True),
     ]
 

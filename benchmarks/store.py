@@ -15,11 +15,15 @@ _FORK = multiprocessing.get_context("fork")
 
 
 class Store(ThreadingHTTPServer):
+    """Serves a folder on a free local port, and waits `latency` seconds before each answer."""
+
     request_queue_size = 256
 
     def __init__(self, folder: Path, latency: float = 0.0, handler: "type[Ranges] | None" = None) -> None:
         super().__init__(("127.0.0.1", 0), handler or Ranges)
-        self.folder, self.latency, self.url = folder, latency, f"http://127.0.0.1:{self.server_port}"
+        self.folder = folder
+        self.latency = latency
+        self.url = f"http://127.0.0.1:{self.server_port}"
         self._sent = _FORK.Array("q", 2)
 
     def count(self, size: int) -> None:
@@ -28,18 +32,18 @@ class Store(ThreadingHTTPServer):
             self._sent[1] += size
 
     def take_counts(self) -> tuple[int, int]:
-        """The requests for tars since the last call, and their bytes."""
+        """Return the number of requests for tars since the last call, and their bytes."""
         with self._sent.get_lock():
             requests, size = self._sent[:]
             self._sent[:] = [0, 0]
         return requests, size
 
     def handle_error(self, request: Any, client_address: Any) -> None:
-        """Clients hang up whenever they have what they need."""
+        """Ignore errors, because clients hang up whenever they have what they need."""
 
     @contextmanager
     def running(self) -> Iterator["Store"]:
-        """In a process of its own, so that it does not share the client's interpreter."""
+        """Serve from a process of its own, so that the server does not share the client's interpreter."""
         process = _FORK.Process(target=self.serve_forever, daemon=True)
         process.start()
         self.server_close()
@@ -51,6 +55,8 @@ class Store(ThreadingHTTPServer):
 
 
 class Ranges(BaseHTTPRequestHandler):
+    """Answers requests for a file, or for a range of its bytes."""
+
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
     server: Store
@@ -61,7 +67,8 @@ class Ranges(BaseHTTPRequestHandler):
         if not path.is_file() or not path.is_relative_to(self.server.folder.resolve()):
             self.send_error(HTTPStatus.NOT_FOUND)
             return
-        size, wanted = path.stat().st_size, re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
+        size = path.stat().st_size
+        wanted = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
         start, stop = (int(wanted[1]), min(size, int(wanted[2]) + 1)) if wanted else (0, size)
         if wanted and start >= size:
             self.send_error(HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE)
@@ -77,7 +84,7 @@ class Ranges(BaseHTTPRequestHandler):
             self.send_range(path, start, stop)
 
     def do_HEAD(self) -> None:
-        """With this, an S3 client can read from here too."""
+        """Answer HEAD requests too, which an S3 client needs."""
         self.do_GET()
 
     def send_range(self, path: Path, start: int, stop: int) -> None:
@@ -85,4 +92,4 @@ class Ranges(BaseHTTPRequestHandler):
             self.connection.sendfile(file, start, stop - start)
 
     def log_message(self, format: str, *arguments: Any) -> None:
-        """Silent."""
+        """Log nothing."""

@@ -12,7 +12,17 @@ def race(
     before: Callable[[], object] = lambda: None,
     warm_up: int = 1,
 ) -> dict[str, list[float]]:
-    """Seconds taken in each round, after those that warm up. The order reverses from round to round."""
+    """Time each rival in every round, reversing their order from one round to the next.
+
+    Args:
+        rivals: The work to time, by name.
+        rounds: How many rounds count.
+        before: Runs before each rival's turn, and is not timed.
+        warm_up: How many rounds run first, and do not count.
+
+    Returns:
+        Each rival's seconds, for each round that counts.
+    """
     seconds: dict[str, list[float]] = {name: [] for name in rivals}
     for turn in range(warm_up + rounds):
         for name in reversed(list(rivals)) if turn % 2 else rivals:
@@ -25,17 +35,20 @@ def race(
 
 @dataclass
 class Comparison:
+    """Our seconds and a baseline's, for each round of a race."""
+
     name: str
     ours: list[float]
     baseline_name: str
     baseline: list[float]
-    # Per round. Without it, the row gives seconds.
+    # How many samples a round handles. If it is None, the row gives seconds and not rates.
     samples: int | None
     target: str = "reported"
     # Whether the ratio is our time over the baseline's, rather than our speed over its speed.
     is_cost: bool = False
 
     def row(self) -> str:
+        """Format a Markdown row with both medians, and the median ratio with its quartiles."""
         pairs = zip(self.ours, self.baseline, strict=True)
         ratios = [ours / theirs if self.is_cost else theirs / ours for ours, theirs in pairs]
         ratio = f"{statistics.median(ratios):.2f}×"
@@ -43,14 +56,14 @@ class Comparison:
             low, _, high = statistics.quantiles(ratios, n=4, method="inclusive")
             ratio += f" ({low:.2f}–{high:.2f})"
         baseline = f"{self._figure(self.baseline)} ({self.baseline_name})"
-        return "| " + " | ".join([self.name, self._figure(self.ours), baseline, ratio, self.target]) + " |"
+        return "| " + " | ".join([self.name, self._figure(self.ours), baseline, ratio]) + " |"
 
     def _figure(self, times: list[float]) -> str:
         seconds = statistics.median(times)
         return _rate(self.samples / seconds) if self.samples else f"{seconds:.3g} s"
 
 
-HEADER = "| | Ours, samples/s | Baseline, samples/s | Ratio (quartiles) | Target |\n|---|---|---|---|---|"
+HEADER = "| | Ours, samples/s | Baseline, samples/s | Ratio (quartiles) |\n|---|---|---|---|"
 SECONDS_HEADER = HEADER.replace(", samples/s", "")
 
 
