@@ -1,4 +1,4 @@
-"""The one unpickler for files that users bring: it imports nothing and calls nothing they name."""
+"""Unpickle files that users bring, without importing or calling anything that they name."""
 
 import pickle
 from collections import OrderedDict
@@ -15,7 +15,7 @@ _HARMLESS: dict[str, Any] = {
 
 
 class Inert(dict[Any, Any]):
-    """Stands in for an object of any other class. It keeps what the pickle gives it and does nothing."""
+    """A stand-in for an object of an unknown class. It keeps what the pickle gives it, and runs nothing."""
 
     # The module and name of the class or function that the pickle asked for.
     origin: ClassVar[tuple[str, str]] = ("", "")
@@ -45,6 +45,7 @@ class Inert(dict[Any, Any]):
 
 
 def inert_class(module: str, name: str) -> type[Inert]:
+    """Make a stand-in for the class or function `module.name`."""
     return type("Inert", (Inert,), {"origin": (module, name)})
 
 
@@ -54,7 +55,17 @@ def load(
     known: Mapping[str, Any] | None = None,
     persistent: Callable[[Any], Any] | None = None,
 ) -> Any:
-    """`known` maps dotted names to our own replacements; `persistent` resolves references to outside data."""
+    """Load one pickle, with an `Inert` for every object of a class that is not known.
+
+    Args:
+        file: Is left at the end of the pickle.
+        origin: What to call the file in an error.
+        known: Our own replacements for classes and functions, by their dotted names.
+        persistent: Resolves a reference to data outside the pickle, such as a tensor's storage.
+
+    Raises:
+        UserError: The file is damaged, or is not a pickle.
+    """
     allowed = {**_HARMLESS, **(known or {})}
 
     class Restricted(pickle.Unpickler):

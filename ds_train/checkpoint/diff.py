@@ -12,6 +12,8 @@ from ds_train.tensors.stored import CHUNK, StoredTensor, in_memory
 
 @dataclass(frozen=True)
 class Difference:
+    """How one tensor differs between two models."""
+
     name: str
     # Why the values cannot be compared, if they cannot.
     mismatch: str | None = None
@@ -20,11 +22,12 @@ class Difference:
     relative: float = 0.0
 
     def exceeds(self, tolerance: float) -> bool:
+        """Whether the tensors cannot be compared, or any value differs by more than `tolerance`."""
         return bool(self.mismatch) or self.largest > tolerance
 
 
-def tensors_of(saved: SavedModel, with_optimizer: bool) -> dict[str, StoredTensor]:
-    """An optimizer's tensors are named like `head.weight:exp_avg`."""
+def tensors_of(saved: SavedModel, *, with_optimizer: bool) -> dict[str, StoredTensor]:
+    """Return a model's weights, and if asked its optimizer state, named like `head.weight:exp_avg`."""
     if not with_optimizer:
         return saved.weights()
     checkpoint = ZeroCheckpoint(saved.path)
@@ -38,6 +41,7 @@ def tensors_of(saved: SavedModel, with_optimizer: bool) -> dict[str, StoredTenso
 def differences(
     first: Mapping[str, StoredTensor], second: Mapping[str, StoredTensor]
 ) -> Iterator[Difference]:
+    """Yield a comparison for every name in either state dict, including those that are equal."""
     for name in {**first, **second}:
         if name not in first or name not in second:
             yield Difference(name, f"only in the {'first' if name in first else 'second'}")
@@ -48,17 +52,19 @@ def differences(
 
 
 def _compare(name: str, first: StoredTensor, second: StoredTensor) -> Difference:
+    """Compare two tensors of one shape, a chunk at a time. NaNs count as equal."""
     largest = squared_gap = squared_norm = 0.0
     for start in range(0, first.size, CHUNK):
-        one, other = first.read(start, start + CHUNK), second.read(start, start + CHUNK)
-        wide = np.result_type(one, other, np.float64)
-        differs = (one != other) & ~(np.isnan(one) & np.isnan(other))
-        gaps = np.abs(one[differs].astype(wide) - other[differs])
+        left = first.read(start, start + CHUNK)
+        right = second.read(start, start + CHUNK)
+        wide = np.result_type(left, right, np.float64)
+        differs = (left != right) & ~(np.isnan(left) & np.isnan(right))
+        gaps = np.abs(left[differs].astype(wide) - right[differs])
         if not np.isfinite(gaps).all():
             return Difference(name, "differs in values that are not finite")
-        if one.dtype.kind in "iu":
+        if left.dtype.kind in "iu":
             gaps = np.maximum(gaps, 1)  # Large integers can round to the same float.
         largest = max(largest, float(gaps.max(initial=0)))
         squared_gap += float(gaps @ gaps)
-        squared_norm += float(np.square(np.abs(one[np.isfinite(one)].astype(wide))).sum())
+        squared_norm += float(np.square(np.abs(left[np.isfinite(left)].astype(wide))).sum())
     return Difference(name, None, largest, (squared_gap / (squared_norm or squared_gap or 1)) ** 0.5)

@@ -1,4 +1,4 @@
-"""Write a model's weights whole, a chunk at a time, with what is needed to load them."""
+"""Export a model's weights as whole tensors, a chunk at a time, with what is needed to load them."""
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
@@ -17,7 +17,7 @@ from ds_train.checkpoint.transformers_files import as_transformers, copy_from_tr
 from ds_train.checkpoint.verify import require_sound
 from ds_train.tensors.floats import PRECISIONS
 from ds_train.tensors.formats import weight_files
-from ds_train.tensors.formats.checks import Meanwhile
+from ds_train.tensors.formats.checks import BackgroundChecks
 from ds_train.tensors.formats.safetensors_file import write_safetensors
 from ds_train.tensors.formats.torch_writer import write_torch_file
 from ds_train.tensors.stored import StoredTensor, matches
@@ -27,9 +27,13 @@ _FILE_SUFFIXES = (".safetensors", ".pt", ".pth", ".bin")
 
 @dataclass(frozen=True)
 class ExportOptions:
+    """The options of `ds-ckpt export`."""
+
     dtype: Literal["fp32", "bf16", "fp16"] = "fp32"
     format: Literal["safetensors", "pt"] = "safetensors"
+    # Safetensors of more bytes than this are split into several files.
     shard_bytes: int = 4 << 30
+    # Patterns for the names of tensors or modules.
     include: Sequence[str] = ()
     exclude: Sequence[str] = ()
     strip_prefixes: Sequence[str] = ()
@@ -40,13 +44,14 @@ def export(saved: SavedModel, out: Path, options: ExportOptions) -> None:
     """Write a model's weights to `out`: a folder, unless it is named like a weights file."""
     check_place(out, saved.path)
     require_sound(saved)
-    checks = Meanwhile()
+    checks = BackgroundChecks()
     stored = saved.weights(checks)
     tensors = prepare(stored, options)
     suffix = out.suffix.lower()
     if suffix in _FILE_SUFFIXES:
+        write = write_safetensors if suffix == ".safetensors" else write_torch_file
         with new_file(out, options.overwrite) as scratch:
-            (write_safetensors if suffix == ".safetensors" else write_torch_file)(scratch, tensors)
+            write(scratch, tensors)
             checks.wait()
         return
     facts = {"step": saved.header.get("step")}
@@ -66,10 +71,12 @@ def export(saved: SavedModel, out: Path, options: ExportOptions) -> None:
 
 
 def prepare(tensors: Mapping[str, StoredTensor], options: ExportOptions) -> dict[str, StoredTensor]:
-    """Filter by the stored names, then rename and convert."""
+    """Choose the tensors to export by their stored names, then strip prefixes and set their dtype."""
     for flag, patterns in (("--include", options.include), ("--exclude", options.exclude)):
-        if unused := [one for one in patterns if not any(matches(name, [one]) for name in tensors)]:
-            raise UserError(f"{flag} {unused[0]!r} matches no tensor; `ds-ckpt info --tensors` lists them")
+        for pattern in patterns:
+            if not any(matches(name, [pattern]) for name in tensors):
+                raise UserError(f"{flag} {pattern!r} matches no tensor; `ds-ckpt info --tensors` lists them")
+    # From each exported name to the stored one.
     names = {
         name: name
         for name in tensors
@@ -85,16 +92,19 @@ def prepare(tensors: Mapping[str, StoredTensor], options: ExportOptions) -> dict
 
 
 def _strip(names: Mapping[str, str], prefix: str) -> dict[str, str]:
+    """Remove a prefix from the keys of a mapping from exported names to stored ones."""
     if not any(name.startswith(prefix) for name in names):
         raise UserError(f"--strip-prefix: no tensor's name starts with {prefix!r}")
     stripped: dict[str, str] = {}
     for name, old in names.items():
-        if (other := stripped.setdefault(name.removeprefix(prefix), old)) != old:
+        other = stripped.setdefault(name.removeprefix(prefix), old)
+        if other != old:
             raise UserError(f"--strip-prefix gives {other} and {old} the same name; --exclude one of them")
     return stripped
 
 
 def _convert(name: str, tensor: StoredTensor, dtype: str) -> StoredTensor:
+    """Convert a float tensor as it is read, with an error that names it if a value overflows."""
     if not tensor.is_float:
         return tensor
     converted = tensor.astype(PRECISIONS[dtype])
@@ -111,7 +121,14 @@ def _convert(name: str, tensor: StoredTensor, dtype: str) -> StoredTensor:
 def write_weights(
     folder: Path, tensors: dict[str, StoredTensor], options: ExportOptions, **facts: Any
 ) -> None:
-    """The header comes last, and covers whatever else the folder holds."""
+    """Write an export's weights, and then a header that lists every file in the folder.
+
+    Args:
+        folder: The export, which may already hold its recipe and assets.
+        tensors: The state dict.
+        options: Gives the format and the size of a shard.
+        **facts: Further entries for the header.
+    """
     if options.format == "pt":
         checksums = {weight_files.STATE_DICT: write_torch_file(folder / weight_files.STATE_DICT, tensors)}
     else:
@@ -122,13 +139,15 @@ def write_weights(
                 "metadata": {"total_size": sum(tensor.nbytes for tensor in tensors.values())},
                 "weight_map": {name: file for file, shard in shards.items() for name in shard},
             }
-            _write_json(folder / weight_files.INDEX, index)
+            with naming(folder / weight_files.INDEX):
+                (folder / weight_files.INDEX).write_text(json.dumps(index, indent=2) + "\n")
     header.write_header(
         folder, header.EXPORT_FORMAT, {**facts, "files": header.list_files(folder, checksums)}, durable=False
     )
 
 
 def _split(tensors: Mapping[str, StoredTensor], limit: int) -> dict[str, dict[str, StoredTensor]]:
+    """Group tensors, in order, into files of at most `limit` bytes, named as transformers names them."""
     shards: list[dict[str, StoredTensor]] = []
     size = 0
     for name, tensor in tensors.items():
@@ -139,9 +158,7 @@ def _split(tensors: Mapping[str, StoredTensor], limit: int) -> dict[str, dict[st
         size += tensor.nbytes
     if len(shards) == 1:
         return {weight_files.SAFETENSORS: shards[0]}
-    return {f"model-{at:05d}-of-{len(shards):05d}.safetensors": shard for at, shard in enumerate(shards, 1)}
-
-
-def _write_json(path: Path, content: Mapping[str, Any]) -> None:
-    with naming(path):
-        path.write_text(json.dumps(content, indent=2) + "\n")
+    return {
+        f"model-{number:05d}-of-{len(shards):05d}.safetensors": shard
+        for number, shard in enumerate(shards, 1)
+    }

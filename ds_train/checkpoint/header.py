@@ -1,4 +1,7 @@
-"""What ds-train adds to a checkpoint or export: a header with checksums, the recipe and the assets."""
+"""Read and write what ds-train adds to a checkpoint or export: its header, recipe and assets.
+
+The header, `ds-train.json`, has the run's state and a checksum of every other file.
+"""
 
 import json
 import shutil
@@ -13,18 +16,24 @@ from data_tools.util.files import check_format, naming, read_text, write_atomica
 from ds_train.checkpoint.saved_secrets import clean_header, copy_recipe
 from ds_train.tensors.checksums import Checksum, checksum_of
 
-HEADER, RECIPE, ASSETS = "ds-train.json", "recipe.yaml", "assets"
+HEADER = "ds-train.json"
+RECIPE = "recipe.yaml"
+ASSETS = "assets"
 # A run folder has a recipe and assets too, beside a header of its own.
 RUN_HEADER = "run.json"
 LOCK_FOLDER = ".lock"
-CHECKPOINT_FORMAT, EXPORT_FORMAT = "ds-train checkpoint", "ds-train export"
+CHECKPOINT_FORMAT = "ds-train checkpoint"
+EXPORT_FORMAT = "ds-train export"
 VERSIONS = {CHECKPOINT_FORMAT: 1, EXPORT_FORMAT: 1}
 # The first release listed every bad sample in the header, at 35 bytes each.
 MAX_HEADER_BYTES = 512 << 20
 
 
 class DamagedHeader(UserError):
-    """Unlike a header from a newer release, this is a reason to use an earlier checkpoint."""
+    """A header is missing or damaged, so a run may fall back on an earlier checkpoint.
+
+    A header from a newer release is no reason to do that, and raises a plain UserError.
+    """
 
 
 def read_header(folder: Path) -> dict[str, Any]:
@@ -41,10 +50,14 @@ def read_header(folder: Path) -> dict[str, Any]:
         raise DamagedHeader(f"{path}: missing") from None
     except UserError as error:
         raise DamagedHeader(f"{path}: damaged: {str(error).removeprefix(f'{path}: ')}") from None
-    kind = header.get("format")
-    if not isinstance(kind, str) or kind not in VERSIONS or not isinstance(header.get("version"), int):
+    format_name = header.get("format")
+    if (
+        not isinstance(format_name, str)
+        or format_name not in VERSIONS
+        or not isinstance(header.get("version"), int)
+    ):
         raise DamagedHeader(f"{path}: damaged: it has no format and version")
-    check_format(header, kind, VERSIONS[kind], path)
+    check_format(header, format_name, VERSIONS[format_name], path)
     if "crc32" in header and header.pop("crc32") != _crc(header):
         raise DamagedHeader(f"{path}: damaged: it does not match its checksum")
     return clean_header(header, folder / RECIPE)
@@ -61,17 +74,17 @@ def read_record(path: Path) -> dict[str, Any]:
     return record
 
 
-def write_header(folder: Path, kind: str, facts: Mapping[str, Any], durable: bool = True) -> None:
+def write_header(folder: Path, format_name: str, facts: Mapping[str, Any], *, durable: bool = True) -> None:
     """Write a header, or raise UserError and write nothing if it is too large to be read.
 
     Args:
         folder: The checkpoint or export.
-        kind: CHECKPOINT_FORMAT or EXPORT_FORMAT.
+        format_name: CHECKPOINT_FORMAT or EXPORT_FORMAT.
         facts: Values that JSON can hold.
         durable: Whether to flush it, which waits for whatever else the disk has been given.
     """
     # The checksum is of what a reader will see: JSON turns every key into text, which sorts differently.
-    header = json.loads(json.dumps({**facts, "format": kind, "version": VERSIONS[kind]}))
+    header = json.loads(json.dumps({**facts, "format": format_name, "version": VERSIONS[format_name]}))
     text = json.dumps({**header, "crc32": _crc(header)}, indent=1) + "\n"
     if len(text) > MAX_HEADER_BYTES:
         raise UserError(
@@ -95,6 +108,7 @@ def copy_description(source: Path, folder: Path) -> None:
 
 
 def copy_assets(source: Path, folder: Path) -> None:
+    """Copy the contents of the folder `source` into `folder`, without their permissions."""
     folder.mkdir(exist_ok=True)
     for path in sorted(source.rglob("*")):
         target = folder / path.relative_to(source)
@@ -106,7 +120,12 @@ def copy_assets(source: Path, folder: Path) -> None:
 
 
 def list_files(folder: Path, known: Mapping[str, Checksum]) -> dict[str, Checksum]:
-    """`known` has the checksums of the large files, taken as they were written."""
+    """Return the checksum of every file below a folder, by its relative path.
+
+    Args:
+        folder: The checkpoint or export.
+        known: The checksums of files that need not be read again, as they were taken during writing.
+    """
     paths = {path.relative_to(folder).as_posix(): path for path in folder.rglob("*") if path.is_file()}
     others = {name: checksum_of(path) for name, path in paths.items() if name not in known}
     return dict(sorted({**known, **others}.items()))

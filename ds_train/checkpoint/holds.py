@@ -58,6 +58,7 @@ class Hold:
 
 @contextmanager
 def _lease(checkpoint: Path) -> Iterator[None]:
+    """Keep touching a file that says that this checkpoint is being read, until the block ends."""
     path = checkpoint.with_name(_LEASES) / f"{checkpoint.name}.{uuid.uuid4().hex}"
     path.parent.mkdir(exist_ok=True)
     path.touch()

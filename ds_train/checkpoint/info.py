@@ -1,23 +1,28 @@
-"""The facts of a checkpoint or export, found without reading its tensors."""
+"""Describe a checkpoint or export for `ds-ckpt info`, without reading its tensors."""
 
 from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
 from data_tools.errors import UserError
+from data_tools.util.tensor_types import name_of
 from ds_train.checkpoint.saved import SavedModel, saved_checkpoints
 from ds_train.checkpoint.zero.reader import ZeroCheckpoint
-from ds_train.tensors.floats import PRECISIONS, name_of
+from ds_train.tensors.floats import PRECISIONS
 from ds_train.tensors.formats.checks import never
 from ds_train.tensors.stored import StoredTensor
 
 
-def describe(saved: SavedModel, with_tensors: bool) -> dict[str, Any]:
+def describe(saved: SavedModel, *, with_tensors: bool) -> dict[str, Any]:
+    """Return a model's facts by name, leaving out those that do not apply to it.
+
+    Args:
+        saved: The model.
+        with_tensors: Whether to add each tensor's dtype and shape.
+    """
     checkpoint = ZeroCheckpoint(saved.path, never) if saved.is_checkpoint else None
     weights = checkpoint.weights if checkpoint else saved.weights()
-    files = (
-        [saved.path] if saved.path.is_file() else [path for path in saved.path.rglob("*") if path.is_file()]
-    )
+    files = [path for path in (saved.path, *saved.path.rglob("*")) if path.is_file()]
     facts = {
         "path": str(saved.path),
         "format": saved.header.get("format", "DeepSpeed checkpoint" if checkpoint else "weights"),
@@ -25,10 +30,10 @@ def describe(saved: SavedModel, with_tensors: bool) -> dict[str, Any]:
         "step": saved.header.get("step", checkpoint and checkpoint.model.get("global_steps")),
         "bytes": sum(path.stat().st_size for path in files),
         "tensors": len(weights),
-        "values": _values(weights.values()),
+        "values": _count_values(weights.values()),
         "types": dict(Counter(name_of(tensor.dtype) for tensor in weights.values())),
-        **(_layout(checkpoint) if checkpoint else {}),
-        **(_run(saved) if checkpoint and saved.header else {}),
+        **(_describe_layout(checkpoint) if checkpoint else {}),
+        **(_describe_run(saved) if checkpoint and saved.header else {}),
     }
     if with_tensors:
         facts["shapes"] = {
@@ -37,39 +42,43 @@ def describe(saved: SavedModel, with_tensors: bool) -> dict[str, Any]:
     return {key: value for key, value in facts.items() if value not in (None, {}, [])}
 
 
-def _values(tensors: Iterable[StoredTensor]) -> int:
+def _count_values(tensors: Iterable[StoredTensor]) -> int:
+    """Count the elements of these tensors, taking tied ones once."""
     return sum(tensor.size for tensor in set(tensors))
 
 
-def _layout(checkpoint: ZeroCheckpoint) -> dict[str, Any]:
+def _describe_layout(checkpoint: ZeroCheckpoint) -> dict[str, Any]:
+    """Return a checkpoint's ZeRO stage, world size, precision and optimizer groups."""
     optimizer: Any
     try:
-        optimizer = {f"group {at}": _group(checkpoint, at) for at in range(len(checkpoint.groups))}
+        optimizer = {
+            f"group {index}": _describe_group(checkpoint, index) for index in range(len(checkpoint.groups))
+        }
     except UserError as error:
         optimizer = str(error).removeprefix(f"{checkpoint.folder}: ")
-    precision = {dtype: name for name, dtype in PRECISIONS.items()}.get(
-        checkpoint.dtype, name_of(checkpoint.dtype)
-    )
+    precisions = {dtype: name for name, dtype in PRECISIONS.items()}
     return {
         "deepspeed": str(checkpoint.model.get("ds_version")),
         "stage": checkpoint.stage,
         "ranks": checkpoint.world,
-        "precision": precision,
+        "precision": precisions.get(checkpoint.dtype, name_of(checkpoint.dtype)),
         "buffers": len(checkpoint.buffers),
         "tied": checkpoint.ties,
         "optimizer": optimizer,
     }
 
 
-def _group(checkpoint: ZeroCheckpoint, at: int) -> str:
-    states = checkpoint.groups[at].parameters
-    size = _values(checkpoint.weights[name] for name in states)
+def _describe_group(checkpoint: ZeroCheckpoint, index: int) -> str:
+    """Summarise one optimizer group: its size, its step count and the names of its moments."""
+    states = checkpoint.groups[index].parameters
+    size = _count_values(checkpoint.weights[name] for name in states)
     moments = dict.fromkeys(key for state in states.values() for key in state.moments)
     step = max((state.step for state in states.values()), default=0)
     return ", ".join([f"{size:,} values at step {step}", *moments])
 
 
-def _run(saved: SavedModel) -> dict[str, Any]:
+def _describe_run(saved: SavedModel) -> dict[str, Any]:
+    """Return what a checkpoint's header says about its run."""
     return {
         "task": saved.header["identity"].get("task"),
         "parent": saved.header["state"].get("parent"),

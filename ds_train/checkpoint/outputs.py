@@ -1,4 +1,4 @@
-"""Where ds-ckpt may write. An output appears whole or not at all, and replaces only an earlier one."""
+"""Decide where ds-ckpt may write. An output appears whole or not at all, and replaces only an earlier one."""
 
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -34,6 +34,7 @@ def new_export(out: Path, overwrite: bool) -> AbstractContextManager[Path]:
 
 
 def _exported_in(folder: Path) -> list[str] | None:
+    """List the files of the export in a folder, or return None if it holds no export."""
     if not (folder / header.HEADER).is_file():
         return None
     try:

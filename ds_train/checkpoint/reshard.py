@@ -22,7 +22,18 @@ log = logging.getLogger(__name__)
 def reshard(
     saved: SavedModel, out: Path, stage: int | None, world: int | None, config: dict[str, Any] | None = None
 ) -> Resharding:
-    """`out` becomes a folder for `load_checkpoint`, with one checkpoint and a `latest` file."""
+    """Write a checkpoint again for another layout, with its optimizer state.
+
+    Args:
+        saved: The checkpoint.
+        out: Becomes a folder for DeepSpeed's `load_checkpoint`, with one checkpoint and a `latest` file.
+        stage: The new ZeRO stage. By default it is that of `config`, or else the saved one.
+        world: The new world size. By default it is unchanged.
+        config: The DeepSpeed configuration that will load the result. By default it is the saved one.
+
+    Returns:
+        The layout that was written.
+    """
     if not saved.is_checkpoint:
         raise UserError(f"{saved.path}: holds only weights; resharding needs a checkpoint")
     check_place(out, saved.path)

@@ -8,15 +8,16 @@ from typing import Any
 
 from data_tools.errors import UserError
 from data_tools.util.files import text_lines
+from data_tools.util.torch_files import Checker, at_once
 from ds_train.checkpoint.header import ASSETS, CHECKPOINT_FORMAT, HEADER, RECIPE, read_header
 from ds_train.checkpoint.holds import Hold
 from ds_train.checkpoint.zero.files import holds_zero_files
 from ds_train.checkpoint.zero.reader import ZeroCheckpoint
-from ds_train.tensors.formats.checks import Checker, at_once
 from ds_train.tensors.formats.weight_files import open_tensors, weights_in
 from ds_train.tensors.stored import StoredTensor
 
-CHECKPOINTS, LATEST = "checkpoints", "latest"
+CHECKPOINTS = "checkpoints"
+LATEST = "latest"
 # The names that DeepSpeed and the transformers Trainer give.
 _OTHERS_NAMES = r"(?:global_step|checkpoint-)(\d+)"
 _OUR_NAMES = r"step-(\d+)"
@@ -31,10 +32,12 @@ class SavedModel:
     path: Path
     # Empty unless ds-train or ds-ckpt wrote it.
     header: dict[str, Any] = field(default_factory=dict)
+    # Keeps a live run from pruning the checkpoint.
     hold: Hold | None = field(default=None, compare=False, repr=False)
 
     @classmethod
     def open(cls, folder: Path) -> "SavedModel":
+        """Open exactly this checkpoint or export of ours, without protecting it from pruning."""
         return cls(folder, read_header(folder))
 
     @classmethod
@@ -49,6 +52,7 @@ class SavedModel:
         return cls._find(path)._held()
 
     def _held(self) -> "SavedModel":
+        """Return this model with a hold on it, if it is a checkpoint that a run could prune."""
         if not (self.header and self.is_checkpoint):
             return self
         if not self.has_recipe and self.path.is_dir():
@@ -57,6 +61,7 @@ class SavedModel:
 
     @classmethod
     def _find(cls, path: Path) -> "SavedModel":
+        """Find the model that a path means, trying the most specific reading first."""
         if not path.exists():
             raise UserError(f"{path}: no such run, checkpoint or export")
         if path.is_file():
@@ -70,18 +75,19 @@ class SavedModel:
             return cls.open(ours[-1])
         if (path / LATEST).is_file():
             return cls._find_by_file(path / LATEST)
-        if numbered := ours or _numbered(path, _OTHERS_NAMES):
+        numbered = ours or _numbered(path, _OTHERS_NAMES)
+        if numbered:
             return cls._find(numbered[-1])
         if weights_in(path):
             return cls(path)
-        if tags := sorted(
-            folder for folder in path.iterdir() if folder.is_dir() and holds_zero_files(folder)
-        ):
-            raise UserError(f"{path}: has no `latest` file; name a checkpoint in it, such as {tags[-1]}")
+        tags = [folder for folder in path.glob("*/") if holds_zero_files(folder)]
+        if tags:
+            raise UserError(f"{path}: has no `latest` file; name a checkpoint in it, such as {max(tags)}")
         raise UserError(f"{path}: not a checkpoint or export, nor a run that has saved one")
 
     @classmethod
     def _find_by_file(cls, path: Path) -> "SavedModel":
+        """Follow a file that names a checkpoint or is part of a model, or else take it as weights."""
         if path.name == LATEST or (path.name.startswith("best-") and path.stat().st_size < 256):
             tag = next((line.strip() for _, line in text_lines(path)), "")
             if not tag or not (path.parent / tag).is_dir() or (path.parent / tag).samefile(path.parent):
@@ -92,31 +98,37 @@ class SavedModel:
 
     @property
     def is_checkpoint(self) -> bool:
+        """Whether this is a DeepSpeed checkpoint, and not only weights."""
         if self.header:
             return self.header["format"] == CHECKPOINT_FORMAT
-        return self.path.is_dir() and not (weights_in(self.path) and not holds_zero_files(self.path))
+        return self.path.is_dir() and (holds_zero_files(self.path) or not weights_in(self.path))
 
     @property
     def has_recipe(self) -> bool:
+        """Whether ds-train saved a recipe with the model."""
         return bool(self.header) and (self.path / RECIPE).is_file()
 
     @property
     def recipe(self) -> Path:
+        """The path of the saved recipe. Raises UserError if there is none."""
         if not self.has_recipe:
             raise UserError(f"{self.path}: has no recipe; `ds-ckpt import` gives published weights one")
         return self.path / RECIPE
 
     @property
     def assets(self) -> Path:
+        """The folder of files that the task needs besides weights, such as a tokenizer."""
         return self.path / ASSETS
 
     def weights(self, checker: Checker = at_once) -> dict[str, StoredTensor]:
         """Open the model's state dict. Tied weights are one tensor under several names."""
         if self.is_checkpoint:
             return ZeroCheckpoint(self.path, checker).weights
-        if not (file := self.path if self.path.is_file() else weights_in(self.path)):
+        file = self.path if self.path.is_file() else weights_in(self.path)
+        if not file:
             raise UserError(f"{self.path}: its weights file is missing")
-        if not (tensors := open_tensors(file)):
+        tensors = open_tensors(file)
+        if not tensors:
             raise UserError(f"{file}: holds no tensors by name")
         # An export for from_pretrained leaves out a wrapper's prefix, and the further names of a tensor.
         for alias, name in self.header.get("tied", {}).items():
@@ -127,16 +139,17 @@ class SavedModel:
 
 
 def checkpoint_name(step: int) -> str:
+    """Return the name of the folder in which a run saves this step."""
     return f"step-{step:08d}"
 
 
 def saved_checkpoints(folder: Path) -> list[Path]:
-    """A run's checkpoints, oldest first. One gets this name only once it is whole."""
+    """List the checkpoints in a run's `checkpoints/`, oldest first. All of them are whole."""
     return [path for path in _numbered(folder, _OUR_NAMES) if not _is_pruned(path)]
 
 
 def _is_pruned(folder: Path) -> bool:
-    """Whether only a user's own files are left in it."""
+    """Whether a checkpoint's folder has been pruned, so that only a user's own files are left in it."""
     has_description = (folder / HEADER).exists() or (folder / RECIPE).exists()
     return not (
         has_description or holds_zero_files(folder) or (folder / LATEST).exists() or weights_in(folder)
@@ -144,5 +157,6 @@ def _is_pruned(folder: Path) -> bool:
 
 
 def _numbered(folder: Path, pattern: str) -> list[Path]:
+    """List the subfolders whose names match `pattern`, in the order of the number that it captures."""
     matches = (re.fullmatch(pattern, path.name) for path in folder.glob("*/"))
     return [folder / name for _, name in sorted((int(match[1]), match[0]) for match in matches if match)]

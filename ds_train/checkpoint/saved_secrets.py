@@ -1,4 +1,4 @@
-"""The first release saved URLs with their secrets. Keep those out of whatever is made from its files."""
+"""Keep secrets out of whatever is made from the first release's files, which saved URLs with them."""
 
 import shutil
 from pathlib import Path
@@ -30,6 +30,7 @@ def copy_recipe(source: Path, target: Path) -> None:
 
 
 def _settings_with_secrets(recipe: Path) -> dict[str, Any] | None:
+    """Return a saved recipe's content if it holds a secret, and otherwise None."""
     try:
         text = read_text(recipe, MAX_YAML_BYTES)
         return read_settings(recipe) if hide(text) != text else None

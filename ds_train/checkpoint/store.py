@@ -1,4 +1,8 @@
-"""A run's `checkpoints/` folder, in which a checkpoint appears whole or not at all. One rank keeps it."""
+"""Publish and prune the checkpoints in a run's `checkpoints/` folder.
+
+The ranks write their files into a scratch folder. `Store.publish` then adds the header and renames that
+folder, so a checkpoint appears whole or not at all. `ds_train/training/saver.py` calls it.
+"""
 
 import re
 import shutil
@@ -19,21 +23,35 @@ _MAX_POINTER_BYTES = 64
 
 
 class Store:
+    """The `checkpoints/` folder of the run in the folder `run`. Only one rank changes it."""
+
     def __init__(self, run: Path) -> None:
-        self._run, self.folder = run, run / CHECKPOINTS
+        self._run = run
+        self.folder = run / CHECKPOINTS
         self._scratch = self.folder / ".partial"
 
     def new_scratch(self) -> Path:
-        """One for each job, because a killed job's ranks may not all have stopped writing yet."""
+        """Return the path of a new scratch folder, in which a job writes its checkpoints.
+
+        Each job has its own, because a killed job's ranks may not all have stopped writing yet.
+        """
         return self._scratch / uuid.uuid4().hex[:12]
 
     def clear_scratch(self) -> None:
+        """Delete every job's unfinished checkpoints."""
         shutil.rmtree(self._scratch, ignore_errors=True)
 
     def publish(self, partial: Path, rank_files: Mapping[str, Checksum], facts: Mapping[str, Any]) -> None:
-        """`rank_files` are on disk already."""
+        """Complete a checkpoint, flush it to the disk, and rename it into place.
+
+        Args:
+            partial: The checkpoint's folder in the scratch folder, already under its final name.
+            rank_files: The checksums of the files that the ranks have written and flushed there.
+            facts: The content of its header.
+        """
         for name, expected in rank_files.items():
-            if problem := size_problem(partial / name, expected):
+            problem = size_problem(partial / name, expected)
+            if problem:
                 raise UserError(f"{problem}; every machine must see the same run folder")
         header.copy_description(self._run, partial)
         for path in partial.rglob("*"):
@@ -83,7 +101,7 @@ class Store:
                 self._delete(old, now)
 
     def _delete(self, checkpoint: Path, now: float) -> None:
-        """Delete the files that were saved for it. Any that a user has put there stay where they are."""
+        """Delete the files that were saved for a checkpoint, unless it is being read. A user's files stay."""
         hidden = self._scratch / checkpoint.name
         with excluding_readers(checkpoint, now) as is_unused:
             if not is_unused:
@@ -99,7 +117,7 @@ class Store:
         shutil.rmtree(hidden, ignore_errors=True)
 
     def set_aside(self, folder: Path, ending: str = "damaged") -> Path:
-        """Keep it for whoever wants to salvage it, under a name that is neither resumed from nor pruned."""
+        """Rename a folder so that it is neither resumed from nor pruned, and return its new path."""
         target = folder.with_name(f"{folder.name}.{ending}")
         while target.exists():
             target = target.with_name(f"{target.name}-again")
@@ -113,6 +131,7 @@ def _is_pointer(path: Path) -> bool:
 
 
 def _delete_in_place(files: list[Path], checkpoint: Path) -> None:
+    """Delete these files of a checkpoint, and the subfolders that this leaves empty."""
     for path in files:
         path.unlink()
     folders = {checkpoint / header.ASSETS, *(folder for path in files for folder in path.parents)}

@@ -11,7 +11,7 @@ import numpy as np
 
 from data_tools.errors import UserError
 from data_tools.util.files import naming, parse_json, read_settings
-from ds_train.tensors.floats import name_of
+from data_tools.util.tensor_types import name_of
 from ds_train.tensors.stored import StoredTensor
 
 # In the assets of a run whose model is exactly one transformers model, perhaps under a wrapper.
@@ -111,7 +111,7 @@ def _with_dtype(config: Mapping[str, Any], dtype: str) -> dict[str, Any]:
 
 
 def _parse_leniently(text: str, path: Path) -> Any:
-    """Any program may keep a config.json of its own beside its checkpoints."""
+    """Parse JSON, or return nothing if it is not a mapping: any program may keep a config.json."""
     try:
         content = parse_json(text, path)
     except UserError:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 from data_tools.errors import UserError
 from data_tools.util.parallel import available_cores
@@ -13,23 +14,23 @@ from ds_train.tensors.formats.checks import never
 
 
 def problems(saved: SavedModel) -> list[str]:
-    """Our own folders list their checksums. Other programs' files have those that torch.save stores."""
-    if listed := saved.header.get("files"):
-        found = _each(lambda name: checksums.problem(saved.path / name, listed[name]), list(listed))
+    """Read every file of a model, and return a message for each that is missing or damaged.
+
+    Our own folders list their checksums. Other programs' files have those that `torch.save` stores.
+    """
+    listed = saved.header.get("files")
+    found = []
+    if listed:
+        found = _check_each(lambda name: checksums.problem(saved.path / name, listed[name]), list(listed))
     elif saved.is_checkpoint:
         files = ZeroFiles(saved.path)
         names = [*files.model_files, *files.optimizer_files]
-        found = _each(lambda name: _problem_of(lambda: files.open(name).verify()), names)
-    else:
-        found = []
-    if found:
-        return found
-    problem = _problem_of(lambda: _assemble(saved))
-    return [problem] if problem else []
+        found = _check_each(lambda name: files.open(name).verify(), names)
+    return found or _check_each(_assemble, [saved])
 
 
 def _assemble(saved: SavedModel) -> None:
-    """Sound files may still not belong together."""
+    """Put a model's tensors together, since sound files may still not belong to one another."""
     if saved.is_checkpoint:
         ZeroCheckpoint(saved.path, never)
         return
@@ -38,21 +39,25 @@ def _assemble(saved: SavedModel) -> None:
 
 
 def require_sound(saved: SavedModel) -> None:
-    """Before converting. A torch file's tensors are checked as they are read, so here only its size is."""
+    """Raise UserError if a file that the model's header lists is missing or damaged.
+
+    A PyTorch file's tensors are checked as they are read, so only its size is checked here.
+    """
     for name, expected in saved.header.get("files", {}).items():
         check = checksums.size_problem if name.endswith(".pt") else checksums.problem
-        if problem := check(saved.path / name, expected):
+        problem = check(saved.path / name, expected)
+        if problem:
             raise UserError(problem)
 
 
-def _each(check: Callable[[str], str | None], names: list[str]) -> list[str]:
+def _check_each(check: Callable[[Any], str | None], items: list[Any]) -> list[str]:
+    """Check items on several threads, and collect the messages that `check` returns or raises."""
+
+    def problem_of(item: Any) -> str | None:
+        try:
+            return check(item)
+        except UserError as error:
+            return str(error)
+
     with ThreadPoolExecutor(min(8, available_cores())) as pool:
-        return [problem for problem in pool.map(check, names) if problem]
-
-
-def _problem_of(action: Callable[[], object]) -> str | None:
-    try:
-        action()
-    except UserError as error:
-        return str(error)
-    return None
+        return [problem for problem in pool.map(problem_of, items) if problem]

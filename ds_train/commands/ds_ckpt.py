@@ -1,4 +1,4 @@
-"""ds-ckpt. Needs no GPU or launcher, and only `import` needs torch or model code."""
+"""The `ds-ckpt` command line. It needs no GPU or launcher, and only `import` needs torch or model code."""
 
 import json
 import sys
@@ -30,7 +30,7 @@ app = typer.Typer(
 
 Checkpoint = Annotated[Path, typer.Argument(help="A checkpoint, a run, an export or a weights file.")]
 Dtype = Annotated[
-    Literal["fp32", "bf16", "fp16"], typer.Option(case_sensitive=False, help="Of all floating-point tensors.")
+    Literal["fp32", "bf16", "fp16"], typer.Option(case_sensitive=False, help="The type of all float tensors.")
 ]
 Overwrite = Annotated[
     bool, typer.Option("--overwrite", help="Replace an earlier export's files, and keep any others.")
@@ -45,15 +45,17 @@ def export_command(
     dtype: Dtype = "fp32",
     file_format: Annotated[
         Literal["safetensors", "pt"],
-        typer.Option("--format", case_sensitive=False, help="Of a folder's weights."),
+        typer.Option("--format", case_sensitive=False, help="The format of the weights in a folder."),
     ] = "safetensors",
     shard_mb: Annotated[
-        float, typer.Option(min=0.001, help="Split safetensors of more MiB, with an index.")
+        float, typer.Option(min=0.001, help="Split safetensors into files of at most this many MiB.")
     ] = 4096,
     include: Annotated[
         list[str] | None, typer.Option(metavar="PATTERN", help="Keep only these tensors or modules.")
     ] = None,
-    exclude: Annotated[list[str] | None, typer.Option(metavar="PATTERN", help="Leave these out.")] = None,
+    exclude: Annotated[
+        list[str] | None, typer.Option(metavar="PATTERN", help="Leave out these tensors or modules.")
+    ] = None,
     strip_prefix: Annotated[
         list[str] | None,
         typer.Option(metavar="PREFIX", help="Remove this from the names that start with it."),
@@ -61,8 +63,15 @@ def export_command(
     overwrite: Overwrite = False,
 ) -> None:
     """Write the master weights whole, with the recipe or configuration and the tokenizer."""
-    filters = include or (), exclude or (), strip_prefix or ()
-    options = ExportOptions(dtype, file_format, int(shard_mb * 2**20), *filters, overwrite)
+    options = ExportOptions(
+        dtype=dtype,
+        format=file_format,
+        shard_bytes=int(shard_mb * 2**20),
+        include=include or (),
+        exclude=exclude or (),
+        strip_prefixes=strip_prefix or (),
+        overwrite=overwrite,
+    )
     saved = SavedModel.find(checkpoint)
     export(saved, out, options)
     print(f"exported {saved.path} to {out}")
@@ -75,7 +84,7 @@ def info(
     as_json: AsJson = False,
 ) -> None:
     """Show the layout, step, size and optimizer."""
-    facts = describe(SavedModel.find(checkpoint), tensors)
+    facts = describe(SavedModel.find(checkpoint), with_tensors=tensors)
     if as_json:
         print(json.dumps(facts, indent=2, default=str))
     else:
@@ -83,24 +92,26 @@ def info(
 
 
 def _print_facts(facts: dict[str, Any], indent: str = "") -> None:
+    """Print names and values in two columns, and nested ones indented."""
     width = max(map(len, facts), default=0)
     for key, value in facts.items():
         if isinstance(value, dict):
             print(f"{indent}{key}")
             _print_facts(value, f"{indent}  ")
-        else:
-            is_count = isinstance(value, int) and key != "step"
-            shown = (
-                f"{value:,}" if is_count else ", ".join(map(str, value)) if isinstance(value, list) else value
-            )
-            print(f"{indent}{key:{width}}  {shown}")
+            continue
+        if isinstance(value, list):
+            value = ", ".join(map(str, value))
+        elif isinstance(value, int) and key != "step":
+            value = f"{value:,}"
+        print(f"{indent}{key:{width}}  {value}")
 
 
 @app.command()
 def verify(checkpoint: Checkpoint) -> None:
     """Read every file, and name those that are missing or damaged."""
     saved = SavedModel.find(checkpoint)
-    if found := problems(saved):
+    found = problems(saved)
+    if found:
         raise UserError("\nerror: ".join(found))
     print(f"{saved.path}: no damage found")
 
@@ -117,27 +128,25 @@ def diff(
 ) -> None:
     """List the tensors that differ, on any layouts. Exits with 1 if there are any."""
     models = SavedModel.find(first), SavedModel.find(second)
-    if optimizer and (bare := [saved.path for saved in models if not saved.is_checkpoint]):
-        raise UserError(f"{bare[0]}: holds only weights, so --optimizer has nothing to compare")
     for saved in models:
+        if optimizer and not saved.is_checkpoint:
+            raise UserError(f"{saved.path}: holds only weights, so --optimizer has nothing to compare")
         require_sound(saved)
-    compared = list(differences(*(tensors_of(saved, optimizer) for saved in models)))
-    differing = [one for one in compared if one.exceeds(tolerance)]
+    compared = list(differences(*(tensors_of(saved, with_optimizer=optimizer) for saved in models)))
+    differing = [difference for difference in compared if difference.exceeds(tolerance)]
     if as_json:
         print(json.dumps({"compared": len(compared), "differing": list(map(asdict, differing))}, indent=2))
     else:
         _print_facts(
             {
-                one.name: one.mismatch or f"largest {one.largest:.2e}  relative {one.relative:.2e}"
-                for one in differing
+                difference.name: difference.mismatch
+                or f"largest {difference.largest:.2e}  relative {difference.relative:.2e}"
+                for difference in differing
             }
         )
-        print(
-            f"{len(differing)} of {len(compared)} tensors differ"
-            + (f" by more than {tolerance:g}" * bool(tolerance))
-        )
-    if differing:
-        sys.exit(1)
+        by_how_much = f" by more than {tolerance:g}" if tolerance else ""
+        print(f"{len(differing)} of {len(compared)} tensors differ{by_how_much}")
+    sys.exit(1 if differing else 0)
 
 
 @app.command("reshard")
@@ -185,5 +194,6 @@ def import_command(
 
 
 def main() -> None:
+    """Run `ds-ckpt` with this process's arguments."""
     show_messages()
     run_command(app)

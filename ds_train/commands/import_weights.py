@@ -1,4 +1,4 @@
-"""Turn a published checkpoint into an export. The engine's key map names its tensors; this needs torch."""
+"""Turn a published checkpoint into an export, for `ds-ckpt import`. This builds a model, so it needs torch."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -23,7 +23,15 @@ _REMEDY = "Name the recipe and keys that describe the published model."
 def import_published(
     source: str, file: Path, out: Path, overrides: Sequence[str], options: ExportOptions
 ) -> None:
-    """`source` is a recipe for the model that `file` holds."""
+    """Convert a published checkpoint's tensors to a task's names, and write them as an export.
+
+    Args:
+        source: A recipe for the model that `file` holds.
+        file: The published checkpoint.
+        out: The export to create.
+        overrides: KEY=VALUE changes to the recipe.
+        options: Gives the dtype, and whether to overwrite.
+    """
     if not file.is_file():
         raise UserError(f"{file}: no such file")
     check_place(out, file)
@@ -35,9 +43,9 @@ def import_published(
     own = [f"{recipe.published_key}={file.absolute()}", "init.weights=null", "init.replace=[]"]
     recipe = load_recipe(source, [*overrides, *own])
     with new_export(out, options.overwrite) as scratch:
-        assets, kind = scratch / header.ASSETS, engine_type(recipe)
-        write_assets(kind, recipe, open_datasets(recipe.data.train, recipe).values(), assets)
-        engine = kind(recipe, assets)
+        assets = scratch / header.ASSETS
+        write_assets(engine_type(recipe), recipe, open_datasets(recipe.data.train, recipe).values(), assets)
+        engine = engine_type(recipe)(recipe, assets)
         tensors = starting_weights(engine, _REMEDY, adapt=False)
         check_fit(file, tensors, model_shapes(engine))
         (scratch / header.RECIPE).write_text(dump_recipe(recipe), encoding="utf-8")

@@ -1,4 +1,4 @@
-"""The file that `eval --out` writes. It never lands on one of the evaluation's inputs."""
+"""Write the results of `eval --out`, and keep that file off the evaluation's inputs."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -30,6 +30,7 @@ def write(out: Path, text: str) -> None:
 
 
 def _holds_results(path: Path) -> bool:
+    """Whether a file looks like earlier results: numbers by metric, for each dataset."""
     try:
         datasets = read_settings(path).values()
     except UserError:

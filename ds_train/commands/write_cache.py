@@ -1,7 +1,8 @@
-"""`ds-train cache`: run a task's frozen part over a dataset once, and store the results as a dataset."""
+"""Run a task's frozen part over a dataset once, and store the results as a dataset, for `ds-train cache`."""
 
 import json
 import logging
+import math
 import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
@@ -35,20 +36,34 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class CacheOptions:
+    """The options of `ds-train cache`."""
+
     crops: int
     shard_samples: int
     overwrite: bool
 
 
 def write_cache(
-    kind: type[Engine[Any]],
+    engine_type: type[Engine[Any]],
     recipe: Recipe,
     source: Dataset,
     out: Location,
     options: CacheOptions,
     ranks: Ranks,
 ) -> bool:
-    """Returns False if the job was asked to stop before it was done."""
+    """Write a cache on all ranks, skipping the shards that an earlier try finished.
+
+    Args:
+        engine_type: The task's engine, whose `cacher` encodes the samples.
+        recipe: Its recipe.
+        source: The dataset to encode.
+        out: The dataset to create.
+        options: The command's options.
+        ranks: The ranks that share the shards.
+
+    Returns:
+        Whether the cache is finished. It is not if the job was asked to stop.
+    """
     ranks.on_rank_zero(lambda: check_apart(out, source.locations()))
     ranks.on_rank_zero(source.check_shards)
     with ExitStack() as stack:
@@ -56,10 +71,10 @@ def write_cache(
         assets = stack.enter_context(output.scratch(f"assets-{ranks.rank}")) / "assets"
         shutil.rmtree(assets, ignore_errors=True)  # A killed try may have had another recipe.
         assets.mkdir(parents=True)
-        write_assets(kind, recipe, [source], assets)
-        cacher = kind(recipe, assets).cacher(source, options.crops)
-        cache = _Cache(cacher, recipe, source, output, options.shard_samples, ranks)
-        shards = range(-(-len(source) // options.shard_samples))
+        write_assets(engine_type, recipe, [source], assets)
+        cacher = engine_type(recipe, assets).cacher(source, options.crops)
+        cache = _CacheWriter(cacher, recipe, source, output, options.shard_samples, ranks)
+        shards = range(math.ceil(len(source) / options.shard_samples))
         try:
             RankTeam(ranks, lambda: bool(signals.received)).collect(
                 "Shards", cache.shard, shards, cache.publish
@@ -72,8 +87,8 @@ def write_cache(
 
 
 @dataclass
-class _Cache:
-    """Row for row like its source. A sample that cannot be used keeps its row, with the cause."""
+class _CacheWriter:
+    """Writes a cache with the same rows as its source. An unusable sample's row holds the cause."""
 
     cacher: Cacher
     recipe: Recipe
@@ -84,13 +99,16 @@ class _Cache:
 
     @property
     def group(self) -> str:
+        """The kind of sample that is encoded, which is the source's first."""
         return next(iter(self.source.groups))
 
     @property
     def attributes(self) -> dict[str, Any]:
+        """What the cache's manifest records about its encoder and its source."""
         return {**self.cacher.attributes, CACHE_OF: [self.source.manifest.fingerprint, self.group]}
 
     def shard(self, number: int) -> Contents:
+        """Write one shard, unless an earlier try did, and return what it holds."""
         rows = range(len(self.source))[number * self.shard_samples :][: self.shard_samples]
 
         def write() -> Contents:
@@ -104,21 +122,26 @@ class _Cache:
 
     @torch.no_grad()
     def _records(self, rows: range) -> Iterator[Record]:
-        size, context = self.recipe.train.micro_batch, Context(False, self.group)
+        """Encode these rows in micro-batches, and yield a record for each, in order."""
+        size = self.recipe.train.micro_batch
+        context = Context(False, self.group)
         picks = [Pick(0, row) for row in rows]
-        jobs = [Job(picks[at : at + size], context, 0, 0) for at in range(0, len(rows), size)]
+        jobs = [Job(picks[start : start + size], context, 0, 0) for start in range(0, len(rows), size)]
         for batch in load(self.cacher, [self.source], jobs, self.recipe.data.workers, self.ranks):
-            made = dict(zip(batch.rows, self.cacher.records(batch.on(self.ranks.device)), strict=False))
+            records = dict(zip(batch.rows, self.cacher.records(batch.on(self.ranks.device)), strict=False))
             for bad in batch.bad_samples:
                 cause = f"{Path(bad['shard']).name}, key {bad['key']} of the cached dataset: {bad['error']}"
-                made[bad["row"]] = Record({"id": bad["key"], UNUSABLE: cause}, [])
-            yield from (made[pick.row] for pick in batch.job.picks)
+                records[bad["row"]] = Record({"id": bad["key"], UNUSABLE: cause}, [])
+            yield from (records[pick.row] for pick in batch.job.picks)
 
     def publish(self, shards: Iterable[Contents]) -> None:
-        assembly, unusable = Assembly(self.output, Budget(0)), 0
+        """Write the index and manifest for all shards, unless too many samples were unusable."""
+        assembly = Assembly(self.output, Budget(0))
+        unusable = 0
         for contents in shards:
             assembly.add(contents)
-            if (unusable := unusable + contents.fields[UNUSABLE]) > self.recipe.data.max_bad_samples:
+            unusable += contents.fields[UNUSABLE]
+            if unusable > self.recipe.data.max_bad_samples:
                 raise UserError(
                     f"{self.source.path}: {unusable:,} samples could not be used, more than "
                     "data.max_bad_samples allows; `ds-shard verify --decode` names damaged ones"

@@ -36,12 +36,14 @@ class BadSamples:
         return samples
 
     def to_json(self) -> dict[str, dict[str, int | str]]:
+        """Return each dataset's count and its compressed rows, for a checkpoint's header."""
         return {
             dataset: {"count": self._counts[dataset], "rows": _pack(rows)}
             for dataset, rows in self._rows.items()
         }
 
     def add(self, dataset: str, row: int) -> None:
+        """Count a row as bad, unless it is known to be."""
         if self.has(dataset, row):
             return
         rows = self._rows.setdefault(dataset, set())
@@ -50,9 +52,11 @@ class BadSamples:
         self._counts[dataset] = self.count(dataset) + 1
 
     def has(self, dataset: str, row: int) -> bool:
+        """Whether a row is remembered as bad."""
         return row in self._rows.get(dataset, ())
 
     def count(self, dataset: str) -> int:
+        """Return how many bad samples a dataset has had."""
         return self._counts.get(dataset, 0)
 
     def __len__(self) -> int:
@@ -60,12 +64,13 @@ class BadSamples:
 
 
 def _pack(rows: set[int]) -> str:
-    """The gaps between sorted rows are small numbers, which compress well."""
+    """Encode rows as text, by compressing the gaps between them, which are small numbers."""
     gaps = np.diff(np.sort(np.fromiter(rows, _ROW, len(rows))), prepend=0).astype(_ROW)
     return base64.b64encode(zlib.compress(gaps.tobytes(), level=1)).decode()
 
 
 def _unpack(text: str) -> set[int]:
+    """Decode what `_pack` gave, up to `MAX_REMEMBERED` rows."""
     most_bytes = MAX_REMEMBERED * np.dtype(_ROW).itemsize
     gaps = zlib.decompressobj().decompress(base64.b64decode(text), most_bytes)
     return set(np.frombuffer(gaps, _ROW).cumsum().tolist())

@@ -22,12 +22,24 @@ _open_parents: list[SavedModel] = []
 
 
 def training_arguments(parent: Path, out: Path, recipe: str | None, overrides: Sequence[str]) -> list[str]:
-    """The recipe and keys for `ds-train train`. A branch that has saved needs its parent no longer."""
+    """Turn the arguments of `ds-train branch` into those of `ds-train train`.
+
+    A branch that has saved a checkpoint no longer needs its parent.
+
+    Args:
+        parent: The checkpoint to start from, or its run.
+        out: The new run's folder.
+        recipe: A recipe to use in place of the parent's.
+        overrides: The user's KEY=VALUE arguments.
+
+    Returns:
+        The recipe, followed by its overrides.
+    """
     base = out / RECIPE if saved_checkpoints(out / CHECKPOINTS) else _open_parent(parent, out).recipe
-    # Lanes fix the order of samples, and would otherwise follow the micro-batch.
-    named = [one for one in overrides if one.startswith("task=")]
+    named = [override for override in overrides if override.startswith("task=")]
     if recipe:
         load_recipe(recipe, overrides)  # Imports its task, which the parent's recipe may then name too.
+    # Lanes fix the order of samples, and would otherwise follow the micro-batch.
     inherited = [f"data.lanes={load_recipe(base, named).lanes}", "run.stop_after=null"]
     return [recipe or str(base), *inherited, *overrides, f"init.branch={parent}", f"run.dir={out}"]
 
@@ -45,6 +57,7 @@ def _open_parent(path: Path, out: Path) -> SavedModel:
 
 
 def find_parent(path: Path) -> SavedModel:
+    """Find the checkpoint to branch from, or raise UserError if ds-train did not save it."""
     parent = SavedModel.find(path)
     if not (parent.header and parent.is_checkpoint):
         raise UserError(
@@ -55,10 +68,22 @@ def find_parent(path: Path) -> SavedModel:
 
 
 def first_state(parent: SavedModel, recipe: Recipe, own_identity: Mapping[str, Any]) -> RunState:
-    header, state = parent.header, RunState(**parent.header["state"])
+    """Return the state with which a branch starts: its parent's, with a record of what changed.
+
+    Args:
+        parent: The checkpoint to branch from.
+        recipe: The branch's recipe.
+        own_identity: The branch's `Run.identity`.
+
+    Raises:
+        UserError: The changes would lose the parent's place in the data.
+    """
+    header = parent.header
+    state = RunState(**header["state"])
     changed = recipe_changes.changes(header["identity"], own_identity)
     changed.pop("init.branch", None)
-    if fixed := {key: changed[key] for key in FIXED_KEYS if key in changed}:
+    fixed = {key: changed[key] for key in FIXED_KEYS if key in changed}
+    if fixed:
         raise UserError(
             f"a branch keeps its parent's place in the data, which these keys would lose:\n"
             f"{recipe_changes.table(fixed, 'parent', 'branch')}\n"

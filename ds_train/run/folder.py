@@ -1,4 +1,7 @@
-"""A run's inputs and its folder. Needs no torch, so mistakes are found before any rank starts."""
+"""Open a run's datasets, and check and prepare its folder.
+
+This needs no torch, so mistakes are found before any rank starts.
+"""
 
 import filecmp
 import json
@@ -28,8 +31,11 @@ from ds_train.zero.ds_config import resolve_deepspeed
 
 log = logging.getLogger(__name__)
 
-METRICS, PREVIEWS, PROFILES = "metrics.jsonl", "previews", "profiles"
-FORMAT, VERSION = "ds-train run", 1
+METRICS = "metrics.jsonl"
+PREVIEWS = "previews"
+PROFILES = "profiles"
+FORMAT = "ds-train run"
+VERSION = 1
 # What later jobs would have replaced, in a folder for each job.
 EARLIER = "earlier"
 # A job that starts from the beginning writes these anew.
@@ -38,16 +44,28 @@ _NEW_ASSETS = ".assets.partial"
 
 
 def open_datasets(entries: dict[str, DatasetEntry], recipe: Recipe) -> dict[str, Dataset]:
+    """Open the datasets of `data.train` or `data.val`, by name."""
     return {name: Dataset(entry.path, recipe.data.remote.options) for name, entry in entries.items()}
 
 
 class Run:
+    """A recipe with its open datasets and its folder. A run may take many jobs to finish.
+
+    Attributes:
+        train: The datasets of `data.train`, by name.
+        val: The datasets of `data.val`, by name.
+        assets: The folder of files that the task needs besides weights, such as a tokenizer.
+        identity: The keys that fix the loss curve. A job resumes only a run that has the same ones.
+    """
+
     def __init__(self, recipe: Recipe) -> None:
         if not recipe.data.train:
             raise UserError("no training data: pass data.train=DATASET (see `ds-shard pack` and `generate`)")
         if (recipe.checkpoint.keep_lowest or recipe.checkpoint.keep_highest) and not recipe.data.val:
             raise UserError("the best checkpoints are chosen by evaluation: pass data.val=DATASET")
-        self.recipe, self.folder = recipe, recipe.run.dir
+        self.recipe = recipe
+        self.folder = recipe.run.dir
+        self.assets = self.folder / ASSETS
         self.train = open_datasets(recipe.data.train, recipe)
         self.val = open_datasets(recipe.data.val, recipe)
         fingerprints = [dataset.manifest.fingerprint for dataset in self.train.values()]
@@ -61,8 +79,9 @@ class Run:
         }
 
     def check(self, world: int) -> dict[str, Any]:
-        """Everything that can be checked without building a model. Returns DeepSpeed's settings."""
-        mixture, init = Mixture(self.recipe, self.train), self.recipe.init
+        """Check all that can be checked without a model, and return DeepSpeed's config for `world` ranks."""
+        mixture = Mixture(self.recipe, self.train)
+        init = self.recipe.init
         config = resolve_deepspeed(self.recipe, world, mixture.total_steps)
         if self.checkpoints():
             return config
@@ -75,14 +94,13 @@ class Run:
         return config
 
     def checkpoints(self) -> list[Path]:
-        """Newest first. Refuses a folder that holds anything but this run."""
+        """List the run's checkpoints, newest first. Raises UserError if the folder holds anything else."""
         if not (self.folder / RUN_HEADER).is_file():
-            if taken := [
-                name for name in (RECIPE, ASSETS, CHECKPOINTS, METRICS) if (self.folder / name).exists()
-            ]:
-                raise UserError(
-                    f"{self.folder}: is not a run folder, but holds {taken[0]}; choose another run.dir"
-                )
+            for name in (RECIPE, ASSETS, CHECKPOINTS, METRICS):
+                if (self.folder / name).exists():
+                    raise UserError(
+                        f"{self.folder}: is not a run folder, but holds {name}; choose another run.dir"
+                    )
             return []
         self._header()  # A damaged or newer one is refused.
         found = saved_checkpoints(self.folder / CHECKPOINTS)[::-1]
@@ -93,12 +111,15 @@ class Run:
         return found
 
     def _check_same_run(self, saved: dict[str, Any]) -> None:
-        if not (changed := recipe_changes.changes(saved, self.identity)):
+        """Raise a UserError with the changed keys and a remedy, if a saved identity is not this run's."""
+        changed = recipe_changes.changes(saved, self.identity)
+        if not changed:
             return
         if "train.micro_batch" in changed and not self.recipe.data.lanes:
-            changed.pop("data.lanes", None)  # It only followed.
+            changed.pop("data.lanes", None)  # Its default follows the micro-batch.
         folder = shlex.quote(str(self.folder))
-        if fixed := [key for key in changed if key in branch.FIXED_KEYS or key.startswith("init.")]:
+        fixed = [key for key in changed if key in branch.FIXED_KEYS or key.startswith("init.")]
+        if fixed:
             remedy = (
                 f"Choose another run.dir. To start it from this run's weights, add init.weights={folder}\n"
                 f"(`ds-train branch` keeps the optimizer too, but not if {' or '.join(fixed)} changes.)"
@@ -110,8 +131,10 @@ class Run:
         raise UserError(f"{self.folder} holds a different run:\n{table}\n{remedy}")
 
     def _override(self, key: str, value: Any) -> str:
+        """Write a changed key as a KEY=VALUE argument for a shell."""
         if key.startswith("data.train "):
-            key, value = "data.train", self.recipe.model_dump(mode="json", exclude_none=True)["data"]["train"]
+            key = "data.train"
+            value = self.recipe.model_dump(mode="json", exclude_none=True)["data"]["train"]
         return shlex.quote(f"{key}={value if isinstance(value, str) else json.dumps(value)}")
 
     def prepare(
@@ -130,8 +153,8 @@ class Run:
         shutil.rmtree(scratch, ignore_errors=True)
         try:
             write_assets(scratch)  # A mistake in a task's keys often shows here, before anything has changed.
-            self._keep_earlier_records(scratch, resumes)
-            self._record_job(state, resumes, source)
+            self._keep_earlier_records(scratch, resumes=resumes)
+            self._record_job(state, source, resumes=resumes)
             write_atomically(self.folder / RECIPE, dump_recipe(self.recipe))
             self.assets.mkdir(exist_ok=True)
             for path in _files_in(scratch):
@@ -141,7 +164,7 @@ class Run:
         finally:
             shutil.rmtree(scratch, ignore_errors=True)
 
-    def _keep_earlier_records(self, new_assets: Path, resumes: bool) -> None:
+    def _keep_earlier_records(self, new_assets: Path, *, resumes: bool) -> None:
         """Move whatever this job would replace to the folder of the job before it."""
         kept = self._job_folder(len(earlier_jobs(self._header())))
         metrics = self.folder / METRICS
@@ -164,7 +187,8 @@ class Run:
                 if (self.folder / record).exists():
                     _move(self.folder / record, kept / record)
 
-    def _record_job(self, state: RunState, resumes: bool, source: dict[str, str]) -> None:
+    def _record_job(self, state: RunState, source: dict[str, str], *, resumes: bool) -> None:
+        """Add this job to run.json, and warn if the task's source has changed since the last one."""
         jobs = earlier_jobs(self._header())
         changed = changed_files(jobs, source, state.step) if resumes else []
         if changed:
@@ -194,15 +218,12 @@ class Run:
 
     @property
     def earlier_job(self) -> Path:
-        """Where to keep what the job before this one wrote. Valid after `prepare`, and made by its user."""
+        """The folder for what the job before this one wrote. Use it after `prepare`, and create it first."""
         return self._job_folder(len(earlier_jobs(self._header())) - 1)
 
     @property
-    def assets(self) -> Path:
-        return self.folder / ASSETS
-
-    @property
     def id(self) -> str:
+        """The run's random identifier, which changes when it starts from the beginning."""
         return self._header()["id"]
 
 
@@ -211,6 +232,7 @@ def _files_in(folder: Path) -> list[Path]:
 
 
 def _move(path: Path, target: Path) -> None:
+    """Move a file or folder, under a longer name if `target` is taken."""
     target.parent.mkdir(parents=True, exist_ok=True)
     while target.exists():
         target = target.with_name(f"{target.name}-again")

@@ -1,4 +1,4 @@
-"""What run.json says about each job of a run: its packages, and the source of its task."""
+"""Make and read run.json's record of each job: its packages, and the source of its task."""
 
 import hashlib
 import inspect
@@ -59,7 +59,8 @@ def task_source(task: str, engine_type: type) -> dict[str, str]:
     libraries = [core, core.with_name("data_tools"), *map(Path, sysconfig.get_paths().values())]
     # A task that is installed as a package lies in a library's folder itself.
     others = tuple(f"{folder}/" for folder in libraries if folder not in home.parents)
-    imported = {str(vars(one).get("__file__")) for one in list(sys.modules.values()) if inspect.ismodule(one)}
+    modules = filter(inspect.ismodule, list(sys.modules.values()))
+    imported = {str(vars(loaded).get("__file__")) for loaded in modules}
     files = {Path(name) for name in imported if name.startswith(f"{home}/") and not name.startswith(others)}
     return {
         path.relative_to(home).as_posix(): hashlib.sha256(path.read_bytes()).hexdigest()[:12]

@@ -1,4 +1,4 @@
-"""One job per run folder.
+"""Keep a second job out of a run folder that is in use.
 
 flock is missing or local to a node on many cluster file systems, so the lock is a lease. Each job creates the
 next numbered file in `.lock/` and keeps rewriting it. The highest number owns the folder.
@@ -27,30 +27,52 @@ _FILE_BYTES = 512
 
 
 class RunLock:
+    """The lock on a run folder, held from its creation until `close`.
+
+    Args:
+        run: The run folder.
+        lease: After how many seconds without a sign of life another machine's job counts as gone.
+
+    Attributes:
+        number: This job's number, which is higher than that of any before it.
+
+    Raises:
+        UserError: A live job has the lock.
+    """
+
     def __init__(self, run: Path, lease: float = LEASE_SECONDS) -> None:
-        """Take the lock, or raise UserError if a live job has it."""
-        self._run, self._folder, self._lease = run, run / LOCK_FOLDER, lease
+        self._run = run
+        self._folder = run / LOCK_FOLDER
+        self._lease = lease
         self._folder.mkdir(parents=True, exist_ok=True)
-        self._presence, self._released = this_process(), threading.Event()
+        self._process = this_process()
+        self._released = threading.Event()
         self.number = 0
         while not self.number or self._newest() != self.number:
             self._try_to_take()
         for number in self._numbers():
             if number < self.number:
                 self._file(number).unlink(missing_ok=True)
-        self._thread = threading.Thread(target=self._keep, name="run-lock", daemon=True)
+        self._thread = threading.Thread(target=self._renew, name="run-lock", daemon=True)
         self._thread.start()
 
     def _try_to_take(self) -> None:
-        if previous := self._newest():
+        """Wait for the newest job to end, and try to create the next numbered file."""
+        previous = self._newest()
+        if previous:
             self._wait_for(previous)
         with suppress(FileExistsError):  # Another job was quicker, and is now the one to look at.
             self._write(previous + 1, "x", "running")
             self.number = previous + 1
 
     def _wait_for(self, number: int) -> None:
-        """Return once its job is gone. Clocks differ between machines, so this only looks for changes."""
-        seen, changed_at, has_spoken = self._read(number), time.monotonic(), False
+        """Wait until the job with this number is gone, or raise UserError if it is running.
+
+        Clocks differ between machines, so this only looks at whether the job's file changes.
+        """
+        seen = self._read(number)
+        changed_at = time.monotonic()
+        has_logged = False
         while (holder := self._read(number)) is not None and holder.get("state") != "released":
             alive = is_alive(holder["process"]) if holder else None
             if alive is False or (not alive and time.monotonic() - changed_at > self._lease):
@@ -59,13 +81,15 @@ class RunLock:
                 who = "process {pid} on {host}".format(**holder["process"])
                 raise UserError(f"{self._run}: is in use by {who}; stop that job, or choose another run.dir")
             if holder != seen:
-                seen, changed_at = holder, time.monotonic()
-            if not has_spoken:
+                seen = holder
+                changed_at = time.monotonic()
+            if not has_logged:
                 log.info("%s: waiting to see the job before this one end", self._run)
-                has_spoken = True
+                has_logged = True
             time.sleep(_BEAT_SECONDS / 2)
 
-    def _keep(self) -> None:
+    def _renew(self) -> None:
+        """Keep rewriting this job's file, and end the process if another job has taken the run over."""
         while not self._released.wait(_BEAT_SECONDS):
             with suppress(OSError):
                 if self._newest() > self.number:
@@ -75,6 +99,7 @@ class RunLock:
                 self._write(self.number, "r+", "stopping" if signals.received else "running")
 
     def close(self) -> None:
+        """Release the lock."""
         self._released.set()
         self._thread.join()
         with suppress(OSError):
@@ -90,12 +115,12 @@ class RunLock:
         return max(self._numbers(), default=0)
 
     def _write(self, number: int, mode: str, state: str) -> None:
-        content = json.dumps({"state": state, "beat": time.time(), "process": self._presence})
+        content = json.dumps({"state": state, "beat": time.time(), "process": self._process})
         with naming(self._file(number)), self._file(number).open(mode) as file:
             file.write(content.ljust(_FILE_BYTES))
 
     def _read(self, number: int) -> dict[str, Any] | None:
-        """None if the file is gone, and empty if it is half written."""
+        """Read a job's file. The result is None if the file is gone, and empty if it is half written."""
         try:
             return json.loads(self._file(number).read_bytes())
         except FileNotFoundError:

@@ -26,7 +26,7 @@ def changes(saved: Mapping[str, Any], now: Mapping[str, Any]) -> Changes:
 
 
 def _default(section: Any, key: str, otherwise: Any) -> Any:
-    """The default of a dotted key in a recipe class, as it would be saved, or `otherwise` if it has none."""
+    """Return a dotted key's default in a recipe class, as it would be saved, or else `otherwise`."""
     name, _, rest = key.partition(".")
     field = getattr(section, "model_fields", {}).get(name)
     if field is None:
@@ -45,12 +45,13 @@ def _default(section: Any, key: str, otherwise: Any) -> Any:
 
 
 def _has_moved(before: Any, now: Any) -> bool:
-    """Another cluster mounts the same first weights somewhere else."""
+    """Whether two paths name the same file on two clusters: the name is kept, and the old path is gone."""
     are_paths = all(isinstance(value, str) and value.startswith("/") for value in (before, now))
     return are_paths and Path(before).name == Path(now).name and not os.access(before, os.F_OK)
 
 
 def table(changed: Changes, before: str, after: str) -> str:
+    """Format changed keys as a table, whose columns of values are headed `before` and `after`."""
     rows = [("key", before, after), *((key, str(old), str(new)) for key, (old, new) in changed.items())]
     key_width, old_width = (max(len(row[column]) for row in rows) for column in (0, 1))
     return "\n".join(f"  {key:{key_width}}  {old:{old_width}}  {new}" for key, old, new in rows)

@@ -8,6 +8,8 @@ from ds_train.run.bad_samples import BadSamples
 
 @dataclass
 class RunState:
+    """A run's step, counters and best metrics. `RunState(**values)` reads what `to_json` gave."""
+
     step: int = 0
     nonfinite_steps: int = 0
     nonfinite_in_a_row: int = 0
@@ -21,8 +23,9 @@ class RunState:
     loss_scaler: dict[str, float] = field(default_factory=dict)
     # Whether this step's evaluation is still to be done, because the job was stopped.
     owes_evaluation: bool = False
-    # The step and value at which each chosen metric was best. Those checkpoints are never pruned, nor these.
+    # The step and value at which each chosen metric was best. Those checkpoints are never pruned.
     best: dict[str, dict[str, Any]] = field(default_factory=dict)
+    # Further steps whose checkpoints are never pruned.
     kept_steps: list[int] = field(default_factory=list)
     # For a branch: the checkpoint that it started from, and the keys that it changed.
     parent: dict[str, Any] | None = None
@@ -35,10 +38,11 @@ class RunState:
             self.bad_samples = BadSamples.from_json(saved)
 
     def to_json(self) -> dict[str, Any]:
-        """A copy in plain values, from which `RunState(**values)` makes the state again."""
+        """Return a copy in plain values, from which `RunState(**values)` makes the state again."""
         values = asdict(replace(self, bad_samples=BadSamples()))
         return values | {"bad_samples": self.bad_samples.to_json()}
 
     @property
     def has_counted(self) -> bool:
+        """Whether any step so far has had a loss to train on."""
         return self.step > self.empty_steps

@@ -1,4 +1,4 @@
-"""The size and CRC-32 of each file of a checkpoint or export."""
+"""Take and check the size and CRC-32 of each file of a checkpoint or export."""
 
 import os
 from collections.abc import Callable
@@ -14,27 +14,38 @@ _CHUNK_BYTES = 4 << 20
 
 
 class Checksum(TypedDict):
+    """A file's size and CRC-32, as a header lists them."""
+
     bytes: int
     crc32: int
 
 
 class ChecksumWriter:
-    """A new file that sums what is written to it. It calls `on_progress` every few megabytes."""
+    """A new file that takes its own checksum, on another thread, as it is written.
+
+    Args:
+        path: The file to create.
+        durable: Whether to flush it to the disk when it is closed.
+        on_progress: Is called every few megabytes.
+    """
 
     def __init__(
-        self, path: Path, durable: bool = False, on_progress: Callable[[], None] = lambda: None
+        self, path: Path, *, durable: bool = False, on_progress: Callable[[], None] = lambda: None
     ) -> None:
-        self._path, self._durable, self._on_progress = path, durable, on_progress
+        self._path = path
+        self._durable = durable
+        self._on_progress = on_progress
         self._file = path.open("wb", buffering=0)
-        self._summer = ThreadPoolExecutor(1, "checksum")
+        self._crc_thread = ThreadPoolExecutor(1, "checksum")
         self._error: OSError | None = None
         self.checksum = Checksum(bytes=0, crc32=0)
 
     def write(self, data: Any) -> int:
+        """Write all of a bytes-like object, and return its size."""
         whole = memoryview(data).cast("B") if len(data) else memoryview(b"")
         for start in range(0, len(whole), _CHUNK_BYTES):
             chunk = whole[start : start + _CHUNK_BYTES]
-            summed = self._summer.submit(crc32, chunk, self.checksum["crc32"])
+            summed = self._crc_thread.submit(crc32, chunk, self.checksum["crc32"])
             self._write_all(chunk)
             self.checksum = Checksum(bytes=self.checksum["bytes"] + len(chunk), crc32=summed.result())
             self._on_progress()
@@ -49,21 +60,23 @@ class ChecksumWriter:
             raise
 
     def flush(self) -> None:
-        """Nothing is buffered."""
+        """Do nothing, as nothing is buffered. `torch.save` calls this."""
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, kind: object, *_: object) -> None:
-        with naming(self._path), self._file, self._summer:
+    def __exit__(self, error_type: object, *_: object) -> None:
+        with naming(self._path), self._file, self._crc_thread:
             if self._error:  # torch.save would hide it behind an error of its own.
                 raise self._error from None
-            if self._durable and not kind:
+            if self._durable and not error_type:
                 os.fsync(self._file.fileno())
 
 
 def checksum_of(path: Path) -> Checksum:
-    found, buffer = Checksum(bytes=0, crc32=0), memoryview(bytearray(_CHUNK_BYTES))
+    """Read a file, and return its size and CRC-32."""
+    found = Checksum(bytes=0, crc32=0)
+    buffer = memoryview(bytearray(_CHUNK_BYTES))
     with naming(path), path.open("rb", buffering=0) as file:
         while size := file.readinto(buffer):
             found = Checksum(bytes=found["bytes"] + size, crc32=crc32(buffer[:size], found["crc32"]))
@@ -71,6 +84,7 @@ def checksum_of(path: Path) -> Checksum:
 
 
 def size_problem(path: Path, expected: Checksum) -> str | None:
+    """Return a message if a file is missing or has the wrong size, and otherwise None."""
     try:
         size = path.stat().st_size
     except FileNotFoundError:
@@ -79,7 +93,11 @@ def size_problem(path: Path, expected: Checksum) -> str | None:
 
 
 def problem(path: Path, expected: Checksum) -> str | None:
-    """An error in reading is raised and not returned, because the file itself may be sound."""
-    if found := size_problem(path, expected):
-        return found
-    return None if checksum_of(path) == expected else f"{path}: damaged: it does not match its checksum"
+    """Return a message if a file is missing or does not match its checksum, and otherwise None.
+
+    An error in reading is raised and not returned, because the file itself may be sound.
+    """
+    found = size_problem(path, expected)
+    if not found and checksum_of(path) != expected:
+        return f"{path}: damaged: it does not match its checksum"
+    return found

@@ -1,7 +1,7 @@
 """Match the names in a weights file to a model's, whichever of the two was wrapped. Needs no torch."""
 
 import re
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Collection
 
 # What DistributedDataParallel, torch.compile, FSDP, activation checkpointing and peft add to a name.
@@ -13,7 +13,7 @@ _WRAPPERS = re.compile(
 
 
 def unwrapped(name: str) -> str:
-    """The name that a tensor had before its model was wrapped."""
+    """Return the name that a tensor had before its model was wrapped."""
     return _WRAPPERS.sub("", name)
 
 
@@ -38,25 +38,23 @@ def match_names(in_file: Collection[str], in_model: Collection[str]) -> dict[str
 
 
 def _best_prefixes(in_file: Collection[str], in_model: Collection[str]) -> tuple[str, str]:
-    """The prefix that the model's names have and the file's lack, and the other way round.
+    """Find the prefix that only the model's names have, and the one that only the file's have.
 
-    Two prefixes that fit equally well, as a student's and its teacher's do, give neither.
+    At most one of them is not empty. If two prefixes fit equally well, as a student's and its teacher's do,
+    neither is chosen.
     """
     direct = sum(name in in_model for name in in_file)
     if 2 * direct > len(in_file):
         return "", ""
     votes = Counter({(prefix, ""): count for prefix, count in _prefixes(in_model, in_file).items()})
     votes.update({("", prefix): count for prefix, count in _prefixes(in_file, in_model).items()})
-    (best, most), (_, second) = [*votes.most_common(2), (("", ""), 0), (("", ""), 0)][:2]
-    is_clear = most > max(second, direct) and 2 * most > min(len(in_file), len(in_model))
+    best = max(votes, key=votes.__getitem__, default=("", ""))
+    most = votes.pop(best, 0)
+    is_clear = most > max([direct, *votes.values()]) and 2 * most > min(len(in_file), len(in_model))
     return best if is_clear else ("", "")
 
 
-def _prefixes(longer: Collection[str], shorter: Collection[str]) -> dict[str, int]:
+def _prefixes(longer: Collection[str], shorter: Collection[str]) -> Counter[str]:
     """Count, for each prefix, the names in `longer` that are that prefix and a name in `shorter`."""
-    counts: dict[str, int] = defaultdict(int)
-    for name in longer:
-        for dot in re.finditer(r"\.", name):
-            if name[dot.end() :] in shorter:
-                counts[name[: dot.end()]] += 1
-    return counts
+    cuts = ((name, dot.end()) for name in longer for dot in re.finditer(r"\.", name))
+    return Counter(name[:cut] for name, cut in cuts if name[cut:] in shorter)

@@ -8,13 +8,12 @@ from data_tools.secrets import UrlParts, hide_all
 
 
 def name_datasets(value: Any) -> Any:
-    """Write a path, a list of paths or a mapping from names as `{name: {"path": ...}}`."""
+    """Turn a path, a list of paths or a mapping from names into `{name: {"path": ...}}`."""
     if isinstance(value, dict) and not isinstance(value.get("path"), str | Path):
-        return {
-            str(name): entry if isinstance(entry, dict) else {"path": entry} for name, entry in value.items()
-        }
-    entries = [] if value is None else value if isinstance(value, list) else [value]
-    entries = [dict(entry) if isinstance(entry, dict) else {"path": entry} for entry in entries]
+        return {str(name): _as_entry(entry) for name, entry in value.items()}
+    if value is None:
+        return {}
+    entries = [_as_entry(entry) for entry in (value if isinstance(value, list) else [value])]
     defaults = _default_names([entry.get("path") for entry in entries])
     named: dict[str, Any] = {}
     for position, (entry, default) in enumerate(zip(entries, defaults, strict=True), 1):
@@ -23,8 +22,12 @@ def name_datasets(value: Any) -> Any:
     return named
 
 
+def _as_entry(value: Any) -> dict[str, Any]:
+    return dict(value) if isinstance(value, dict) else {"path": value}
+
+
 def _default_names(places: Sequence[Any]) -> list[str]:
-    """The last part of each path, or the last two where that is not enough."""
+    """Name each dataset by the last part of its path, or by the last two if that is not unique."""
     paths = [Path(str(UrlParts.of(str(place)).without_secrets())).absolute() for place in places]
     short = [path.name for path in paths]
     return [path.name if short.count(path.name) == 1 else "-".join(path.parts[-2:]) for path in paths]
@@ -43,7 +46,7 @@ def safe_names(recipe: Mapping[str, Any]) -> dict[str, str]:
     data = recipe.get("data")
     for key in ("train", "val"):
         datasets = data.get(key) if isinstance(data, dict) else None
-        if not isinstance(datasets, dict) or not all(isinstance(one, dict) for one in datasets.values()):
+        if not isinstance(datasets, dict) or not all(isinstance(item, dict) for item in datasets.values()):
             continue
         urls = [str(entry.get("path")) for entry in datasets.values()]
         for name, url, safe in zip(datasets, urls, name_datasets(urls), strict=True):
@@ -53,9 +56,10 @@ def safe_names(recipe: Mapping[str, Any]) -> dict[str, str]:
 
 
 def _is_made_from_secret(name: str, url: str) -> bool:
-    whole, bare = Path(url), Path(str(UrlParts.of(url).without_secrets()))
+    """Whether a dataset's name is an ending of its URL that includes a password or token."""
+    bare = Path(str(UrlParts.of(url).without_secrets()))
     for count in (1, 2):
-        ending = "-".join(whole.parts[-count:])
+        ending = "-".join(Path(url).parts[-count:])
         if ending != "-".join(bare.parts[-count:]) and ending in (name, name.rpartition("-")[0]):
             return True
     return False

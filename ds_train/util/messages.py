@@ -7,6 +7,8 @@ from data_tools.secrets import hide
 
 
 class _Messages(logging.StreamHandler):
+    """Prints each record to stderr with its secrets hidden."""
+
     def emit(self, record: logging.LogRecord) -> None:
         # sys.stderr is looked up each time, because the progress bar redirects it.
         prefix = "warning: " if record.levelno == logging.WARNING else ""
@@ -14,6 +16,7 @@ class _Messages(logging.StreamHandler):
 
 
 def show_messages(level: int = logging.INFO) -> None:
+    """Print the package's log messages of `level` and above, in place of any other handler."""
     log = logging.getLogger("ds_train")
     log.handlers = [_Messages()]
     log.setLevel(level)

@@ -14,13 +14,17 @@ _START_TOLERANCE = 2.0
 
 
 class Presence(TypedDict):
+    """What identifies a process, in values that JSON can hold."""
+
     host: str
+    # The boot and the pid namespace in which `pid` has its meaning.
     machine: str
     pid: int
     started: float
 
 
 def this_process() -> Presence:
+    """Identify the current process."""
     return Presence(
         host=socket.gethostname(), machine=_machine(), pid=os.getpid(), started=psutil.Process().create_time()
     )
@@ -28,7 +32,7 @@ def this_process() -> Presence:
 
 @cache
 def _machine() -> str:
-    """Where a pid has its meaning. Containers can share a host name, and a reboot keeps it."""
+    """Identify this boot and pid namespace. Containers can share a host name, and a reboot keeps it."""
     parts: list[Any] = [socket.gethostname()]
     with suppress(OSError):
         parts += [
@@ -39,7 +43,7 @@ def _machine() -> str:
 
 
 def is_alive(presence: Presence) -> bool | None:
-    """None if that cannot be told from here."""
+    """Return whether a process is still running, or None if that cannot be told from here."""
     if presence["machine"] != _machine():
         return None
     try:

@@ -1,59 +1,46 @@
-"""Published captions, which torch saved as CLIP's token ids and their mask. They are read without torch."""
+"""Read a touch sample's caption from a text file, or from a PyTorch file of CLIP's token ids."""
 
-import io
-import zipfile
-import zlib
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from data_tools.errors import BadSample, UserError
-from data_tools.util import pickles
 from data_tools.util.files import open_text
+from data_tools.util.torch_files import TorchArchive
 
 MAX_BYTES = 1 << 20
-_STORAGES = {
-    "LongStorage": "<i8",
-    "IntStorage": "<i4",
-    "FloatStorage": "<f4",
-    "BoolStorage": "?",
-    "ByteStorage": "u1",
-}
 
 
 def text_fields(name: str) -> dict[str, Any]:
+    """Read a caption file into a record's fields: `tokens` for a .pt file, and otherwise `caption`.
+
+    Raises:
+        BadSample: The file is too large, is damaged or holds something else.
+    """
     path = Path(name)
     try:
         if path.stat().st_size > MAX_BYTES:
             raise UserError(f"{path}: over the {MAX_BYTES >> 20} MiB limit for a caption")
         if path.suffix.lower() == ".pt":
-            return {"tokens": _tokens(path)}
+            return {"tokens": _read_tokens(path)}
         with open_text(path) as file:
             return {"caption": file.read().strip()}
     except UserError as error:
         raise BadSample(str(error)) from None
-    except (zipfile.BadZipFile, zlib.error, ValueError, TypeError, LookupError, AttributeError, RuntimeError):
+
+
+def _read_tokens(path: Path) -> list[int]:
+    """Read a saved pair of token ids and their mask, up to the end token, which has the highest id."""
+    try:
+        readers = TorchArchive(path, lambda _shape, _dtype, read: read).content
+        ids, mask = (_first_row(read()) for read in readers)
+        ids = ids[mask != 0]
+        return ids[: ids.argmax() + 1].tolist()
+    except (UserError, ValueError, TypeError, LookupError):
         raise BadSample(f"{path}: not a PyTorch file with a pair of token ids and their mask") from None
 
 
-def _tokens(path: Path) -> list[int]:
-    """Up to the end token, which has the highest id."""
-    with zipfile.ZipFile(path) as archive:
-        folder = archive.namelist()[0].partition("/")[0]
-
-        def member(name: str) -> bytes:
-            with archive.open(f"{folder}/{name}") as file:
-                return file.read(MAX_BYTES)
-
-        def storage(reference: Any) -> np.ndarray:
-            return np.frombuffer(member(f"data/{reference[2]}"), _STORAGES[reference[1].origin[1]])
-
-        def tensor(values: np.ndarray, offset: int, shape: Any, strides: Any, *_: Any) -> np.ndarray:
-            return values[offset :: strides[-1]][: shape[-1]]
-
-        known = {"torch._utils._rebuild_tensor_v2": tensor}
-        pair = pickles.load(io.BytesIO(member("data.pkl")), path, known, storage)
-    ids, mask = (np.asarray(part, np.int64).reshape(-1) for part in pair)
-    ids = ids[mask != 0]
-    return ids[: ids.argmax() + 1].tolist()
+def _first_row(tensor: np.ndarray) -> np.ndarray:
+    # With a stride of 0, a small file can claim a row of any length.
+    return tensor.flat[: min(tensor.shape[-1], MAX_BYTES)].astype(np.int64)

@@ -1,4 +1,4 @@
-"""Which files make up a ZeRO checkpoint, and which layouts are not ZeRO's."""
+"""Find the files of a ZeRO checkpoint, and refuse the layouts that are not ZeRO's."""
 
 import re
 import resource
@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from data_tools.errors import UserError
-from ds_train.tensors.formats.checks import Checker, at_once
+from data_tools.util.torch_files import Checker, at_once
 from ds_train.tensors.formats.torch_reader import TorchFile
 
 SHARED_MODEL_FILE = "mp_rank_00_model_states.pt"
@@ -24,30 +24,40 @@ _OTHER_LAYOUTS = {
 
 
 def model_file(rank: int) -> str:
+    """Return the name of a rank's model file. Only stage 3 has one for each rank."""
     return f"zero_pp_rank_{rank}_mp_rank_00_model_states.pt"
 
 
-def optimizer_file(rank: int, bf16: bool) -> str:
+def optimizer_file(rank: int, *, bf16: bool) -> str:
+    """Return the name of the file with a rank's shard of the optimizer."""
     return f"{'bf16_' if bf16 else ''}zero_pp_rank_{rank}_mp_rank_00_optim_states.pt"
 
 
 def holds_zero_files(folder: Path) -> bool:
+    """Whether a folder holds any file of a DeepSpeed checkpoint."""
     return any(folder.glob("*mp_rank_*_states.pt"))
 
 
 class ZeroFiles:
-    """Says which files there should be, as long as any one of them can be read."""
+    """The files of the checkpoint in a folder, each opened when it is first needed.
+
+    As long as any one file can be read, this knows which others there should be.
+
+    Raises:
+        UserError: The checkpoint is tensor, pipeline or expert parallel, or has another unsupported layout.
+    """
 
     def __init__(self, folder: Path, checker: Checker = at_once) -> None:
-        self.folder, self._checker = folder, checker
+        self.folder = folder
+        self._checker = checker
         self._opened: dict[str, TorchFile] = {}
         names = sorted(path.name for path in folder.iterdir())
         for pattern, layout in _OTHER_LAYOUTS.items():
-            if sign := next((name for name in names if re.fullmatch(pattern, name)), None):
-                raise self._unsupported(layout, f"it holds {sign}")
-        found = [match for name in names if (match := _RANK_FILE.fullmatch(name))]
-        self._models = [match[0] for match in found if match[3] == "model"]
-        self._shards = [match[0] for match in found if match[3] == "optim"]
+            for name in names:
+                if re.fullmatch(pattern, name):
+                    raise self._unsupported(layout, f"it holds {name}")
+        self._models = [name for name in names if _RANK_FILE.fullmatch(name) and "_model_" in name]
+        self._shards = [name for name in names if _RANK_FILE.fullmatch(name) and "_optim_" in name]
         self._bf16 = any(name.startswith("bf16_") for name in self._shards)
         if self._bf16 and not all(name.startswith("bf16_") for name in self._shards):
             raise UserError(f"{folder}: mixes bf16_ optimizer files with others, so two saves have met there")
@@ -60,7 +70,7 @@ class ZeroFiles:
         )
 
     def _refuse_parallel_model(self) -> None:
-        """For a checkpoint that has lost the files that would give it away."""
+        """Refuse model parallelism by what the model's file says, in case the other files are lost."""
         model = self._any_model
         degrees = model.get("checkpoint_parallel_dimensions") or {"tp_degree": model.get("mp_world_size", 1)}
         if model.get("num_experts") or model.get("ds_autoep_layers") or model.get("autoep_layers"):
@@ -71,6 +81,7 @@ class ZeroFiles:
             raise self._unsupported("tensor parallel", f"its model is split {degrees['tp_degree']} ways")
 
     def open(self, name: str) -> TorchFile:
+        """Open one of the checkpoint's files, or raise UserError if it is missing or damaged."""
         if name not in self._opened:
             if not (self.folder / name).is_file():
                 raise UserError(f"{self.folder / name}: missing")
@@ -81,6 +92,7 @@ class ZeroFiles:
         return self._opened[name]
 
     def _first_readable(self, names: list[str]) -> dict[str, Any]:
+        """Return the content of the first of these files that opens, or nothing."""
         for name in names:
             with suppress(UserError):
                 return self.open(name).content
@@ -96,25 +108,27 @@ class ZeroFiles:
 
     @property
     def world(self) -> int:
+        """The number of ranks that saved the checkpoint."""
         counts = self._any_shard.get("partition_count") or self._any_model.get("dp_world_size") or 1
         return max(counts) if isinstance(counts, list) else counts
 
     @property
     def model_files(self) -> list[str]:
+        """The names that the model's files should have: one for each rank at stage 3, and otherwise one."""
         if self._models or "fp32_flat_groups" in self._any_shard:
             return [model_file(rank) for rank in range(self.world)]
         return [SHARED_MODEL_FILE]
 
     @property
     def optimizer_files(self) -> list[str]:
-        """None at stage 0, whose optimizer is in the model's file."""
+        """The names that the optimizer's files should have. Stage 0 keeps it in the model's file."""
         if not self._shards and not self._any_model.get("param_shapes"):
             return []
-        return [optimizer_file(rank, self._bf16) for rank in range(self.world)]
+        return [optimizer_file(rank, bf16=self._bf16) for rank in range(self.world)]
 
 
 def _allow_open_files() -> None:
-    """Each mapped file stays open, and a large job writes more files than the usual soft limit allows."""
+    """Raise the limit on open files: each mapped file stays open, and a large job writes thousands."""
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))

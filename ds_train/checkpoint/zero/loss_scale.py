@@ -1,4 +1,7 @@
-"""Stages 1 to 3 save their loss scaler as an object, and stage 0 saves its fields."""
+"""Convert the state of the fp16 loss scaler between ZeRO stages.
+
+Stages 1 to 3 save the scaler as an object, and stage 0 saves its fields.
+"""
 
 from typing import Any
 
@@ -10,24 +13,26 @@ _FIELDS = ("cur_scale", "cur_iter", "last_overflow_iter", "scale_factor", "scale
 
 
 def for_stage_0(source: ZeroCheckpoint) -> dict[str, Any]:
+    """Return the loss scaler's entries for the state dict of a stage 0 optimizer."""
     saved = source.shard["loss_scaler"].state if "loss_scaler" in source.shard else source.shard
     fields = {"cur_scale": 1.0, "cur_iter": 0} | {name: saved[name] for name in _FIELDS if name in saved}
     return {"dynamic_loss_scale": source.shard.get("dynamic_loss_scale", False), **fields}
 
 
 def for_zero(source: ZeroCheckpoint) -> dict[str, Any]:
+    """Return the loss scaler's entries for an optimizer shard of stage 1, 2 or 3."""
     fields = for_stage_0(source)
     is_dynamic = fields.pop("dynamic_loss_scale")
     scaler = source.shard.get("loss_scaler")
     if scaler is None:
-        kind = inert_class(_MODULE, "DynamicLossScaler" if is_dynamic else "LossScaler")
-        scaler = kind.__new__(kind)
+        scaler_class = inert_class(_MODULE, "DynamicLossScaler" if is_dynamic else "LossScaler")
+        scaler = scaler_class.__new__(scaler_class)
         scaler.state = {"dynamic": is_dynamic, **(_settings(source) if is_dynamic else {}), **fields}
     return {"loss_scaler": scaler, "dynamic_loss_scale": is_dynamic}
 
 
 def _settings(source: ZeroCheckpoint) -> dict[str, Any]:
-    """What a dynamic scaler takes from the configuration, with DeepSpeed's defaults."""
+    """Return what a dynamic scaler takes from the configuration, with DeepSpeed's defaults."""
     fp16 = source.config.get("fp16") or {}
     return {
         "min_scale": fp16.get("min_loss_scale", 1),

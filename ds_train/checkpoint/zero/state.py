@@ -9,6 +9,8 @@ from ds_train.tensors.stored import StoredTensor
 
 @dataclass(frozen=True)
 class ParameterState:
+    """What the optimizer keeps for one parameter."""
+
     # Tensors shaped like the parameter, such as Adam's exp_avg and exp_avg_sq.
     moments: dict[str, StoredTensor]
     # Everything else as it was saved, such as the step count.
@@ -18,6 +20,8 @@ class ParameterState:
 
 @dataclass(frozen=True)
 class Group:
+    """One of the optimizer's parameter groups."""
+
     # The learning rate, betas and so on.
     options: dict[str, Any]
     # In the order in which the program gave them to its optimizer.
@@ -25,6 +29,7 @@ class Group:
 
 
 def options_of(group: dict[str, Any]) -> dict[str, Any]:
+    """Return the settings of an entry of `param_groups`, without its parameters."""
     return {key: value for key, value in group.items() if key != "params"}
 
 
@@ -32,9 +37,17 @@ def split_state(
     saved: Sequence[dict[str, Any]],
     options: dict[str, Any],
     join: Callable[[list[StoredTensor]], StoredTensor],
+    *,
     is_scalar: bool = False,
 ) -> ParameterState:
-    """`saved` is what the optimizer of each rank keeps for one tensor. `join` merges the ranks' moments."""
+    """Sort the optimizer's state of one tensor into moments and scalars.
+
+    Args:
+        saved: What each rank's optimizer keeps for that tensor.
+        options: The settings of its group, where some optimizers keep the step count.
+        join: Merges the ranks' parts of a moment.
+        is_scalar: Whether the parameter has no dimensions, so that its moments have none either.
+    """
     moments = {
         key: join([state[key] for state in saved])
         for key, value in saved[0].items()
@@ -45,7 +58,7 @@ def split_state(
 
 
 def steps_taken(optimizer: Any) -> list[int]:
-    """For each group of a torch optimizer's state dict."""
+    """Return the step count of each group in a torch optimizer's state dict."""
     groups = optimizer.get("param_groups", ()) if isinstance(optimizer, dict) else ()
     return [_step(optimizer["state"].get(next(iter(group["params"]), None), {}), group) for group in groups]
 

@@ -13,7 +13,15 @@ from ds_train.distributed.ranks import Ranks
 
 
 def examine(recipe: Recipe | None, timeout: float) -> bool:
-    """Prints what was found. Returns whether nothing failed."""
+    """Run the checks and print what they find.
+
+    Args:
+        recipe: The recipe whose data, weights and disk to check, if any.
+        timeout: How many seconds ranks wait for each other.
+
+    Returns:
+        Whether every check passed, perhaps with warnings.
+    """
     if not launch.is_rank():
         count = supervisor.count_ranks(None)
         return _report([("", _check_machine(recipe, count, count))])
@@ -22,13 +30,14 @@ def examine(recipe: Recipe | None, timeout: float) -> bool:
             ranks = stack.enter_context(Ranks.join())
             together = list(cluster.check_network(ranks))
         together += cluster.check_agreement(recipe, ranks)
-        speaks = os.environ["LOCAL_RANK"] == "0"  # The ranks of one machine would all find the same.
-        own = _check_machine(recipe, ranks.world, launch.local_world()) if speaks else []
+        checks_machine = os.environ["LOCAL_RANK"] == "0"  # The ranks of one machine would all find the same.
+        own = _check_machine(recipe, ranks.world, launch.local_world()) if checks_machine else []
         parts = ranks.gather((socket.gethostname(), own))
         return ranks.on_rank_zero(lambda: _report([*parts, (socket.gethostname(), together)]))
 
 
 def _check_machine(recipe: Recipe | None, world: int, local_world: int) -> list[Finding]:
+    """Check this machine, for a job of `world` ranks of which it runs `local_world`."""
     findings = [*machine.check_packages(), *machine.check_devices(recipe), *machine.check_compiler(recipe)]
     if not recipe:
         return [*findings, *machine.check_shared_memory(None), *machine.check_open_files([])]
@@ -39,5 +48,6 @@ def _check_machine(recipe: Recipe | None, world: int, local_world: int) -> list[
 
 
 def _report(by_host: list[tuple[str, list[Finding]]]) -> bool:
+    """Print the findings, and return whether none is a failure."""
     print(*lines(by_host), sep="\n", flush=True)
     return all(finding.level != "FAILED" for _, findings in by_host for finding in findings)

@@ -29,7 +29,7 @@ _VISIBLE_SECONDS = 10.0
 
 @contextmanager
 def deadline(seconds: float) -> Iterator[None]:
-    """A collective that cannot get through waits for ever."""
+    """Report a network failure and exit if the block takes too long: a blocked collective waits for ever."""
 
     def give_up() -> None:
         text = (
@@ -48,8 +48,10 @@ def deadline(seconds: float) -> Iterator[None]:
 
 
 def check_network(ranks: Ranks) -> Iterator[Finding]:
+    """Check the result of an all-reduce, and measure its speed."""
     hosts = set(ranks.gather(socket.gethostname()))
-    values, start = torch.ones(_PROBE_VALUES, device=ranks.device), time.perf_counter()
+    values = torch.ones(_PROBE_VALUES, device=ranks.device)
+    start = time.perf_counter()
     if not (ranks.sum(values) == ranks.world).all():
         yield Finding(
             "FAILED", "network", "an all-reduce gave wrong sums", "tell the cluster's administrator"
@@ -59,24 +61,31 @@ def check_network(ranks: Ranks) -> Iterator[Finding]:
 
 
 def check_agreement(recipe: Recipe | None, ranks: Ranks) -> Iterator[Finding]:
-    yield _alike("same versions", machine.versions(), ranks, "use one environment on every machine")
+    """Check that all ranks have the same package versions, recipe, data and run folder."""
+    yield _check_same("same versions", machine.versions(), ranks, "use one environment on every machine")
     if not recipe:
         return
-    yield _alike("same recipe", run_identity(recipe), ranks, "give every machine the same recipe and keys")
-    yield _alike(
+    yield _check_same(
+        "same recipe", run_identity(recipe), ranks, "give every machine the same recipe and keys"
+    )
+    yield _check_same(
         "same data", _fingerprints(recipe), ranks, "mount or copy the same datasets on every machine"
     )
     yield from _check_shared_folder(nearest_folder(recipe.run.dir), str(recipe.run.dir), ranks)
 
 
-def _alike(topic: str, value: object, ranks: Ranks, remedy: str) -> Finding:
-    values = ranks.gather((value, socket.gethostname()))
-    if odd := [f"rank {at} on {host}" for at, (one, host) in enumerate(values) if one != values[0][0]]:
-        return Finding("FAILED", topic, f"{len(odd)} differ from rank 0, first {odd[0]}", remedy)
+def _check_same(topic: str, value: object, ranks: Ranks, remedy: str) -> Finding:
+    """Check that every rank has the same `value` as rank 0."""
+    values = ranks.gather(value)
+    hosts = ranks.gather(socket.gethostname())
+    differing = [f"rank {rank} on {host}" for rank, host in enumerate(hosts) if values[rank] != values[0]]
+    if differing:
+        return Finding("FAILED", topic, f"{len(differing)} differ from rank 0, first {differing[0]}", remedy)
     return Finding("ok", topic, "on every rank")
 
 
 def _fingerprints(recipe: Recipe) -> list[str] | None:
+    """Return the fingerprint of each dataset, or None if one does not open."""
     try:
         opened = [open_datasets(entries, recipe) for entries in (recipe.data.train, recipe.data.val)]
     except (UserError, OSError):
@@ -85,13 +94,15 @@ def _fingerprints(recipe: Recipe) -> list[str] | None:
 
 
 def _check_shared_folder(folder: Path, run_dir: str, ranks: Ranks) -> Iterator[Finding]:
+    """Check that every rank sees a file that rank 0 creates in `folder`."""
     with ExitStack() as stack:
         name = ""
         with suppress(OSError):  # The disk's own check reports that.
             if ranks.is_rank_zero:
                 name = stack.enter_context(tempfile.NamedTemporaryFile(dir=folder, prefix=".doctor-")).name
-        name, give_up = Path(ranks.gather(name)[0]).name, time.monotonic() + _VISIBLE_SECONDS
+        name = Path(ranks.gather(name)[0]).name
+        give_up = time.monotonic() + _VISIBLE_SECONDS
         while not (folder / name).exists() and time.monotonic() < give_up:
             time.sleep(0.5)
         remedy = "put run.dir on a file system that every machine mounts at the same path"
-        yield _alike("same run.dir", (run_dir, (folder / name).exists()), ranks, remedy)
+        yield _check_same("same run.dir", (run_dir, (folder / name).exists()), ranks, remedy)

@@ -29,10 +29,12 @@ _OTHER_FILES = 512
 
 
 def versions() -> str:
+    """Name the installed versions of the main packages."""
     return ", ".join(f"{name} {metadata.version(name)}" for name in _SHOWN)
 
 
 def check_packages() -> Iterator[Finding]:
+    """Check that every requirement is installed in a suitable version, and that DeepSpeed imports."""
     wrong = {}
     for wanted in map(Requirement, metadata.requires("ds-train") or ()):
         try:
@@ -54,6 +56,7 @@ def check_packages() -> Iterator[Finding]:
 
 
 def check_devices(recipe: Recipe | None) -> Iterator[Finding]:
+    """Check that torch can use this machine's GPUs, if it has any, in the recipe's precision."""
     if not torch.cuda.is_available():
         if supervisor.has_gpu_driver() and os.environ.get("CUDA_VISIBLE_DEVICES") != "":
             built = f"is built for CUDA {torch.version.cuda}" if torch.version.cuda else "has no CUDA"
@@ -64,9 +67,9 @@ def check_devices(recipe: Recipe | None) -> Iterator[Finding]:
         else:
             yield Finding("ok", "devices", f"no GPU, so ranks would share {available_cores()} CPU cores")
         return
-    gpus = [torch.cuda.get_device_properties(at) for at in range(torch.cuda.device_count())]
-    kinds = Counter(f"{gpu.name} ({bytes_text(gpu.total_memory)})" for gpu in gpus)
-    yield Finding("ok", "devices", ", ".join(f"{count} × {kind}" for kind, count in kinds.items()))
+    gpus = [torch.cuda.get_device_properties(index) for index in range(torch.cuda.device_count())]
+    models = Counter(f"{gpu.name} ({bytes_text(gpu.total_memory)})" for gpu in gpus)
+    yield Finding("ok", "devices", ", ".join(f"{count} × {model}" for model, count in models.items()))
     if recipe and recipe.precision == "bf16" and not torch.cuda.is_bf16_supported(including_emulation=False):
         yield Finding("FAILED", "devices", f"{gpus[0].name} has no bf16", "set precision=fp16")
     try:
@@ -77,8 +80,10 @@ def check_devices(recipe: Recipe | None) -> Iterator[Finding]:
 
 
 def check_compiler(recipe: Recipe | None) -> Iterator[Finding]:
+    """Check for the C++ compiler that train.compile needs, and for locks that killed builds left."""
     name = os.environ.get("CXX", "g++")
-    if found := shutil.which(name):
+    found = shutil.which(name)
+    if found:
         yield Finding("ok", "compiler", f"{found}, for train.compile; offload needs none")
     elif recipe and recipe.train.compile:
         remedy = "install it, name another in CXX, or set train.compile=false"
@@ -95,7 +100,7 @@ def check_compiler(recipe: Recipe | None) -> Iterator[Finding]:
 
 
 def check_shared_memory(needed: float | None) -> Iterator[Finding]:
-    """`needed` is what the loaders of this machine's ranks will keep there, if that is known."""
+    """Check the room in /dev/shm against the bytes that this machine's loaders need, if known."""
     free = shutil.disk_usage("/dev/shm").free if Path("/dev/shm").is_dir() else 0
     text = f"{bytes_text(free)} free in /dev/shm"
     if needed and free < needed:
@@ -109,7 +114,7 @@ def check_shared_memory(needed: float | None) -> Iterator[Finding]:
 
 
 def check_open_files(shard_counts: list[int]) -> Iterator[Finding]:
-    """A job raises its own limit to the hard one, so that is the one that counts."""
+    """Check the hard limit on open files, to which a job raises its own, against its datasets' shards."""
     needed = _OTHER_FILES + sum(min(count, MAX_OPEN_FILES) for count in shard_counts or [MAX_OPEN_FILES])
     limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     if 0 <= limit < needed:

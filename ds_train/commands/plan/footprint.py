@@ -1,4 +1,4 @@
-"""What each ZeRO layout keeps, sends and saves, in bytes. A test compares it with DeepSpeed."""
+"""Work out how many bytes each ZeRO layout keeps, sends and saves. A test compares this with DeepSpeed."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,25 +13,30 @@ _GATHERED = 1e9
 
 
 class ModelSizes(NamedTuple):
-    # The elements of each parameter that trains, by parameter group, and of all the others.
+    """The sizes of a model that its footprint depends on."""
+
+    # The number of elements of each parameter that trains, by parameter group.
     groups: Sequence[Sequence[int]]
+    # The number of elements in all other parameters.
     untrained: int
     buffer_bytes: int
-    # Of networks outside ZeRO.
+    # The size of the frozen networks, which are kept outside ZeRO.
     frozen_bytes: int
 
     @property
     def trained(self) -> list[int]:
+        """The number of elements of each parameter that trains."""
         return [size for group in self.groups for size in group]
 
     @property
     def parameters(self) -> int:
+        """The number of elements in all parameters."""
         return sum(self.trained) + self.untrained
 
 
 @dataclass(frozen=True)
 class Footprint:
-    """For each GPU, but for the checkpoint."""
+    """Sizes in bytes, without activations. All are for one GPU, except that of the checkpoint."""
 
     weights: float
     gradients: float
@@ -44,52 +49,71 @@ class Footprint:
 
 
 def footprint(config: dict[str, Any], sizes: ModelSizes, recipe: Recipe, gpus: int) -> Footprint:
-    """`config` is DeepSpeed's, resolved and tuned."""
-    zero, width = config["zero_optimization"], 4 if recipe.precision == "fp32" else 2
-    stage, trained, every = zero["stage"], sum(sizes.trained), sizes.parameters
-    weights, share = width * every / (gpus if stage == 3 else 1), trained / gpus
-    gradients = _gradients(stage, sizes, recipe.precision, gpus)
-    # Adam's two moments and a master copy, unless the weights themselves serve as that.
-    optimizer = 8 * trained if stage == 0 else 8 * share if (stage, width) == (3, 4) else 12 * share
+    """Size a model's states and traffic on `gpus` GPUs, under a resolved and tuned DeepSpeed `config`."""
+    zero = config["zero_optimization"]
+    stage = zero["stage"]
+    # Bytes for each working weight. Below, 4 is one fp32 value, 8 is Adam's moments, and 12 adds a master.
+    width = 4 if recipe.precision == "fp32" else 2
+    trained = sum(sizes.trained)
+    share = trained / gpus
+
+    weights = width * sizes.parameters / (gpus if stage == 3 else 1)
+    gradients = _gradient_bytes(stage, sizes, recipe.precision, gpus)
+    if stage == 0:
+        optimizer: float = 8 * trained
+    else:
+        # In fp32 at stage 3, the weights themselves serve as the masters.
+        optimizer = (8 if stage == 3 and width == 4 else 12) * share
+
     offloaded = 0.0
     if stage and _is_offloaded(zero, "offload_optimizer"):
-        offloaded, optimizer = 16 * share, 0  # With the masters' own gradients.
+        offloaded = 16 * share  # With the masters' own gradients.
+        optimizer = 0
         if stage == 3:
-            offloaded, gradients = offloaded + gradients, 0
+            offloaded += gradients
+            gradients = 0
         else:
             # Weights go back through a buffer, and fp32 gradients are summed in the host's memory.
             staging = width * max(sizes.trained)
             offloaded += width * share + staging + (4 * share if width == 4 else 0)
-            gradients = staging + (0 if (stage, width) == (2, 4) else gradients)
+            gradients = staging + (0 if stage == 2 and width == 4 else gradients)
     if stage == 3 and _is_offloaded(zero, "offload_param"):
-        offloaded, weights = offloaded + weights, 0
+        offloaded += weights
+        weights = 0
 
     bucket = zero["reduce_bucket_size"] * (2 if zero.get("overlap_comm") else 1)
     buffers = sizes.buffer_bytes + sizes.frozen_bytes + 4 * (bucket if stage else trained)
     if stage == 3:
         limits = (zero.get(f"stage3_max_{name}", _GATHERED) for name in ("live_parameters", "reuse_distance"))
-        buffers += width * min(every, max(*limits))
+        buffers += width * min(sizes.parameters, max(*limits))
 
     # A ring sends all but a rank's own share: once to gather or to scatter, and twice to all-reduce.
-    accumulation, ring = recipe.train.accumulation(gpus), (gpus - 1) / gpus
-    sent = [
-        8 * trained,
-        8 * trained + width * trained,
-        8 * trained * accumulation + width * trained,
-        (4 * trained + 2 * width * every) * accumulation,
-    ][stage]
-    saved = [
-        4 * every + 8 * trained,
-        width * every + 12 * trained,
-        width * every + 12 * trained,
-        width * sizes.untrained + 12 * trained,
-    ][stage]
-    checkpoint = saved + sizes.buffer_bytes + sizes.frozen_bytes
-    return Footprint(weights, gradients, optimizer, buffers, offloaded, ring * sent, checkpoint)
+    accumulation = recipe.train.accumulation(gpus)
+    sent_by_stage = {
+        0: 8 * trained,
+        1: 8 * trained + width * trained,
+        2: 8 * trained * accumulation + width * trained,
+        3: (4 * trained + 2 * width * sizes.parameters) * accumulation,
+    }
+    saved_by_stage = {
+        0: 4 * sizes.parameters + 8 * trained,
+        1: width * sizes.parameters + 12 * trained,
+        2: width * sizes.parameters + 12 * trained,
+        3: width * sizes.untrained + 12 * trained,
+    }
+    return Footprint(
+        weights=weights,
+        gradients=gradients,
+        optimizer=optimizer,
+        buffers=buffers,
+        offloaded=offloaded,
+        sent_per_step=(gpus - 1) / gpus * sent_by_stage[stage],
+        checkpoint=saved_by_stage[stage] + sizes.buffer_bytes + sizes.frozen_bytes,
+    )
 
 
-def _gradients(stage: int, sizes: ModelSizes, precision: str, gpus: int) -> float:
-    """They are summed in fp32. At stage 1, bf16 keeps its own beside them."""
+def _gradient_bytes(stage: int, sizes: ModelSizes, precision: str, gpus: int) -> float:
+    """Size one GPU's gradients, which are summed in fp32. Below stage 2, bf16 keeps its own as well."""
     trained = sum(sizes.trained)
     if stage < 2:
         return (6 if precision == "bf16" else 4) * trained

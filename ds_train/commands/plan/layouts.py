@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from itertools import product
 from typing import Any
 
@@ -21,51 +21,61 @@ log = logging.getLogger(__name__)
 USABLE_SHARE = 0.9
 # Rough costs in time. They only put the choices in order.
 _SLOWNESS = {"zero0": 1.01, "zero1": 1, "zero2": 1.05, "zero3": 1.25, "zero2-offload": 2, "zero3-offload": 3}
-_RECOMPUTING, _HALVING = 1.33, 1.1
+_RECOMPUTING = 1.33
+_HALVING_THE_MICRO_BATCH = 1.1
 
 
 @dataclass(frozen=True)
 class Layout:
+    """The keys of a recipe that trade memory for speed."""
+
     deepspeed: str
     micro_batch: int
     checkpoint_activations: bool
 
 
 class Planner:
+    """Compares the layouts of a workload on `gpus` GPUs, each with `memory` bytes."""
+
     def __init__(self, workload: Workload, gpus: int, memory: float) -> None:
-        self.workload, self.recipe, self.gpus, self.memory = workload, workload.recipe, gpus, memory
+        self.workload = workload
+        self.recipe = workload.recipe
+        self.gpus = gpus
+        self.memory = memory
         train = self.recipe.train
         self.own = Layout(self.recipe.deepspeed, train.micro_batch, train.checkpoint_activations)
 
     def plan(self) -> dict[str, Any]:
-        recipe, own, sizes = self.recipe, self.own, self.workload.sizes
-        demand, steps = self._demand(), self.workload.steps
-        flops = demand and demand.flops * recipe.train.micro_batches
-        best = self._recommend() if demand else None
+        """Return the content of `plan --json`: the model's size, each preset's needs, and the best layout."""
+        demand = self._demand()
+        steps = self.workload.steps
+        flops = demand.flops * self.recipe.train.micro_batches if demand else None
         return {
             "gpus": self.gpus,
             "memory": self.memory,
-            "precision": recipe.precision,
-            "parameters": sizes.parameters,
-            "trained_parameters": sum(sizes.trained),
-            "global_batch": recipe.train.global_batch,
-            "generated_data": not recipe.data.train,
+            "precision": self.recipe.precision,
+            "parameters": self.workload.sizes.parameters,
+            "trained_parameters": sum(self.workload.sizes.trained),
+            "global_batch": self.recipe.train.global_batch,
+            "generated_data": not self.recipe.data.train,
             "steps": steps,
             "flops_per_step": flops,
             "flops": flops and steps and flops * steps,
             "presets": {
-                name: self._describe(Layout(name, own.micro_batch, own.checkpoint_activations), demand)
-                for name in dict.fromkeys([*_SLOWNESS, own.deepspeed])
+                name: self._describe(replace(self.own, deepspeed=name), demand)
+                for name in dict.fromkeys([*_SLOWNESS, self.own.deepspeed])
             },
-            "recommended": best,
+            "recommended": self._recommend() if demand else None,
         }
 
     def footprint(self, layout: Layout) -> Footprint:
-        recipe = self._changed(layout)
+        """Size the model's states and traffic under a layout."""
+        recipe = self._recipe_with(layout)
         config = resolve_deepspeed(recipe, self.gpus, self.workload.steps or 1, warns=False)
         return self.workload.footprint(config, recipe, self.gpus)
 
     def _demand(self) -> Demand | None:
+        """Measure the recipe's own micro-batch, or return None if the task cannot be dry-run."""
         try:
             return self.workload.demand(self.own.micro_batch, self.own.checkpoint_activations)
         except (RuntimeError, TypeError) as error:
@@ -74,17 +84,18 @@ class Planner:
             return None
 
     def _describe(self, layout: Layout, demand: Demand | None) -> dict[str, Any]:
-        kept, train = self.footprint(layout), self._changed(layout).train
+        """Return a layout's entry in the plan: what it needs, and whether that fits."""
+        footprint = self.footprint(layout)
+        train = self._recipe_with(layout).train
         activations = demand.activation_bytes if demand else 0
-        fixed = kept.weights + kept.gradients + kept.optimizer + kept.buffers
+        fixed = footprint.weights + footprint.gradients + footprint.optimizer + footprint.buffers
         room = USABLE_SHARE * self.memory - fixed
-        copy = (kept.checkpoint - self.workload.sizes.frozen_bytes) / self.gpus
-        host = (
-            kept.offloaded + self.workload.loader_bytes(self.gpus) + copy * self.recipe.checkpoint.background
-        )
+        host = footprint.offloaded + self.workload.loader_bytes(self.gpus)
+        if self.recipe.checkpoint.background:  # A rank copies its part of a checkpoint to the host first.
+            host += (footprint.checkpoint - self.workload.sizes.frozen_bytes) / self.gpus
         return {
             **asdict(layout),
-            **asdict(kept),
+            **asdict(footprint),
             "activations": activations or None,
             "total": fixed + activations,
             "fits": activations <= room,
@@ -95,39 +106,46 @@ class Planner:
         }
 
     def _recommend(self) -> dict[str, Any] | None:
-        """A guess in proportion to the micro-batch spares most dry runs. One confirms the choice."""
+        """Describe the fastest layout that fits, or return None.
+
+        Activations are first guessed in proportion to the micro-batch, which spares most dry runs.
+        """
         for layout in sorted(self._layouts(), key=self._slowness):
             whole = self.workload.demand(self.own.micro_batch, layout.checkpoint_activations)
             guess = Demand(whole.activation_bytes * layout.micro_batch / self.own.micro_batch, 0)
             if not self._describe(layout, guess)["fits"]:
                 continue
             exact = self.workload.demand(layout.micro_batch, layout.checkpoint_activations)
-            if (described := self._describe(layout, exact))["fits"]:
+            described = self._describe(layout, exact)
+            if described["fits"]:
                 return described
         return None
 
     def _layouts(self) -> Iterator[Layout]:
-        """A larger micro-batch than the recipe's is never needed, and would change the run."""
+        """Yield the layouts to try. A larger micro-batch than the recipe's is never needed."""
         sizes = [size for size in range(1, self.own.micro_batch + 1) if self._allows(size)]
         return (Layout(*choice) for choice in product(_SLOWNESS, sizes, (False, True)))
 
     def _allows(self, micro_batch: int) -> bool:
+        """Whether the recipe is valid with this micro-batch."""
         try:
-            self._changed(Layout("zero1", micro_batch, False))
+            self._recipe_with(Layout("zero1", micro_batch, checkpoint_activations=False))
         except (ValidationError, UserError):
             return False
         return True
 
     def _slowness(self, layout: Layout) -> float:
+        """Estimate a layout's time for a step, relative to ZeRO-1 with the recipe's micro-batch."""
         train = self.recipe.train.model_copy(update={"micro_batch": layout.micro_batch})
         return (
             _SLOWNESS[layout.deepspeed]
-            * _RECOMPUTING**layout.checkpoint_activations
-            * _HALVING ** math.log2(self.own.micro_batch / layout.micro_batch)
+            * (_RECOMPUTING if layout.checkpoint_activations else 1)
+            * _HALVING_THE_MICRO_BATCH ** math.log2(self.own.micro_batch / layout.micro_batch)
             / (1 - train.filler_share(self.gpus))
         )
 
-    def _changed(self, layout: Layout) -> Recipe:
+    def _recipe_with(self, layout: Layout) -> Recipe:
+        """Return a validated copy of the recipe with a layout's preset and micro-batch."""
         values = self.recipe.model_dump()
         values["train"]["micro_batch"] = layout.micro_batch
         return type(self.recipe).model_validate(values | {"deepspeed": layout.deepspeed})

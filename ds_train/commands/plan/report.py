@@ -1,4 +1,4 @@
-"""A plan as text."""
+"""Format a plan as text."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -22,6 +22,7 @@ _ROWS: dict[str, tuple[str, Callable[[Any], str]]] = {
 
 
 def report(plan: dict[str, Any]) -> Iterator[str]:
+    """Yield the lines that show the result of `Planner.plan`."""
     own = next(iter(plan["presets"].values()))
     yield "{parameters:,} parameters in {precision}, of which {trained_parameters:,} train".format(**plan)
     yield (
@@ -37,7 +38,8 @@ def report(plan: dict[str, Any]) -> Iterator[str]:
     yield ""
     yield from _table(plan["presets"])
     yield ""
-    if best := plan["recommended"]:
+    best = plan["recommended"]
+    if best:
         yield (
             f"Recommended: deepspeed={best['deepspeed']} train.micro_batch={best['micro_batch']} "
             f"train.checkpoint_activations={str(best['checkpoint_activations']).lower()}"
@@ -50,10 +52,12 @@ def report(plan: dict[str, Any]) -> Iterator[str]:
 
 
 def _table(presets: dict[str, dict[str, Any]]) -> Iterator[str]:
-    rows = [["", *presets]] + [
-        [label, *("?" if one[key] is None else show(one[key]) for one in presets.values())]
-        for key, (label, show) in _ROWS.items()
-    ]
-    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
+    """Yield the lines of a table with a column for each preset."""
+    rows = [["", *presets]]
+    for key, (label, show) in _ROWS.items():
+        rows.append(
+            [label, *("?" if preset[key] is None else show(preset[key]) for preset in presets.values())]
+        )
+    label_width, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
     for label, *cells in rows:
-        yield label.ljust(first) + "".join(map(str.rjust, cells, (width + 2 for width in widths)))
+        yield "  ".join([label.ljust(label_width), *map(str.rjust, cells, widths)])

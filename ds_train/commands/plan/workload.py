@@ -30,15 +30,30 @@ _GENERATED_RECORDS = 9
 
 
 class Demand(NamedTuple):
-    """Of one micro-batch. Bytes are those of the largest kind of sample, and FLOPs the mean over steps."""
+    """What one micro-batch needs: the bytes of the largest kind of sample, and the mean FLOPs over steps."""
 
     activation_bytes: float
     flops: float
 
 
 class Workload:
+    """A task's model on the meta device, with the data to measure it on.
+
+    Args:
+        engine: The task's engine.
+        datasets: The training datasets, by name.
+        on_gpu: Whether to count what a GPU's kernels keep, and not a CPU's.
+
+    Attributes:
+        micro_batches: `_micro_batches`, cached.
+        demand: `_demand`, cached.
+    """
+
     def __init__(self, engine: Engine[Any], datasets: Mapping[str, Dataset], on_gpu: bool = True) -> None:
-        self.engine, self.recipe, self.on_gpu, self._datasets = engine, engine.recipe, on_gpu, datasets
+        self.engine = engine
+        self.recipe = engine.recipe
+        self.on_gpu = on_gpu
+        self._datasets = datasets
         # For each kind of sample, the datasets that have it and their rows.
         self._kinds: dict[str, list[tuple[Dataset, Sequence[int]]]] = {}
         for dataset in datasets.values():
@@ -50,11 +65,12 @@ class Workload:
         engine.start_training(list(datasets.values()))
         self._model = cache(lambda recomputes: meta_model(engine, recomputes))
         self.sizes = self._sizes(self._model(self.recipe.train.checkpoint_activations))
-        self.micro_batches, self.demand = cache(self._micro_batches), cache(self._demand)
+        self.micro_batches = cache(self._micro_batches)
+        self.demand = cache(self._demand)
 
     @cached_property
     def steps(self) -> int | None:
-        """Generated samples say nothing about the length of an epoch."""
+        """The run's length, or None if it is given in epochs and the samples are generated."""
         if not self.recipe.data.train:
             return self.recipe.train.steps
         return Mixture(self.recipe, self._datasets).total_steps
@@ -63,29 +79,34 @@ class Workload:
         frozen = [network.on(META) for network in self.engine.frozen()]
         groups = group_parameters(model, self.engine.parameter_group, self.engine.recipe.optim.no_decay)
         return ModelSizes(
-            groups=[[one.numel() for one in group.values()] for group in groups.values()],
-            untrained=sum(one.numel() for one in model.parameters() if not one.requires_grad),
-            buffer_bytes=sum(one.nbytes for one in model.buffers()),
-            frozen_bytes=sum(one.nbytes for network in frozen for one in network.state_dict().values()),
+            groups=[[tensor.numel() for tensor in group.values()] for group in groups.values()],
+            untrained=sum(tensor.numel() for tensor in model.parameters() if not tensor.requires_grad),
+            buffer_bytes=sum(tensor.nbytes for tensor in model.buffers()),
+            frozen_bytes=sum(tensor.nbytes for network in frozen for tensor in network.state_dict().values()),
         )
 
     def _micro_batches(self, size: int) -> list[MicroBatch]:
-        """One of each kind, from the dataset that has most of it."""
+        """Load one micro-batch of each kind of sample, from the dataset that has most of that kind."""
         batches: list[MicroBatch] = []
         for kind, parts in self._kinds.items():
             dataset, rows = max(parts, key=lambda part: len(part[1]))
             count = self.recipe.micro_batch_of(kind, size)
-            picks = [Pick(0, int(rows[at * len(rows) // count])) for at in range(count)]
+            picks = [Pick(0, int(rows[index * len(rows) // count])) for index in range(count)]
             batches += load(self.engine, [dataset], [Job(picks, Context(True, kind), 0, 0)], 0, Ranks())
         return batches
 
     def _demand(self, size: int, recomputes: bool) -> Demand:
+        """Dry-run micro-batches of this size, with activation checkpointing if `recomputes`."""
         model = self._model(recomputes)
         costs = [
             dry_run(
-                self.engine, model, one.batch, self.on_gpu, self.engine.negatives_span_step(one.job.context)
+                self.engine,
+                model,
+                loaded.batch,
+                self.on_gpu,
+                self.engine.negatives_span_step(loaded.job.context),
             )
-            for one in self.micro_batches(size)
+            for loaded in self.micro_batches(size)
         ]
         steps = [
             sum(len(rows) for _, rows in parts) / self.recipe.micro_batch_of(kind, size)
@@ -95,14 +116,14 @@ class Workload:
         return Demand(max(cost.activation_bytes for cost in costs), flops)
 
     def footprint(self, config: dict[str, Any], recipe: Recipe, gpus: int) -> Footprint:
-        """`config` is DeepSpeed's for `recipe`, which may differ from the engine's in its layout."""
+        """Size the model's states under `recipe`, whose layout may not be the engine's, and its `config`."""
         return footprint(tuned(config, self.sizes.trained, self.on_gpu), self.sizes, recipe, gpus)
 
     def loader_bytes(self, gpus: int) -> int:
-        """What one rank's loader holds: a step in use, and what its workers have ready."""
+        """Size what one rank's loader holds: a step in use, and what its workers have ready."""
         batch = max(
-            sum(value.nbytes for value in one.batch.values() if isinstance(value, Tensor))
-            for one in self.micro_batches(self.recipe.train.micro_batch)
+            sum(value.nbytes for value in loaded.batch.values() if isinstance(value, Tensor))
+            for loaded in self.micro_batches(self.recipe.train.micro_batch)
         )
         return batch * 2 * (self.recipe.train.accumulation(gpus) + self.recipe.data.workers)
 
@@ -111,15 +132,21 @@ class Workload:
 def open_workload(
     recipe: Recipe, on_gpu: bool = True, opened: Mapping[str, Dataset] | None = None
 ) -> Iterator[Workload]:
-    """`opened` is `data.train`, if the caller has it. Without that key, generated samples stand in."""
+    """Yield a recipe's workload, with its assets in a temporary folder.
+
+    Args:
+        recipe: If it has no `data.train`, a few generated samples stand in.
+        on_gpu: Whether to count what a GPU's kernels keep, and not a CPU's.
+        opened: The datasets of `data.train`, if the caller has opened them.
+    """
     with tempfile.TemporaryDirectory() as temporary:
-        assets, shards = Path(temporary, "assets"), Path(temporary, "data")
+        assets = Path(temporary, "assets")
+        shards = Path(temporary, "data")
         datasets = opened or open_datasets(recipe.data.train, recipe)
         if not datasets:
             if recipe.task not in GENERATORS:
                 raise UserError("no training data: pass data.train=DATASET")
             write_dataset(GENERATORS[recipe.task]("train", _GENERATED_RECORDS, 0), shards, PackOptions())
             datasets = {"generated": Dataset(shards)}
-        kind = engine_type(recipe)
-        write_assets(kind, recipe, datasets.values(), assets, shapes_only=True)
-        yield Workload(kind(recipe, assets), datasets, on_gpu)
+        write_assets(engine_type(recipe), recipe, datasets.values(), assets, shapes_only=True)
+        yield Workload(engine_type(recipe)(recipe, assets), datasets, on_gpu)

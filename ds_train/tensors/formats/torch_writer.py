@@ -14,18 +14,23 @@ import numpy as np
 
 from data_tools.errors import UserError
 from data_tools.util.pickles import Inert, inert_class
+from data_tools.util.tensor_types import TORCH_STORAGES, name_of
+from data_tools.util.torch_files import Size
 from ds_train.tensors.checksums import Checksum, ChecksumWriter
-from ds_train.tensors.floats import name_of
-from ds_train.tensors.formats import dtypes
-from ds_train.tensors.formats.torch_reader import Size
 from ds_train.tensors.formats.zip_writer import write_zip
 from ds_train.tensors.stored import StoredTensor
 
-_STORAGE_NAMES = {dtype: name for name, dtype in dtypes.TORCH_STORAGES.items()}
+_STORAGE_NAMES = {dtype: name for name, dtype in TORCH_STORAGES.items()}
 
 
 def write_torch_file(path: Path, content: Any) -> Checksum:
-    """`content` is what `TorchFile` gives. An inert object is written as it was read, and never run."""
+    """Save an object as `torch.save` would, and return the file's checksum.
+
+    Args:
+        path: The file to create.
+        content: Plain values and `StoredTensor`s, as `TorchFile` gives them. An `Inert` object is written
+            as it was read, and is never run.
+    """
     pickled = io.BytesIO()
     pickler = _Pickler(pickled)
     try:
@@ -46,17 +51,23 @@ def write_torch_file(path: Path, content: Any) -> Checksum:
 
 @dataclass
 class _Storage:
+    """Marks the place in the pickle that refers to a tensor's bytes."""
+
     tensor: StoredTensor
 
 
 class _Pickler(pickle._Pickler):
-    """The pure Python pickler, because the fast one imports every class that it names."""
+    """Pickles stand-ins under the names of what they stand for, and collects the tensors.
+
+    This is the pure Python pickler, because the fast one imports every class that it names.
+    """
 
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file, protocol=2)
         self.tensors: list[StoredTensor] = []
 
     def save_global(self, value: Any, name: str | None = None) -> None:
+        """Write the name of a class or function. A stand-in gets the name that it was read under."""
         if not (isinstance(value, type) and issubclass(value, Inert)):
             super().save_global(value, name)  # type: ignore[misc]
             return
@@ -66,15 +77,18 @@ class _Pickler(pickle._Pickler):
         self.write(pickle.GLOBAL + f"{module}\n{name}\n".encode())  # type: ignore[attr-defined]
 
     def persistent_id(self, value: Any) -> Any:
+        """Return torch's reference to a storage, or None for any other value."""
         if not isinstance(value, _Storage):
             return None
-        tensor, key = value.tensor, str(len(self.tensors))
+        tensor = value.tensor
+        key = str(len(self.tensors))
         self.tensors.append(tensor)
         if tensor.dtype in _STORAGE_NAMES:
             return "storage", inert_class("torch", _STORAGE_NAMES[tensor.dtype]), key, "cpu", tensor.size
         return "storage", inert_class("torch.storage", "UntypedStorage"), key, "cpu", tensor.nbytes
 
     def reducer_override(self, value: Any) -> Any:
+        """Say how torch rebuilds a size, a tensor or an inert object."""
         if isinstance(value, Size):
             return inert_class("torch", "Size"), (tuple(value),)
         if isinstance(value, StoredTensor):
@@ -92,6 +106,6 @@ class _Pickler(pickle._Pickler):
             if value.called:
                 return type(value), value.args, *contents
             return copyreg.__newobj__, (type(value), *value.args), *contents  # type: ignore[attr-defined]
-        if type(value).__module__.startswith("ds_train"):  # A storage of the reader's, outside any tensor.
+        if type(value).__module__ == Size.__module__:  # A storage of the reader's, outside any tensor.
             return Inert, ()
         return NotImplemented

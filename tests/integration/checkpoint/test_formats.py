@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 
 from data_tools.errors import UserError
-from ds_train.tensors.floats import BFLOAT16
+from data_tools.util.tensor_types import BFLOAT16
 from ds_train.tensors.formats.safetensors_file import write_safetensors
 from ds_train.tensors.formats.torch_reader import TorchFile
 from ds_train.tensors.formats.torch_writer import write_torch_file
