@@ -1,4 +1,4 @@
-"""Turn a published checkpoint into an export, for `ds-ckpt import`. This builds a model, so it needs torch."""
+"""Turn a published checkpoint into an export, for `ds-ckpt import`. This needs torch, to build the model."""
 
 from collections.abc import Sequence
 from pathlib import Path

@@ -17,7 +17,7 @@ _ALIGNMENT = 64
 _VERSION = 45
 # In a 32-bit field, this says that the value is in a ZIP64 field.
 _SEE_ZIP64 = 0xFFFFFFFF
-# In both of a record's headers: the version, the flag "sizes follow", no compression, and 00:00 on 1980-01-01.
+# In both of a record's headers: the version, the flag "sizes follow", no compression, and the earliest date.
 _FIXED = struct.pack("<5H", _VERSION, 0x08, 0, 0, 0x21)
 
 

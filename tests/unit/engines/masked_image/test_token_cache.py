@@ -131,4 +131,4 @@ def test_a_damaged_picture_keeps_its_row(make_engine, tmp_path):
 
 def test_a_cache_never_replaces_its_source(shapes):
     arguments = ["masked-image/tiny", shapes / "val", shapes / "train" / ".." / "val", "--overwrite"]
-    assert "is the dataset itself" in command("ds-train", "cache", *arguments, check=False).stderr
+    assert "command's own input" in command("ds-train", "cache", *arguments, check=False).stderr
