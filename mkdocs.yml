@@ -35,6 +35,7 @@ plugins:
             allow_inspection: false  # Read the source, and never import it.
             docstring_style: google
             docstring_options: {warn_missing_types: false}
+            filters: ["!^_"]
             heading_level: 3
             members_order: source
             merge_init_into_class: true
