@@ -33,6 +33,7 @@ plugins:
           paths: [.]
           options:
             allow_inspection: false  # Read the source, and never import it.
+            docstring_section_style: list
             docstring_style: google
             docstring_options: {warn_missing_types: false}
             filters: ["!^_"]
