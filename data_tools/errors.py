@@ -1,4 +1,4 @@
-"""Errors that are reported as one message, without a traceback."""
+"""Define the errors that commands report as one message, without a traceback."""
 
 import io
 import sys
@@ -11,24 +11,33 @@ from data_tools.secrets import hide
 
 
 class UserError(Exception):
-    """A problem that the user can fix. The message names the file, the place and the cause."""
+    """A problem that the user can fix, which commands report as one message without a traceback.
+
+    The message should name the file, the place in it and the cause. Passwords and signatures in any URL that
+    it quotes are hidden.
+    """
 
     def __init__(self, *arguments: object) -> None:
-        super().__init__(*(hide(one) if isinstance(one, str) else one for one in arguments))
+        super().__init__(
+            *(hide(argument) if isinstance(argument, str) else argument for argument in arguments)
+        )
 
 
 class BadSample(UserError):
-    """One unusable sample. The rest of its dataset may be fine, so a budget can let it be skipped."""
+    """An error in one sample, such as an image that does not decode.
+
+    The rest of the dataset may be fine, so packing and training can skip a limited number of these.
+    """
 
 
 def at_place(place: object, problem: object) -> str:
-    """A file that is its own place is named once."""
+    """Return `place: problem`, without repeating a place that the problem already starts with."""
     return f"{place}: {str(problem).removeprefix(f'{place}: ')}"
 
 
 @contextmanager
 def placed(place: object) -> Iterator[None]:
-    """Say where an error from inside the block happened."""
+    """Put `place` before the message of any UserError that the block raises."""
     try:
         yield
     except UserError as error:
@@ -36,21 +45,26 @@ def placed(place: object) -> Iterator[None]:
 
 
 def describe(error: UserError | OSError) -> str:
+    """Return the `error: ...` message that a command prints for this error."""
     if isinstance(error, OSError) and error.filename:
         return hide(f"error: {error.filename}: {error.strerror}")
     return hide(f"error: {error}")
 
 
 def first_line(error: BaseException) -> str:
-    """Libraries' messages often run to a page."""
+    """Return the first line of an error's message, because those of libraries can run to a page."""
     return hide(next(iter(str(error).strip().splitlines()), ""))
 
 
-def _print_traceback(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
-    print(hide("".join(traceback.format_exception(kind, error, trace))), end="", file=sys.stderr)
+def _print_traceback(
+    error_type: type[BaseException], error: BaseException, trace: TracebackType | None
+) -> None:
+    """Print a traceback with the secrets of its URLs hidden."""
+    print(hide("".join(traceback.format_exception(error_type, error, trace))), end="", file=sys.stderr)
 
 
 def run_command(command: Callable[[], object]) -> None:
+    """Run a command line's main function, and exit with a message if it raises UserError or OSError."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # Names need not fit the terminal's encoding.
     sys.excepthook = _print_traceback

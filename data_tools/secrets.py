@@ -26,9 +26,12 @@ _HOST_AND_PORT = re.compile(r"(\[.*\]|[^:]*)(:\d+)?")
 
 @dataclass(frozen=True)
 class UrlParts:
-    """A URL, cut around its secrets. urlsplit would take a password that holds `/` or `#` for a path."""
+    """A URL, split so that its secrets can be hidden and restored.
 
-    # With its slashes.
+    `urllib.parse.urlsplit` will not do, because it takes a password that holds `/` or `#` for a path.
+    """
+
+    # Such as "https://".
     scheme: str
     # "user:password", or a token in place of both.
     login: str
@@ -38,6 +41,7 @@ class UrlParts:
 
     @classmethod
     def of(cls, url: str) -> "UrlParts":
+        """Split a URL. Any other text becomes the `place`, with the other parts empty."""
         match = _WHOLE_URL.fullmatch(url)
         if not match:
             return cls("", "", url, "")
@@ -45,7 +49,7 @@ class UrlParts:
         is_web = scheme.lower().startswith("http")
         login = _login_of(rest)
         if not is_web and ":" not in login and login != HIDDEN:
-            login = ""  # Azure names a container there.
+            login = ""  # In `abfs://container@account`, this is a container's name and no secret.
         rest = rest.removeprefix(f"{login}@")
         place, _, query = rest.partition("?")
         if not is_web and not re.match(r"[\w-]+=|\*\*\*$", query):
@@ -58,11 +62,12 @@ class UrlParts:
         return f"{self.scheme}{login}{self.place}{query}"
 
     def without_secrets(self) -> "UrlParts":
+        """Return a copy with no login, and only the public parameters of the query."""
         public = filter(_PUBLIC_PARAMETER.match, self.query.split("&"))
         return replace(self, login="", query="&".join(public))
 
     def hidden(self) -> "UrlParts":
-        """With `***` in place of each secret."""
+        """Return a copy with `***` in place of each secret."""
         query = self.without_secrets().query
         if query != self.query:
             query = f"{query}&{HIDDEN}".lstrip("&")
@@ -70,15 +75,17 @@ class UrlParts:
 
     @property
     def lacks_login(self) -> bool:
+        """Whether the URL had a login that is now hidden."""
         return self.login == HIDDEN
 
     @property
     def lacks_query(self) -> bool:
+        """Whether the URL had secret parameters that are now hidden."""
         return self.query.endswith(HIDDEN)
 
 
 def _login_of(address: str) -> str:
-    """What stands before the host's `@`, even if it holds characters that should have been escaped."""
+    """Return what stands before the host's `@`, even if it has characters that needed escaping."""
     authority = re.split(r"[/?#]", address, maxsplit=1)[0]
     login, _, host = authority.rpartition("@")
     is_host = re.search(r"[.:]", host) if ":" in login else _HOST_AND_PORT.fullmatch(host)
@@ -89,8 +96,8 @@ def hide(text: str) -> str:
     """Replace the password and signature of every URL in `text` with `***`."""
     if ":/" not in text:
         return text
-    for secret in list(_awkward_secrets):
-        text = text.replace(secret, _awkward_secrets[secret])
+    for secret, shown in list(_awkward_secrets.items()):
+        text = text.replace(secret, shown)
     return _URL_IN_TEXT.sub(lambda url: str(UrlParts.of(url[0]).hidden()), text)
 
 
@@ -106,7 +113,7 @@ def hide_all(value: Any) -> Any:
 # The secrets that this process was given, by the scheme, host and path that they came with.
 _logins: dict[str, str] = {}
 _queries: dict[str, str] = {}
-# Those with a space or a URL inside, whose end cannot be told in running text, and how to show them.
+# How to show each secret that has a space or a URL inside. No pattern can find its end in running text.
 _awkward_secrets: dict[str, str] = {}
 
 
@@ -127,9 +134,9 @@ def remember(url: str) -> None:
 
 
 def restored(url: str) -> UrlParts:
-    """Fill in each `***` that is known.
+    """Split a URL, and fill in each `***` whose secret this process knows.
 
-    A password serves its whole host. A signature serves the URL that it came with, and all below that.
+    A password serves its whole host. A signature serves the URL that it came with, and everything below it.
     """
     parts = UrlParts.of(url)
     if HIDDEN not in url:
@@ -144,12 +151,13 @@ def restored(url: str) -> UrlParts:
 
 @cache
 def _remember_all(urls: str) -> None:
+    """Remember the secrets of URLs that are separated by white space."""
     for url in urls.split():
         remember(re.sub(r"/[^/?]*\{[^?]*", "", url, count=1))  # A pattern of tars stands for their folder.
 
 
 def _nearest(known: dict[str, str], parts: UrlParts) -> str | None:
-    """The entry for this place, or else for the closest folder above it."""
+    """Return the secret that is known for this URL, or else for the closest folder above it."""
     place = parts.place
     while place and parts.scheme + place not in known:
         place = place.rpartition("/")[0]

@@ -1,4 +1,4 @@
-"""ds-shard."""
+"""Define the `ds-shard` commands. The `pack` commands are built in pack.py."""
 
 import json
 import logging
@@ -16,9 +16,8 @@ from data_tools.cli.pack import Out, Overwrite, SkipBad, Workers, pack_command
 from data_tools.errors import UserError, run_command
 from data_tools.generators import GENERATORS, generated
 from data_tools.inspect import info as summary
-from data_tools.inspect.preview_file import write_preview
-from data_tools.inspect.unpack import TABLE
-from data_tools.inspect.unpack import unpack as write_files
+from data_tools.inspect.preview import write_preview
+from data_tools.inspect.unpack import TABLE, unpack_dataset
 from data_tools.inspect.verify import problems
 from data_tools.packing.conditions import Condition
 from data_tools.packing.subset import write_subset
@@ -41,16 +40,17 @@ pack = typer.Typer(
 )
 app.add_typer(pack, name="pack")
 
-Stored = Annotated[str, typer.Argument(help="A dataset's folder or URL.")]
+DatasetArgument = Annotated[str, typer.Argument(help="A dataset's folder or URL.")]
 
 
-def _report(folder: Location) -> None:
+def _print_summary(folder: Location) -> None:
+    """Print the counts of a dataset that has just been written."""
     dataset = Dataset(folder)
     print("\n".join(summary.lines(dataset, summary.facts(dataset))))
 
 
 for name, layout in LAYOUTS.items():
-    pack.command(name)(pack_command(layout, _report))
+    pack.command(name)(pack_command(layout, _print_summary))
 
 
 @app.command()
@@ -65,9 +65,10 @@ def index(
     overwrite: Overwrite = False,
 ) -> None:
     """Adopt existing WebDataset tars, without changing them. OUT may be their own folder."""
+    folder = locate(out)
     adopt(
         find_tars(shards),
-        folder := locate(out),
+        folder,
         fields=fields or [],
         optional=optional or [],
         key_end=key_ends,
@@ -75,36 +76,41 @@ def index(
         workers=workers or available_cores(),
         overwrite=overwrite,
     )
-    _report(folder)
+    _print_summary(folder)
 
 
 @app.command()
 def subset(
-    dataset: Stored,
+    dataset: DatasetArgument,
     out: Out,
-    ids: Annotated[Path | None, typer.Option(help="A file with one id per line.")] = None,
+    ids: Annotated[
+        Path | None, typer.Option(help="Keep the samples whose ids this file lists, one per line.")
+    ] = None,
     where: Annotated[
         list[str] | None,
-        typer.Option(metavar="CONDITION", help="Such as 'label < 10' or 'class in cat,dog'."),
+        typer.Option(
+            metavar="CONDITION", help="Keep samples that match, as in 'label < 10' or 'class in cat,dog'."
+        ),
     ] = None,
     invert: Annotated[bool, typer.Option("--invert", help="Keep the other samples instead.")] = False,
     skip_bad: SkipBad = 0,
     overwrite: Overwrite = False,
 ) -> None:
-    """Make a new index of some samples, over the same tars."""
-    conditions, folder = [Condition.parse(text) for text in where or []], locate(out)
+    """Make a dataset of some samples. It has a new index over the same tars, so no data is copied."""
+    conditions = [Condition.parse(text) for text in where or []]
+    folder = locate(out)
     write_subset(
         Dataset(dataset), folder, ids, conditions, invert=invert, skip_bad=skip_bad, overwrite=overwrite
     )
-    _report(folder)
+    _print_summary(folder)
 
 
 @app.command()
 def generate(
     task: Annotated[str, typer.Argument(help=f"One of: {', '.join(GENERATORS)}.")],
     out: Out,
-    train: Annotated[int, typer.Option(min=1, help="Records in OUT/train.")] = 8192,
-    val: Annotated[int, typer.Option(min=1, help="Records in OUT/val.")] = 512,
+    train: Annotated[int, typer.Option(min=1, help="The number of records in OUT/train.")] = 8192,
+    val: Annotated[int, typer.Option(min=1, help="The number of records in OUT/val.")] = 512,
     seed: Annotated[int, typer.Option(help="Another seed gives other samples.")] = 0,
     workers: Workers = None,
     overwrite: Overwrite = False,
@@ -114,74 +120,77 @@ def generate(
         raise UserError(f"no generator for {task!r}; choose from: {', '.join(GENERATORS)}")
     settings = PackOptions(workers or available_cores(), shard_records=1024, overwrite=overwrite)
     for folder in write_dataset(generated(task, {"train": train, "val": val}, seed), locate(out), settings):
-        _report(folder)
+        _print_summary(folder)
 
 
 @app.command()
 def info(
-    dataset: Stored,
+    dataset: DatasetArgument,
     sample: Annotated[
         int | None,
-        typer.Option(min=1, help="Samples for the distributions.", show_default="5,000, or 500 from a store"),
+        typer.Option(min=1, help="How many samples to measure.", show_default="5,000, or 500 from a store"),
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Show a dataset's counts, sizes, fields and distributions."""
     opened = Dataset(dataset)
-    for shard in () if opened.files.is_remote else range(len(opened.manifest.shards)):
-        opened.files.check(shard)
-    found = summary.facts(opened) | summary.distributions(
-        opened, sample or (500 if opened.files.is_remote else 5000)
-    )
-    print(json.dumps(found) if as_json else "\n".join(summary.lines(opened, found)))
+    if not opened.files.is_remote:
+        opened.check_shards()
+    default_count = 500 if opened.files.is_remote else 5000
+    report = summary.facts(opened) | summary.distributions(opened, sample or default_count)
+    print(json.dumps(report) if as_json else "\n".join(summary.lines(opened, report)))
 
 
 @app.command()
 def verify(
-    dataset: Stored,
+    dataset: DatasetArgument,
     decode: Annotated[
         bool, typer.Option("--decode", help="Also decode every picture, video and field.")
     ] = False,
     workers: Workers = None,
 ) -> None:
     """Check the index and every checksum, and name each bad shard and key."""
-    opened, count = Dataset(dataset), 0
-    for problem in problems(opened, decode, workers or available_cores()):
+    opened = Dataset(dataset)
+    count = 0
+    for problem in problems(opened, decode=decode, workers=workers or available_cores()):
         count += 1
         print(problem, flush=True)
     if count:
-        raise UserError(f"{opened.path}: {count:,} problem{'s' * (count > 1)} found")
-    print(f"{opened.path}: all {len(opened):,} samples match their checksums{' and decode' * decode}")
+        raise UserError(f"{opened.path}: {count:,} problem{'s' if count > 1 else ''} found")
+    print(
+        f"{opened.path}: all {len(opened):,} samples match their checksums{' and decode' if decode else ''}"
+    )
 
 
 @app.command()
 def preview(
-    dataset: Stored,
+    dataset: DatasetArgument,
     out: Annotated[Path, typer.Argument(help="The HTML file to write.")] = Path("preview.html"),
-    samples: Annotated[int, typer.Option(min=1, max=10_000, help="How many to show.")] = 48,
+    samples: Annotated[int, typer.Option(min=1, max=10_000, help="How many samples to show.")] = 48,
     seed: Annotated[int, typer.Option(help="Another seed shows other samples.")] = 0,
     overwrite: Overwrite = False,
 ) -> None:
     """Write one HTML page of frames, captions, masks and polygons."""
     opened = Dataset(dataset)
     rows = sorted(random.Random(seed).sample(range(len(opened)), min(samples, len(opened))))
-    write_preview(opened, rows, out, overwrite)
+    write_preview(opened, rows, out, overwrite=overwrite)
     print(out)
 
 
 @app.command()
 def unpack(
-    dataset: Stored,
+    dataset: DatasetArgument,
     out: Annotated[Path, typer.Argument(help="The folder to create.")],
     skip_bad: SkipBad = 0,
     overwrite: Overwrite = False,
 ) -> None:
     """Write the samples back to files, with a table of their fields."""
-    write_files(Dataset(dataset), out, skip_bad, overwrite)
+    unpack_dataset(Dataset(dataset), out, skip_bad=skip_bad, overwrite=overwrite)
     print(out / TABLE)
 
 
 def _run() -> None:
+    """Run the app, and explain the error that SQLite raises when the temporary disk is full."""
     try:
         app()
     except sqlite3.OperationalError as error:
@@ -189,8 +198,9 @@ def _run() -> None:
 
 
 def main() -> None:
+    """Run `ds-shard`."""
     logging.basicConfig(format="warning: %(message)s")
-    # Pillow's remarks name no file. Whatever matters is reported with one.
+    # Pillow's warnings name no file. Any that matters becomes an error that does.
     warnings.filterwarnings("ignore", module="PIL")
     logging.getLogger("PIL").setLevel(logging.CRITICAL)
     run_command(_run)

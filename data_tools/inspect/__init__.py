@@ -1,1 +1,1 @@
-"""Ways to look inside a dataset."""
+"""The commands that look inside a dataset: `info`, `verify`, `preview` and `unpack`."""

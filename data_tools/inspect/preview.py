@@ -1,35 +1,68 @@
-"""One self-contained HTML page of samples. It has no script, and may load nothing."""
+"""Write the HTML page of `ds-shard preview`. The page is self-contained, has no script and loads nothing."""
 
 import base64
 import colorsys
 import json
+import re
 from collections.abc import Iterator, Sequence
 from html import escape
 from importlib.resources import files
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from PIL import Image
 
-from data_tools.errors import BadSample
+from data_tools.errors import BadSample, UserError
 from data_tools.media import labels, pictures, rle
 from data_tools.media.pictures import Size
 from data_tools.media.videos import evenly_spaced
 from data_tools.reader import Dataset, Sample
 from data_tools.shards.record import KEYFRAMES
+from data_tools.storage.overlap import check_apart
+from data_tools.util.files import write_atomically
 
-_FRAMES, _STILL_SIDE, _FRAME_SIDE = 4, 480, 320
-_LONGEST_TEXT, _LONGEST_VALUE = 2000, 200
+_FRAMES_SHOWN = 4
+# The longer side of a thumbnail, in pixels.
+_STILL_SIDE = 480
+_FRAME_SIDE = 320
+_LONGEST_CAPTION = 2000
+# How an earlier preview is recognized, within its first _START_BYTES.
+_PAGE_START = re.compile(rb'<!doctype html>.*<input type="checkbox" id="labels" checked> Masks', re.DOTALL)
+_START_BYTES = 64 << 10
 _HEADLINES = ("caption", "question")
-_POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
+_SECURITY_POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 
 
-def page(dataset: Dataset, rows: Sequence[int]) -> str:
+def write_preview(dataset: Dataset, rows: Sequence[int], out: Path, *, overwrite: bool) -> None:
+    """Write a page of these rows to `out`, whole or not at all. `overwrite` replaces only another preview."""
+    if out.exists() and not overwrite:
+        raise UserError(f"{out}: already exists; name a new file, or pass --overwrite")
+    check_apart(out, dataset.locations())
+    if out.exists() and not _is_replaceable(out):
+        raise UserError(f"{out}: is not a preview page, so it is not replaced; name a new file")
+    text = _page(dataset, rows).encode(errors="replace").decode()
+    out.parent.mkdir(parents=True, exist_ok=True)
+    write_atomically(out, text)
+
+
+def _is_replaceable(path: Path) -> bool:
+    """Return whether a file is a preview, or is empty like one that `mktemp` makes."""
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        start = file.read(_START_BYTES)
+    return not start or bool(_PAGE_START.match(start))
+
+
+def _page(dataset: Dataset, rows: Sequence[int]) -> str:
+    """Return the whole page's HTML."""
     style = files(__package__).joinpath("preview.css").read_text()
-    name, cards = escape(str(dataset.path)), "\n".join(map(_card, dataset.samples(rows)))
+    name = escape(str(dataset.path))
+    cards = "\n".join(map(_card, dataset.samples(rows)))
     return f"""<!doctype html>
 <html lang="en"><head><meta charset="utf-8">
-<meta http-equiv="Content-Security-Policy" content="{_POLICY}">
+<meta http-equiv="Content-Security-Policy" content="{_SECURITY_POLICY}">
 <meta name="viewport" content="width=device-width, initial-scale=1">
 <title>{name}</title><style>{style}</style></head>
 <body><header><h1>{name}</h1><p>{len(rows):,} of {len(dataset):,} samples</p>
@@ -41,41 +74,45 @@ def page(dataset: Dataset, rows: Sequence[int]) -> str:
 
 
 def _card(sample: Sample) -> str:
+    """Return the HTML of one sample: its images, captions and other fields, or the error in reading it."""
     fields: dict[str, Any] = {}
     try:
         fields = dict(sample.fields)
-        views = "".join(_views(sample))
+        figures = "".join(_figures(sample))
     except BadSample as error:
-        views = f'<p class="error">{escape(sample.describe(error))}</p>'
-    texts = [_text(fields.pop(name), _LONGEST_TEXT) for name in _HEADLINES if name in fields]
+        figures = f'<p class="error">{escape(sample.describe(error))}</p>'
+    texts = [_text(fields.pop(name), _LONGEST_CAPTION) for name in _HEADLINES if name in fields]
     if isinstance(fields.get("instances"), list):
         fields["instances"] = len(fields["instances"])
     fields = {"id": fields.pop("id", ""), "row": sample.row, **fields}
-    if not views:
+    if not figures:
         fields["members"] = sample.members
     details = "".join(f"<dt>{_text(name)}</dt><dd>{_text(value)}</dd>" for name, value in fields.items())
     headlines = "".join(f'<p class="caption" dir="auto">{text}</p>' for text in texts)
-    return f'<article><div class="views">{views}</div>{headlines}<dl>{details}</dl></article>'
+    return f'<article><div class="views">{figures}</div>{headlines}<dl>{details}</dl></article>'
 
 
-def _text(value: Any, longest: int = _LONGEST_VALUE) -> str:
+def _text(value: Any, longest: int = 200) -> str:
+    """Return a value as escaped HTML text of at most `longest` characters."""
     text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
     return escape(text if len(text) <= longest else f"{text[:longest]}…")
 
 
-def _views(sample: Sample) -> Iterator[str]:
-    positions = evenly_spaced(sample.frame_count, _FRAMES)
+def _figures(sample: Sample) -> Iterator[str]:
+    """Yield a `<figure>` for a few of a sample's frames, with their labels drawn over them."""
+    positions = evenly_spaced(sample.frame_count, _FRAMES_SHOWN)
     if sample.group == KEYFRAMES:  # Its instances are of this frame alone.
         positions = [sample.fields["key_frame"]]
     for position, pixels in zip(positions, sample.pictures(positions), strict=True):
         image = Image.fromarray(pixels)
-        size, side = image.size, _STILL_SIDE if len(positions) == 1 else _FRAME_SIDE
+        size = image.size
+        side = _STILL_SIDE if len(positions) == 1 else _FRAME_SIDE
         image.thumbnail((side, side))
         layers = []
         if len(sample.masks) == sample.frame_count:
-            layers.append(_tint(_mask(sample, position), image.size, size))
+            layers.append(_mask_overlay(_mask(sample, position), image.size, size))
         for number, instance in enumerate(labels.instances_of(sample.fields)):
-            layers += _instance(instance, number, image.size, size)
+            layers += _instance_overlay(instance, number, image.size, size)
         overlay = (
             f'<svg viewBox="0 0 {size[0]} {size[1]}" font-size="{size[0] / 28:.1f}">{"".join(layers)}</svg>'
         )
@@ -88,6 +125,7 @@ def _views(sample: Sample) -> Iterator[str]:
 
 
 def _mask(sample: Sample, position: int) -> np.ndarray:
+    """Return the mask of one frame, int32 [height, width]."""
     (payload,) = sample.read([sample.masks[position]])
     if sample.frames:  # Adopted tars were not aligned by packing.
         header = pictures.header(*sample.read([sample.frames[position]]))
@@ -95,21 +133,24 @@ def _mask(sample: Sample, position: int) -> np.ndarray:
     return pictures.mask_numbers(payload).astype(np.int32)
 
 
-def _instance(instance: labels.Instance, number: int, shown: Size, size: Size) -> Iterator[str]:
+def _instance_overlay(instance: labels.Instance, number: int, shown: Size, size: Size) -> Iterator[str]:
+    """Yield the SVG elements of one object, for an image of `size` whose thumbnail has size `shown`."""
     colour = "rgb({},{},{})".format(*_colour(number + 1))
-    if isinstance(outline := instance.get("segmentation"), dict):
-        yield _tint(rle.decode(outline) * np.int32(number + 1), shown, size)
+    outline = instance.get("segmentation")
+    if isinstance(outline, dict):
+        yield _mask_overlay(rle.decode(outline) * np.int32(number + 1), shown, size)
     else:
         for ring in outline or ():
             points = " ".join(f"{value:.1f}" for value in ring)
             yield f'<polygon points="{points}" fill="{colour}" stroke="{colour}"/>'
-    if box := instance.get("bbox"):
-        x, y, width, height = (f"{value:.1f}" for value in box)
+    if instance.get("bbox"):
+        x, y, width, height = (f"{value:.1f}" for value in instance["bbox"])
         yield f'<rect x="{x}" y="{y}" width="{width}" height="{height}" stroke="{colour}"/>'
         yield f'<text x="{x}" y="{y}">{_text(instance.get("category", ""), 40)}</text>'
 
 
-def _tint(objects: np.ndarray, shown: Size, size: Size) -> str:
+def _mask_overlay(objects: np.ndarray, shown: Size, size: Size) -> str:
+    """Return a half-transparent SVG image that colours each object of a mask [height, width]."""
     small = np.asarray(Image.fromarray(objects).resize(shown, Image.Resampling.NEAREST))
     numbers, positions = np.unique(small, return_inverse=True)
     palette = np.array([(*_colour(number), 128 if number else 0) for number in numbers.tolist()], np.uint8)
@@ -118,10 +159,13 @@ def _tint(objects: np.ndarray, shown: Size, size: Size) -> str:
 
 
 def _colour(number: int) -> list[int]:
-    """Steps of the golden ratio keep neighbouring numbers far apart in hue."""
+    """Return an object's RGB colour. Steps of the golden ratio keep neighbouring numbers apart in hue."""
     return [round(255 * part) for part in colorsys.hsv_to_rgb((number - 1) * 0.618 % 1, 0.9, 1)]
 
 
 def _data_url(image: Image.Image, extension: str) -> str:
-    kind = "jpeg" if extension == "jpg" else extension
-    return f"data:image/{kind};base64,{base64.b64encode(pictures.encode(image, extension, 85)[1]).decode()}"
+    """Encode an image as a `data:` URL."""
+    subtype = "jpeg" if extension == "jpg" else extension
+    return (
+        f"data:image/{subtype};base64,{base64.b64encode(pictures.encode(image, extension, 85)[1]).decode()}"
+    )

@@ -1,4 +1,4 @@
-"""A dataset back to files, with a table that `ds-shard pack table` reads."""
+"""Write a dataset back to files, with a table of fields that `ds-shard pack table` reads."""
 
 import json
 import os
@@ -20,22 +20,35 @@ from data_tools.util import progress
 from data_tools.util.files import naming, parse_json, plain_name, text_lines
 from data_tools.util.folder_swap import replacing_folder
 
-TABLE, CLASSES, MARK = "metadata.jsonl", "classes.txt", ".unpacked"
-_MAX_PART_BYTES, _MAX_PARTS = 200, 12
+TABLE = "metadata.jsonl"
+CLASSES = "classes.txt"
+# Lists every file that was written.
+MARK = ".unpacked"
+_MAX_STEM_LENGTH = 200
+_MAX_FOLDER_DEPTH = 12
 
 
-def unpack(dataset: Dataset, out: Path, skip_bad: int = 0, overwrite: bool = False) -> None:
+def unpack_dataset(dataset: Dataset, out: Path, *, skip_bad: int, overwrite: bool) -> None:
+    """Write every sample's files and a table of their fields into `out`, which appears whole or not at all.
+
+    Args:
+        dataset: What to unpack.
+        out: A new or empty folder, or with `overwrite`, an earlier output.
+        skip_bad: How many unreadable records may be left out.
+        overwrite: Whether to replace an earlier output. The user's own files in it are kept.
+    """
     check_apart(out, dataset.locations())
     skipped = SkipLog(Budget(skip_bad))
     # Where videos are also cut into clips, the clips would only repeat their frames.
     wanted = dataset.groups.get(VIDEOS, range(len(dataset)))
     with (
-        replacing_folder(out, _written_in, overwrite) as folder,
+        replacing_folder(out, _written_in, overwrite=overwrite) as folder,
         naming(out),
         (folder / TABLE).open("w", encoding="utf-8") as table,
         progress.progress("Unpacking", len(wanted)),
     ):
-        if classes := dataset.manifest.attributes.get("classes"):
+        classes = dataset.manifest.attributes.get("classes")
+        if classes:
             (folder / CLASSES).write_text("".join(f"{name}\n" for name in classes), "utf-8", "replace")
         rows = (row for row in dataset.stored_order() if row in wanted)
         for _, group in groupby(dataset.samples(rows), lambda sample: sample.record):
@@ -52,16 +65,19 @@ def unpack(dataset: Dataset, out: Path, skip_bad: int = 0, overwrite: bool = Fal
 
 
 def _list_files(folder: Path) -> None:
-    """Note every file in the mark, so that --overwrite can tell them from those that the user adds."""
+    """List every file in MARK, so that `--overwrite` can tell them from those that the user adds."""
     with (folder / MARK).open("w", encoding="utf-8") as mark:
-        for top, below, names in os.walk(folder):
-            below.sort()
+        for top, subfolders, names in os.walk(folder):
+            subfolders.sort()
             for name in sorted(names):
                 mark.write(json.dumps(Path(top, name).relative_to(folder).as_posix()) + "\n")
 
 
 def _written_in(folder: Path) -> set[str] | None:
-    """The files that unpacking wrote in a folder. Where the mark is empty, the table names them."""
+    """Return the files that unpacking wrote in a folder, or None if it wrote none there.
+
+    The first release left MARK empty. The table then names the files.
+    """
     if not (folder / MARK).is_file():
         return None
     names = {str(name) for name in _json_lines(folder / MARK)}
@@ -74,25 +90,28 @@ def _written_in(folder: Path) -> set[str] | None:
 
 
 def _json_lines(path: Path) -> Iterator[Any]:
+    """Iterate over the values of a JSON Lines file."""
     return (parse_json(line, f"{path}, line {number}") for number, line in text_lines(path))
 
 
 def _write_record(samples: list[Sample], folder: Path) -> list[dict[str, Any]]:
-    """Returns a row for each sample."""
-    first, rows = samples[0], [sample.fields for sample in samples]
-    media, in_table = first.roles.media, first.roles.within_fields
-    names = [name for name in first.members if name not in in_table]
+    """Write the files of one record, and return a table row for each of its samples."""
+    first = samples[0]
+    rows = [sample.fields for sample in samples]
+    media = first.roles.media
+    names = [name for name in first.members if name not in first.roles.within_fields]
     payloads = dict(zip(names, first.read(names), strict=True))
 
-    stem = _safe(str(rows[0].get("id", "")))
+    stem = _safe_path(str(rows[0].get("id", "")))
     paths = _paths(stem, names, media)
+    # If any path is taken, the record gets a folder of its own, with its row number in the name.
     while len(set(paths.values())) < len(paths) or not all(_is_free(folder, path) for path in paths.values()):
         stem = (
-            f"{_safe(stem.replace('/', '_'))}-{first.row}"
-            if len(stem) < _MAX_PART_BYTES
+            f"{_safe_path(stem.replace('/', '_'))}-{first.row}"
+            if len(stem) < _MAX_STEM_LENGTH
             else f"row-{first.row}"
         )
-        paths = {name: f"{stem}/{at}.{plain_name(name)}" for at, name in enumerate(names)}
+        paths = {name: f"{stem}/{index}.{plain_name(name)}" for index, name in enumerate(names)}
     for name, path in paths.items():
         (folder / path).parent.mkdir(parents=True, exist_ok=True)
         with (folder / path).open("xb") as file:
@@ -106,8 +125,10 @@ def _write_record(samples: list[Sample], folder: Path) -> list[dict[str, Any]]:
     columns: dict[str, Any] = {
         column: [paths[name] for name in chosen] for column, chosen in files.items() if chosen
     }
-    if unused := _unused_annotations(samples):
+    unused = _unused_annotations(samples)
+    if unused:
         columns["other_annotations"] = unused
+    # A field that is named like a column of files gets a prefix.
     return [
         {f"source_{name}" if name in files else name: value for name, value in row.items()} | columns
         for row in rows
@@ -115,7 +136,10 @@ def _write_record(samples: list[Sample], folder: Path) -> list[dict[str, Any]]:
 
 
 def _paths(stem: str, names: list[str], media: list[str]) -> dict[str, str]:
-    """A still or a video takes its id for a name, which restores a packed folder. A clip gets a folder."""
+    """Choose a relative path for each member of a record.
+
+    A still or a video is named after its id, which restores a folder that was packed. A clip gets a folder.
+    """
     if len(media) > 1:
         return {name: f"{stem}/{plain_name(name)}" for name in names}
     paths = {name: f"{stem}.{plain_name(name)}" for name in names}
@@ -126,26 +150,27 @@ def _paths(stem: str, names: list[str], media: list[str]) -> dict[str, str]:
     return paths
 
 
-def _safe(name: str) -> str:
-    """A relative path that stays inside the folder, whatever `name` holds."""
+def _safe_path(name: str) -> str:
+    """Turn an id into a relative path that stays inside the output, whatever the id holds."""
     parts = [plain_name(part) for part in re.split(r"[/\\]", name) if part.strip(". ")]
-    return "/".join(parts[-_MAX_PARTS:]) or "sample"
+    return "/".join(parts[-_MAX_FOLDER_DEPTH:]) or "sample"
 
 
 def _is_free(folder: Path, path: str) -> bool:
+    """Return whether a new file can be written at `path` without clashing with any other."""
     is_reserved = path.partition("/")[0] in (TABLE, CLASSES, SKIPPED)
     return not (
         is_reserved
-        or any((folder / above).is_file() for above in Path(path).parents)
+        or any((folder / parent).is_file() for parent in Path(path).parents)
         or (folder / path).exists()
     )
 
 
 def _unused_annotations(samples: list[Sample]) -> list[Any]:
-    """Such as the captions after the first, which are stored but are not samples."""
-    # Those of a recording, and of other key frames, belong to other windows.
+    """Return the record's annotations that are stored but are not samples, such as extra captions."""
+    # The other annotations of a touch recording, or of a video with key frames, belong to other samples.
     if samples[0].annotation < 0 or samples[0].tags or samples[0].group == KEYFRAMES:
         return []
     used = {sample.annotation for sample in samples}
     stored = parse_fields(*samples[0].read([FIELDS_MEMBER]))["annotations"]
-    return [annotation for at, annotation in enumerate(stored) if at not in used]
+    return [annotation for index, annotation in enumerate(stored) if index not in used]

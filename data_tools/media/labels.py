@@ -1,4 +1,4 @@
-"""Keep masks, boxes, polygons and keypoints on their pixels when a picture is turned or resized."""
+"""Keep masks, boxes, polygons and keypoints on their pixels when an image is rotated or resized."""
 
 from enum import StrEnum
 from typing import Any
@@ -10,6 +10,7 @@ from data_tools.errors import BadSample, UserError
 from data_tools.media import pictures, rle
 from data_tools.media.pictures import UPRIGHT, Header, Size, Turn
 
+# One labelled object in COCO's form, with any of `bbox`, `segmentation`, `keypoints` and `area`.
 Instance = dict[str, Any]
 
 
@@ -21,7 +22,13 @@ class DrawnOn(StrEnum):
 
 
 def turn_needed(picture: Header, size: Size | None, drawn_on: DrawnOn | None) -> Turn:
-    """What brings labels made for a picture of `size` onto the upright picture."""
+    """Return the rotation that brings an image's labels onto the upright image.
+
+    Args:
+        picture: The image's header.
+        size: The width and height at which the labels were drawn, if the source says.
+        drawn_on: The user's `--drawn-on`, which is needed only where `size` cannot tell.
+    """
     if size not in (None, picture.size, picture.stored_size):
         raise BadSample("labelled at {}×{}, but the picture is {}×{}".format(*size or (), *picture.size))
     if size and picture.size != picture.stored_size:
@@ -36,17 +43,19 @@ def turn_needed(picture: Header, size: Size | None, drawn_on: DrawnOn | None) ->
 
 
 def aligned_mask(payload: bytes, picture: Header, drawn_on: DrawnOn | None) -> tuple[str, bytes]:
-    """A mask that fits the upright picture: its own bytes, if it already does."""
+    """Return the extension and bytes of a mask that fits the upright image, re-encoded only if need be."""
     mask = pictures.header(payload)
-    turn = mask.turn if any(mask.turn) and mask.size == picture.size else None
-    turn = turn or turn_needed(picture, mask.stored_size, drawn_on)
-    return (
-        moved_mask(payload, turn, picture.size) if any(turn) or any(mask.turn) else pictures.checked(payload)
-    )
+    has_own_rotation = mask.turn != UPRIGHT
+    if has_own_rotation and mask.size == picture.size:
+        return moved_mask(payload, mask.turn, picture.size)
+    turn = turn_needed(picture, mask.stored_size, drawn_on)
+    if has_own_rotation or turn != UPRIGHT:
+        return moved_mask(payload, turn, picture.size)
+    return pictures.checked(payload)
 
 
 def moved_mask(payload: bytes, turn: Turn, size: Size) -> tuple[str, bytes]:
-    """A PNG with the same values and palette."""
+    """Rotate a mask and resize it to `size`. Return `"png"` and its bytes, with values and palette kept."""
     with pictures.opened(payload) as stored:
         mask = Image.fromarray(turn.pixels(np.asarray(stored)))
         if stored.mode == "P":
@@ -55,21 +64,32 @@ def moved_mask(payload: bytes, turn: Turn, size: Size) -> tuple[str, bytes]:
 
 
 def moved_instance(instance: Instance, old: Size, turn: Turn, new: Size) -> Instance:
-    """From a picture of size `old` onto that picture turned, then resized to `new`."""
+    """Return a copy of an instance that follows its image through a rotation and then a resize.
+
+    Args:
+        instance: An object that `checked_instance` has passed.
+        old: The image's width and height before both.
+        turn: The rotation.
+        new: The image's width and height after both.
+    """
     turned = np.array(turn.size(old))
 
     def move(flat: Any) -> np.ndarray:
-        points = np.array(flat, float).reshape(-1, 2)[:, :: -1 if turn.transpose else 1]
+        """Move points that are given as x and y in turn, and return them as [points, 2]."""
+        points = np.array(flat, float).reshape(-1, 2)
+        points = np.fliplr(points) if turn.transpose else points
         return (np.where((turn.flip_x, turn.flip_y), turned - points, points) * new / turned).round(3)
 
-    moved, outline = dict(instance), instance.get("segmentation")
+    moved = dict(instance)
+    outline = instance.get("segmentation")
     if isinstance(outline, dict):
         mask = Image.fromarray(turn.pixels(rle.decode(outline))).resize(new, Image.Resampling.NEAREST)
         moved["segmentation"] = rle.encode(np.asarray(mask))
     elif outline:
         moved["segmentation"] = [move(ring).ravel().tolist() for ring in outline]
-    if box := instance.get("bbox"):
-        moved["bbox"] = box_around(move([box[0], box[1], box[0] + box[2], box[1] + box[3]]))
+    if instance.get("bbox"):
+        x, y, width, height = instance["bbox"]
+        moved["bbox"] = box_around(move([x, y, x + width, y + height]))
     if instance.get("keypoints"):
         keypoints = np.array(instance["keypoints"], float).reshape(-1, 3)
         keypoints[:, :2] = move(keypoints[:, :2]) * keypoints.any(axis=1, keepdims=True)  # Zeros mean absent.
@@ -80,12 +100,12 @@ def moved_instance(instance: Instance, old: Size, turn: Turn, new: Size) -> Inst
 
 
 def box_around(points: np.ndarray) -> list[float]:
-    low, high = points.min(axis=0), points.max(axis=0)
-    return np.concatenate([low, high - low]).round(3).tolist()
+    """Return the smallest box around points [points, 2], as COCO's x, y, width and height."""
+    return np.concatenate([points.min(axis=0), np.ptp(points, axis=0)]).round(3).tolist()
 
 
 def instances_of(fields: dict[str, Any]) -> list[Instance]:
-    """Checked. A field of that name with anything but objects in it is the user's own affair."""
+    """Return a sample's checked instances. There are none if `instances` is not a list of objects."""
     found = fields.get("instances")
     if isinstance(found, list) and all(isinstance(instance, dict) for instance in found):
         return list(map(checked_instance, found))
@@ -93,7 +113,10 @@ def instances_of(fields: dict[str, Any]) -> list[Instance]:
 
 
 def checked_instance(instance: Instance) -> Instance:
-    """COCO's shapes, with `segmentation` an RLE or a list of rings, each of x and y in turn."""
+    """Check an instance's shapes, and return it with flat lists of floats.
+
+    Its `segmentation` is then an RLE, or a list of polygons that each give x and y in turn.
+    """
     outline = instance.get("segmentation")
     if isinstance(outline, dict):
         rle.runs_of(outline)
@@ -110,6 +133,7 @@ def checked_instance(instance: Instance) -> Instance:
 
 
 def _numbers(values: Any, multiple: int, what: str) -> list[float]:
+    """Flatten `values` into finite floats, whose count must be a multiple of `multiple`."""
     try:
         numbers = np.array(values, float)
     except (ValueError, TypeError, OverflowError):

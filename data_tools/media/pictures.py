@@ -1,4 +1,4 @@
-"""Encoded pictures to upright 8-bit RGB arrays, and quick checks that need no decoding."""
+"""Decode images to upright 8-bit RGB arrays, and check them quickly without decoding."""
 
 import io
 import struct
@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 import simplejpeg
-from PIL import Image
+from PIL import ExifTags, Image
 
 from data_tools.errors import BadSample
 
@@ -17,27 +17,30 @@ EXTENSIONS = ("jpg", "jpeg", "png", "webp", "gif", "bmp", "tif", "tiff", "jpe", 
 # Pillow's other readers stay off: some of them start programs.
 _FORMATS = {"JPEG": "jpg", "PNG": "png", "WEBP": "webp", "GIF": "gif", "BMP": "bmp", "TIFF": "tif"}
 _ENDINGS = {"jpg": b"\xff\xd9", "png": b"IEND\xaeB`\x82"}
-_JPEG, _EXIF = b"\xff\xd8\xff", b"Exif\0\0"
-_ORIENTATION, _LONG = 0x0112, 4
+_JPEG_START = b"\xff\xd8\xff"
 
+# Width and height.
 Size = tuple[int, int]
 
 
 class Turn(NamedTuple):
-    """What makes stored pixels upright, in this order."""
+    """An EXIF orientation, as the steps that make stored pixels upright. They apply in this order."""
 
     transpose: bool = False
     flip_x: bool = False
     flip_y: bool = False
 
     def size(self, size: Size) -> Size:
+        """Return an image's width and height after this turn."""
         return (size[1], size[0]) if self.transpose else size
 
     def pixels(self, pixels: np.ndarray) -> np.ndarray:
+        """Apply this turn to an array [height, width, ...]."""
         if not any(self):
             return pixels
         turned = pixels.swapaxes(0, 1) if self.transpose else pixels
-        return turned[:: -1 if self.flip_y else 1, :: -1 if self.flip_x else 1].copy()
+        flipped_axes = [axis for axis, is_flipped in enumerate((self.flip_y, self.flip_x)) if is_flipped]
+        return np.flip(turned, flipped_axes).copy()
 
 
 UPRIGHT = Turn()
@@ -53,6 +56,8 @@ _EXIF_TURNS = {
 
 
 class Header(NamedTuple):
+    """What an image file says of itself before its pixels."""
+
     # From the content, whatever the file is called.
     extension: str
     stored_size: Size
@@ -60,19 +65,25 @@ class Header(NamedTuple):
 
     @property
     def size(self) -> Size:
+        """The width and height of the upright image."""
         return self.turn.size(self.stored_size)
 
 
 def header(payload: bytes) -> Header:
-    if size := _plain_jpeg_size(payload):
+    """Read an image's format, size and orientation, without decoding it."""
+    size = _plain_jpeg_size(payload)
+    if size:
         return Header("jpg", size, _jpeg_turn(payload))
     with opened(payload) as image:
         # Pillow calls a JPEG with extra views an MPO.
-        return Header(_FORMATS.get(str(image.format), "jpg"), image.size, turn_of(image))
+        return Header(_FORMATS.get(str(image.format), "jpg"), image.size, _exif_turn(image.info.get("exif")))
 
 
 def checked(payload: bytes) -> tuple[str, bytes]:
-    """The true extension, and the bytes. Decodes only what does not end as its format should."""
+    """Return an image's true extension and its bytes, or raise BadSample if it is truncated.
+
+    Only a file that does not end as its format should is decoded to find out.
+    """
     extension = "jpg" if _plain_jpeg_size(payload) else header(payload).extension
     if extension not in _ENDINGS or not payload.endswith(_ENDINGS[extension]):
         decode(payload)
@@ -80,29 +91,35 @@ def checked(payload: bytes) -> tuple[str, bytes]:
 
 
 def decode(payload: bytes) -> np.ndarray:
-    """uint8 [height, width, 3]."""
+    """Decode an image to upright RGB, uint8 [height, width, 3]. Transparent pixels become white."""
     if _plain_jpeg_size(payload):
-        # The same pixels as Pillow's without its two copies. Pillow forgives more, so it has the last word.
+        # simplejpeg gives Pillow's pixels with two copies fewer. Pillow reads some files that it refuses.
         with suppress(ValueError):
             return _jpeg_turn(payload).pixels(simplejpeg.decode_jpeg(payload))
     with opened(payload) as image:
-        return turn_of(image).pixels(np.array(_rgb(image)))
+        return _exif_turn(image.info.get("exif")).pixels(np.array(_rgb(image)))
 
 
 def mask_numbers(payload: bytes) -> np.ndarray:
-    """[height, width]: a number for each object, and 0 for the background."""
+    """Decode a mask to [height, width], with a number for each object and 0 for the background."""
     with opened(payload) as mask:
         return np.asarray(mask.convert("L") if len(mask.getbands()) > 1 else mask)
 
 
 def encode(image: Image.Image, extension: str, quality: int = 95) -> tuple[str, bytes]:
-    """A JPEG for a format that is lossy anyway, and otherwise a PNG."""
-    encoded, is_lossy = io.BytesIO(), extension in ("jpg", "webp")
+    """Encode an image as a JPEG if `extension` names a lossy format, and otherwise as a PNG.
+
+    Returns:
+        The new file's extension and its bytes.
+    """
+    is_lossy = extension in ("jpg", "webp")
+    encoded = io.BytesIO()
     image.save(encoded, "JPEG" if is_lossy else "PNG", quality=quality, exif=b"")
     return "jpg" if is_lossy else "png", encoded.getvalue()
 
 
 def check_size(size: Size) -> Size:
+    """Return `size`, or raise BadSample if it has more than MAX_PIXELS pixels."""
     if size[0] * size[1] > MAX_PIXELS:
         raise BadSample(f"{size[0]}×{size[1]} is over the limit of {MAX_PIXELS:,} pixels")
     return size
@@ -110,7 +127,7 @@ def check_size(size: Size) -> Size:
 
 @contextmanager
 def opened(payload: bytes) -> Iterator[Image.Image]:
-    """Pillow's view of the stored pixels. A failure to decode them inside the block is a BadSample."""
+    """Open an image with Pillow, as it is stored. A failure to decode it inside the block is a BadSample."""
     try:
         image = Image.open(io.BytesIO(payload), formats=list(_FORMATS))
         check_size(image.size)
@@ -131,38 +148,34 @@ def opened(payload: bytes) -> Iterator[Image.Image]:
         raise BadSample(f"the picture does not decode: {error}") from None
 
 
-def turn_of(image: Image.Image) -> Turn:
-    return _exif_turn(image.info.get("exif", b""))  # A TIFF has none here, as Pillow turns it itself.
-
-
-def _exif_turn(data: bytes) -> Turn:
-    """Looks for the one tag. Pillow parses them all, which takes a sixth as long as decoding a photo."""
-    data = data.removeprefix(_EXIF)
-    order = "<" if data.startswith(b"II") else ">"
-    with suppress(struct.error):  # Viewers ignore bad EXIF too.
-        (first,) = struct.unpack_from(f"{order}I", data, 4)
-        for number in range(*struct.unpack_from(f"{order}H", data, first)):
-            tag, kind, _, value = struct.unpack_from(f"{order}HHI4s", data, first + 2 + 12 * number)
-            if tag == _ORIENTATION:
-                (orientation,) = struct.unpack_from(order + ("I" if kind == _LONG else "H"), value)
-                return _EXIF_TURNS.get(orientation, UPRIGHT)
+def _exif_turn(data: bytes | None) -> Turn:
+    """Read the orientation from an image's EXIF data. A TIFF gives none, as Pillow rotates it itself."""
+    with suppress(SyntaxError, ValueError, TypeError, OSError, struct.error):  # Viewers ignore bad EXIF too.
+        exif = Image.Exif()
+        exif.load(data or b"")
+        return _EXIF_TURNS.get(exif.get(ExifTags.Base.Orientation, 1), UPRIGHT)
     return UPRIGHT
 
 
 def _jpeg_turn(payload: bytes) -> Turn:
-    """Steps over the segments before the pixels, which is twenty times as quick as opening the picture."""
-    at = 2
-    while len(payload) > at + 4 and payload[at] == 0xFF and payload[at + 1] != 0xDA:
-        end = at + 2 + int.from_bytes(payload[at + 2 : at + 4])
-        if payload[at + 1] == 0xE1 and payload.startswith(_EXIF, at + 4):
-            return _exif_turn(payload[at + 4 : end])
-        at = end
+    """Find a JPEG's EXIF segment, and return its orientation.
+
+    Opening every JPEG with Pillow takes ten times as long as this, which would slow down loading.
+    """
+    start = 2
+    # A segment is 0xFF, a marker and a two-byte length. The marker 0xDA begins the pixels, and 0xE1 EXIF.
+    while len(payload) > start + 4 and payload[start] == 0xFF and payload[start + 1] != 0xDA:
+        end = start + 2 + int.from_bytes(payload[start + 2 : start + 4])
+        if payload[start + 1] == 0xE1 and payload.startswith(b"Exif\0\0", start + 4):
+            return _exif_turn(payload[start + 4 : end])
+        start = end
     return UPRIGHT
 
 
 def _plain_jpeg_size(payload: bytes) -> Size | None:
-    if payload.startswith(_JPEG):
-        with suppress(ValueError, KeyError):  # The latter for rare kinds of subsampling.
+    """Return the size of a JPEG that simplejpeg can decode, or None for any other file."""
+    if payload.startswith(_JPEG_START):
+        with suppress(ValueError, KeyError):  # KeyError comes from rare kinds of subsampling.
             height, width, colours, _ = simplejpeg.decode_jpeg_header(payload)
             if colours in ("YCbCr", "Gray"):
                 return check_size((int(width), int(height)))
@@ -170,6 +183,7 @@ def _plain_jpeg_size(payload: bytes) -> Size | None:
 
 
 def _rgb(image: Image.Image) -> Image.Image:
+    """Convert an image of any mode to 8-bit RGB, on a white background."""
     if image.mode == "F":
         raise ValueError("floating-point pixels have no fixed range")
     if image.mode.startswith("I"):  # Pillow would clip 16-bit values to white.

@@ -1,6 +1,6 @@
-"""COCO's run-length masks: columns in turn, starting with a run of zeros.
+"""Check, decode and encode COCO's run-length masks, which go down each column and start with zeros.
 
-pycocotools fills a mask whose runs fall short with whatever is in memory, so it cannot check a user's file.
+pycocotools is not used, because it fills a mask whose runs fall short with whatever is in memory.
 """
 
 from typing import Any
@@ -14,8 +14,12 @@ _MAX_DIGITS = 7
 
 
 def runs_of(rle: dict[str, Any]) -> np.ndarray:
-    """The lengths of the runs, from a list or from COCO's compressed text."""
-    size, counts = rle.get("size"), rle.get("counts")
+    """Return the lengths of an RLE's runs, or raise BadSample if they do not fill its `size` exactly.
+
+    Its `counts` may be a list, or COCO's compressed text.
+    """
+    size = rle.get("size")
+    counts = rle.get("counts")
     if (
         not isinstance(size, list)
         or len(size) != 2
@@ -24,7 +28,7 @@ def runs_of(rle: dict[str, Any]) -> np.ndarray:
         raise BadSample("an RLE's 'size' must be its height and width")
     width, height = check_size((size[1], size[0]))
     if isinstance(counts, str):
-        runs = _expand(counts)
+        runs = _decompress(counts)
     elif isinstance(counts, list) and all(type(run) is int and abs(run) < 1 << 32 for run in counts):
         runs = np.array(counts, np.int64)
     else:
@@ -35,18 +39,22 @@ def runs_of(rle: dict[str, Any]) -> np.ndarray:
 
 
 def decode(rle: dict[str, Any]) -> np.ndarray:
-    """bool [height, width]."""
+    """Decode an RLE to a mask, bool [height, width]."""
     runs = runs_of(rle)
     return np.repeat(np.arange(len(runs)) % 2 == 1, runs).reshape(rle["size"], order="F")
 
 
 def encode(mask: np.ndarray) -> dict[str, Any]:
+    """Encode a mask, bool [height, width], as an RLE whose `counts` are a list."""
     changes = np.flatnonzero(np.diff(mask.ravel(order="F"), prepend=False))
     return {"size": list(mask.shape), "counts": np.diff([0, *changes, mask.size]).tolist()}
 
 
-def _expand(text: str) -> np.ndarray:
-    """Each character holds five bits of a signed number, lowest first, and a bit that says more follow."""
+def _decompress(text: str) -> np.ndarray:
+    """Turn COCO's compressed text into run lengths.
+
+    Each character holds five bits of a signed number, lowest first, and a bit that says if more follow.
+    """
     digits = np.frombuffer(text.encode(errors="replace"), np.uint8).astype(np.int64) - ord("0")
     ends = np.flatnonzero(digits & 0x20 == 0)
     lengths = np.diff(ends, prepend=-1)
@@ -56,5 +64,6 @@ def _expand(text: str) -> np.ndarray:
     shifts = 5 * (np.arange(len(digits)) - np.repeat(starts, lengths))
     runs = np.add.reduceat((digits & 0x1F) << shifts, starts) - ((digits[ends] >> 4) << 5 * lengths)
     # From the fourth on, a run is stored as its difference from the last but one.
-    runs[1::2], runs[2::2] = runs[1::2].cumsum(), runs[2::2].cumsum()
+    runs[1::2] = runs[1::2].cumsum()
+    runs[2::2] = runs[2::2].cumsum()
     return runs

@@ -1,4 +1,4 @@
-"""Video files of any length, read and written one frame at a time."""
+"""Read and write video files of any length, one frame at a time."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -13,6 +13,8 @@ from data_tools.media import videos
 
 
 class VideoReader:
+    """An open video file. `rate` is its frames per second, if it says. Call `close` when done."""
+
     def __init__(self, path: Path) -> None:
         self._path = path
         with ExitStack() as stack, placed(path):
@@ -23,7 +25,7 @@ class VideoReader:
             self.close = stack.pop_all().close
 
     def frames(self) -> Iterator[np.ndarray]:
-        """Upright uint8 [height, width, 3], all at the size of the first."""
+        """Yield every frame upright, as uint8 [height, width, 3], at the size of the first."""
         size = {"width": self._stream.codec_context.width, "height": self._stream.codec_context.height}
         with placed(self._path), videos.decoding():
             for packet in self._container.demux(self._stream):
@@ -35,7 +37,7 @@ class VideoReader:
 
 
 class VideoWriter:
-    """H.264 in an MP4, which needs even sides: a last row or column is repeated."""
+    """Writes an MP4 file with H.264 video, at `rate` frames per second."""
 
     def __init__(self, path: Path, rate: Fraction) -> None:
         import av
@@ -46,6 +48,7 @@ class VideoWriter:
         self._stream = None
 
     def add(self, pixels: np.ndarray) -> None:
+        """Append a frame, uint8 [height, width, 3]. H.264 needs even sides, so an odd one is padded."""
         pixels = np.pad(pixels, ((0, pixels.shape[0] % 2), (0, pixels.shape[1] % 2), (0, 0)), "edge")
         if self._stream is None:
             size = {"width": pixels.shape[1], "height": pixels.shape[0]}
@@ -53,6 +56,7 @@ class VideoWriter:
         self._container.mux(self._stream.encode(self._frame_of(pixels, format="rgb24")))
 
     def close(self) -> None:
+        """Write the frames that the encoder still holds, and close the file."""
         if self._stream is not None:
             self._container.mux(self._stream.encode(None))
         self._container.close()

@@ -1,4 +1,4 @@
-"""Chosen frames of an encoded video. Decoding starts at the keyframe before each."""
+"""Decode chosen frames of an encoded video, starting at the keyframe before each."""
 
 import io
 from bisect import bisect_right
@@ -19,6 +19,7 @@ _STILL_BRANDS = (b"heic", b"heix", b"mif1", b"avif")
 
 
 def extension_of(payload: bytes) -> str | None:
+    """Return a video's true extension from its first bytes, or None if it is not a known video."""
     if payload[4:8] == b"ftyp" and payload[8:12] not in _STILL_BRANDS:
         return "mov" if payload[8:10] == b"qt" else "mp4"
     if payload[4:8] in (b"moov", b"mdat", b"wide"):
@@ -29,18 +30,19 @@ def extension_of(payload: bytes) -> str | None:
 
 
 def checked(payload: bytes) -> tuple[str, bytes]:
-    """The true extension, and the bytes. Walks through the container, and decodes nothing."""
+    """Return a video's true extension and its bytes, after checking its container without decoding."""
     return Video(payload).extension, payload
 
 
 def evenly_spaced(length: int, count: int) -> list[int]:
-    """The middles of `count` equal parts, or every position if there are no more than that."""
+    """Return the middle positions of `count` equal parts of `length`, or all if there are fewer."""
     count = min(count, length)
     return [(2 * part + 1) * length // (2 * count) for part in range(count)]
 
 
 @contextmanager
 def decoding() -> Iterator[Any]:
+    """Yield the PyAV module, and turn its errors inside the block into BadSample."""
     import av  # Only when there is a video: it takes longer to import than the rest of ds-shard.
 
     try:
@@ -50,8 +52,9 @@ def decoding() -> Iterator[Any]:
 
 
 def open_stream(file: IO[bytes]) -> tuple[Any, Any]:
-    """The container, and its video stream."""
-    if (extension := extension_of(file.read(64))) is None:
+    """Open a video, and return PyAV's container and its video stream."""
+    extension = extension_of(file.read(64))
+    if extension is None:
         raise BadSample("not an MP4, MOV, WebM, MKV or AVI video")
     file.seek(0)
     with decoding() as av:
@@ -64,18 +67,24 @@ def open_stream(file: IO[bytes]) -> tuple[Any, Any]:
 
 
 def upright(frame: Any, rgb: Any) -> np.ndarray:
+    """Return `rgb`, a converted PyAV frame, as uint8 [height, width, 3] with `frame`'s rotation applied."""
     return np.rot90(rgb.to_ndarray(), round(frame.rotation / 90)).copy()
 
 
 class Video:
-    """Frames are numbered in the order in which they are shown, whatever their timing."""
+    """An encoded video in memory, whose frames can be decoded in any order.
+
+    Frames are numbered in the order in which they are shown, whatever their timing. `len` gives their number,
+    and `size` their stored width and height.
+    """
 
     def __init__(self, payload: bytes) -> None:
         self._container, stream = open_stream(io.BytesIO(payload))
         self.extension = str(extension_of(payload))
         demuxer = _DEMUXERS[self.extension]
         with decoding() as av:
-            self._codec, self._colours = stream.codec_context, av.video.reformatter.VideoReformatter()
+            self._codec = stream.codec_context
+            self._reformatter = av.video.reformatter.VideoReformatter()
             self.size: Size = (self._codec.width, self._codec.height)
             self._codec.thread_count = 1
             self._packets = [packet for packet in self._container.demux(stream) if packet.size]
@@ -96,49 +105,58 @@ class Video:
         return len(self._times)
 
     def frames(self, positions: Sequence[int]) -> list[np.ndarray]:
-        """Upright uint8 [height, width, 3]."""
+        """Decode the frames at these positions, each upright as uint8 [height, width, 3]."""
         wanted = sorted(set(positions))
         with decoding():
-            decoded = self._seek(wanted) if self._can_seek else self._count(wanted)
-            found = {position: self._pixels(frame) for position, frame in decoded}
-        if missing := [position for position in wanted if position not in found]:
-            raise BadSample(f"frame {missing[0]} of the video does not decode")
+            decoded = (
+                self._decode_from_keyframes(wanted) if self._can_seek else self._decode_from_start(wanted)
+            )
+            found = {
+                position: upright(frame, self._reformatter.reformat(frame, format="rgb24"))
+                for position, frame in decoded
+            }
+        if len(found) < len(wanted):
+            raise BadSample(f"frame {min(set(wanted) - set(found))} of the video does not decode")
         return [found[position] for position in positions]
 
     def check(self) -> None:
-        """Decode every frame, and keep none."""
+        """Raise BadSample unless every frame decodes."""
         with decoding():
-            if (decoded := sum(1 for _ in self._decode(self._packets))) < len(self):
-                raise BadSample(f"only {decoded} of the video's {len(self)} frames decode")
+            decoded = sum(1 for _ in self._decode(self._packets))
+        if decoded < len(self):
+            raise BadSample(f"only {decoded} of the video's {len(self)} frames decode")
 
-    def _seek(self, wanted: list[int]) -> Iterator[tuple[int, Any]]:
+    def _decode_from_keyframes(self, wanted: list[int]) -> Iterator[tuple[int, Any]]:
+        """Yield each wanted position with its frame, decoding from the keyframe before it."""
         times = sorted(self._times)
-        keyframes = sorted((packet.pts, at) for at, packet in enumerate(self._packets) if packet.is_keyframe)
+        keyframes = sorted(
+            (packet.pts, index) for index, packet in enumerate(self._packets) if packet.is_keyframe
+        )
 
         def start_of(position: int) -> int:
+            """Return the index of the packet at which decoding must start to reach this frame."""
             before = bisect_right(keyframes, (times[position], len(self._packets)))
             return keyframes[before - 1][1] if before else 0
 
         for start, group in groupby(wanted, start_of):
-            left = {times[position]: position for position in group}
-            for frame in self._decode(self._packets[start:], left):
-                if frame.pts in left:
-                    yield left.pop(frame.pts), frame
-                    if not left:
+            remaining = {times[position]: position for position in group}
+            for frame in self._decode(self._packets[start:], remaining):
+                if frame.pts in remaining:
+                    yield remaining.pop(frame.pts), frame
+                    if not remaining:
                         break
 
-    def _count(self, wanted: list[int]) -> Iterator[tuple[int, Any]]:
+    def _decode_from_start(self, wanted: list[int]) -> Iterator[tuple[int, Any]]:
+        """Yield each wanted position with its frame, counting frames from the first."""
         frames = enumerate(islice(self._decode(self._packets), max(wanted, default=-1) + 1))
         return ((position, frame) for position, frame in frames if position in wanted)
 
     def _decode(self, packets: Iterable[Any], wanted: dict[int, int] | None = None) -> Iterator[Any]:
+        """Decode packets into frames. Those whose times are not in `wanted` may be left out."""
         self._codec.flush_buffers()
-        # In H.264 the mark of a frame that no other needs can be trusted.
+        # H.264 reliably marks the frames that no other frame depends on, so only there are any skipped.
         may_skip = wanted is not None and self._codec.name == "h264"
         for packet in packets:
             self._codec.skip_frame = "NONREF" if may_skip and packet.pts not in (wanted or ()) else "DEFAULT"
             yield from self._codec.decode(packet)
         yield from self._codec.decode(None)
-
-    def _pixels(self, frame: Any) -> np.ndarray:
-        return upright(frame, self._colours.reformat(frame, format="rgb24"))

@@ -1,4 +1,4 @@
-"""One table of an index, checked when it is opened, and never changed under its reader."""
+"""Read one table of an index. It is checked when opened, and refused if it changes while in use."""
 
 import io
 import os
@@ -9,16 +9,22 @@ from typing import BinaryIO
 import numpy as np
 
 from data_tools.errors import UserError
-from data_tools.storage.cache import local_index
-from data_tools.storage.checksums import Checksummed, StoredFile
-from data_tools.storage.location import Location
+from data_tools.shards.pending import Current
+from data_tools.storage.cache import local_index, user_cache
+from data_tools.storage.checksums import StoredFile
 
 # A table of up to this size is copied into memory. A larger one stays on disk, and is watched.
 MAX_COPIED_BYTES = 32 << 20
 
 
 class Table:
-    """The entries of a local `.npy` file that matches `expected`."""
+    """The entries of a local `.npy` file.
+
+    Args:
+        path: The file.
+        expected: Its size and checksum, from the manifest.
+        dtypes: The types that its entries may have.
+    """
 
     def __init__(self, path: Path, expected: StoredFile, dtypes: tuple[np.dtype, ...]) -> None:
         self._path = path
@@ -31,7 +37,7 @@ class Table:
                 raise self._damaged()
             if expected.bytes <= MAX_COPIED_BYTES:
                 content = file.read()
-                if not self._matches(io.BytesIO(content)):
+                if not self._expected.matches(io.BytesIO(content)):
                     raise self._damaged()
                 dtype, count, self._start = self._layout(io.BytesIO(content), dtypes)
                 self._entries = np.frombuffer(content, dtype, count, self._start)
@@ -46,55 +52,50 @@ class Table:
         return len(self._entries)
 
     def whole(self) -> np.ndarray:
-        """All entries, read-only."""
+        """Return all entries, as a read-only array."""
         self._check_unchanged()
         return self._entries
 
     def take(self, start: int, count: int) -> np.ndarray:
-        """Up to `count` entries from `start` on."""
+        """Return up to `count` entries from `start` on."""
         if self._descriptor is None:
             return self._entries[start : start + count]
-        # Not through the map: touching it while the file is being copied over would kill the process.
+        # Touching the memory map while the file is being overwritten would kill the process, so use pread.
         size = self._entries.itemsize
         content = os.pread(self._descriptor, count * size, self._start + start * size)
-        if self._check_unchanged():
-            return self.take(start, count)
-        return np.frombuffer(content, self._entries.dtype)
+        if _stamp(self._descriptor) == self._stamp:
+            return np.frombuffer(content, self._entries.dtype)
+        self._check_unchanged()
+        return self.take(start, count)  # The content is the same, but was read while it was being rewritten.
 
-    def _check_unchanged(self) -> bool:
-        """Refuse a file whose content has changed. Returns whether it was touched, or rewritten the same."""
-        if self._descriptor is None:
-            return False
+    def _check_unchanged(self) -> None:
+        """Raise UserError if the file's content has changed. It may be touched, or rewritten the same."""
+        if self._descriptor is None or _stamp(self._descriptor) == self._stamp:
+            return
         stamp = _stamp(self._descriptor)
-        if stamp == self._stamp:
-            return False
-        # Opened anew, because forked workers share the position of the descriptor.
+        # Open the file anew, because forked workers share the position of the descriptor.
         with suppress(FileNotFoundError), self._path.open("rb") as file:
-            if os.path.sameopenfile(file.fileno(), self._descriptor) and self._matches(file):
+            if os.path.sameopenfile(file.fileno(), self._descriptor) and self._expected.matches(file):
                 self._stamp = stamp
-                return True
+                return
         raise UserError(f"{self._path}: this index was changed while in use")
 
     def _check_once(self, file: BinaryIO) -> None:
-        """Read a large file through, unless this user has done so since it was last written."""
+        """Verify a large file's checksum, unless this user has done so since it was last written."""
         status = os.fstat(file.fileno())
-        cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-        note = cache / "ds-shard" / f"{self._expected.xxh128}-{status.st_ino}.checked"
+        note = user_cache() / f"{self._expected.xxh128}-{status.st_ino}.checked"
         times = f"{status.st_mtime_ns} {status.st_ctime_ns}".encode()
         with suppress(OSError):
             if note.read_bytes() == times:
                 return
-        if not self._matches(file):
+        if not self._expected.matches(file):
             raise self._damaged()
         with suppress(OSError):
             note.parent.mkdir(parents=True, exist_ok=True)
             note.write_bytes(times)
 
-    def _matches(self, file: BinaryIO) -> bool:
-        return Checksummed(file).read_to_end().stored(self._expected.name) == self._expected
-
     def _layout(self, file: BinaryIO, dtypes: tuple[np.dtype, ...]) -> tuple[np.dtype, int, int]:
-        """The type and number of the entries, and the byte at which they start."""
+        """Return the dtype and number of the entries, and the byte at which they start."""
         file.seek(0)
         with suppress(ValueError):
             np.lib.format.read_magic(file)
@@ -113,14 +114,16 @@ class Table:
             os.close(self._descriptor)
 
 
-def open_table(folder: Location, files: list[StoredFile], name: str, *dtypes: np.dtype) -> Table:
-    """Open the table `name` among a manifest's `files`. A remote one is downloaded first."""
-    file = next((file for file in files if file.name == name), None)
+def open_table(dataset: Current, name: str, dtypes: tuple[np.dtype, ...]) -> Table:
+    """Open the index file `name`, whose entries must have one of `dtypes`. A remote one is downloaded."""
+    folder = dataset.folder_of(name)
+    file = next((file for file in dataset.manifest.index if file.name == name), None)
     if file is None:
         raise UserError(f"{folder}: damaged manifest: it does not list {name}")
     return Table(folder / name if isinstance(folder, Path) else local_index(folder, file), file, dtypes)
 
 
 def _stamp(descriptor: int) -> tuple[int, int]:
+    """Return an open file's size and modification time."""
     status = os.fstat(descriptor)
     return status.st_size, status.st_mtime_ns

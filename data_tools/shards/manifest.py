@@ -1,4 +1,4 @@
-"""manifest.json: what a dataset holds. A folder without one is not a finished dataset."""
+"""Read and write `manifest.json`, which says what a dataset holds and marks it as finished."""
 
 import hashlib
 import json
@@ -12,7 +12,7 @@ from data_tools.storage.location import Location, read_whole
 from data_tools.util.files import check_format
 
 NAME = "manifest.json"
-# Holds the work of a command that has not finished.
+# The subfolder that holds the work of a command that has not finished.
 UNFINISHED = ".unfinished"
 FORMAT = "ds-shard dataset"
 VERSION = 1
@@ -21,6 +21,8 @@ MAX_BYTES = 256 << 20
 
 @dataclass
 class Manifest:
+    """A dataset's counts, files and attributes, as `manifest.json` stores them."""
+
     samples: int = 0
     records: int = 0
     # Samples by kind, such as stills and clips. Each group is one run of index rows, in this order.
@@ -42,21 +44,22 @@ class Manifest:
 
     @property
     def fingerprint(self) -> str:
-        """Identifies the content, wherever the folder is."""
+        """A short hash that identifies the dataset's content, wherever its folder is."""
         checksums = "".join(file.xxh128 for file in self.shards + self.index)
-        return hashlib.sha256((checksums + json.dumps(self.mapping, sort_keys=True)).encode()).hexdigest()[
-            :16
-        ]
+        mapping = json.dumps(self.mapping, sort_keys=True)
+        return hashlib.sha256((checksums + mapping).encode()).hexdigest()[:16]
 
     def content(self) -> dict[str, Any]:
+        """Return the manifest as plain values, with the format's name and version."""
         return {"format": FORMAT, "version": VERSION, **asdict(self)}
 
     def text(self) -> str:
+        """Return the text of `manifest.json`."""
         return json.dumps(self.content(), indent=1) + "\n"
 
     @classmethod
     def parse(cls, content: Any, origin: object) -> "Manifest":
-        """The inverse of `content`."""
+        """Build a manifest from what `content` returned. `origin` names the file in errors."""
         try:
             check_format(content, FORMAT, VERSION, origin)
             del content["format"], content["version"]
@@ -68,7 +71,7 @@ class Manifest:
 
     @classmethod
     def find(cls, folder: Location) -> "Manifest | None":
-        """The folder's manifest, if it has one."""
+        """Read a folder's manifest, or return None if it has none."""
         path = folder / NAME
         try:
             content = json.loads(read_whole(path if isinstance(path, Path) else path.impatient(), MAX_BYTES))
@@ -80,6 +83,7 @@ class Manifest:
 
     @classmethod
     def read(cls, folder: Location) -> "Manifest":
+        """Read a folder's manifest, or raise a UserError that says why the folder is not a dataset."""
         found = cls.find(folder)
         if found is None:
             raise UserError(f"{folder}: {_why_not_a_dataset(folder)}")
@@ -87,13 +91,15 @@ class Manifest:
 
 
 def _why_not_a_dataset(folder: Location) -> str:
+    """Explain what a folder without a manifest holds, and what to do about it."""
     if not isinstance(folder, Path):
         return f"no finished dataset is there (no {NAME})"
     if not folder.exists():
         return "no such dataset; make one with `ds-shard pack` or `ds-shard generate`"
     if (folder / UNFINISHED).exists() or any(folder.glob(f"*/{UNFINISHED}")):
         return "this dataset is unfinished; run the command that began it again, and it will continue"
-    if inner := sorted(str(path.parent) for path in folder.glob(f"*/{NAME}")):
+    inner = sorted(str(path.parent) for path in folder.glob(f"*/{NAME}"))
+    if inner:
         return f"not a dataset, but it holds these: {', '.join(inner)}"
     if folder.suffix == ".tar" or any(folder.glob("*.tar")):
         return f"not a dataset (no {NAME}); adopt WebDataset tars with `ds-shard index`"

@@ -1,7 +1,8 @@
-"""Which members of a sample are its frames, masks and video, and which give its fields.
+"""Decide which members of a sample are its frames, masks and video, and which give its fields.
 
-A mapping goes from a role or a field to member patterns, separated by `;`. The first that matches anything
-wins. `PATTERN:KEY` takes one value out of a JSON member, and the members of `json` give all of theirs.
+A mapping is a dict from a role or a field to member patterns, separated by `;`, such as
+`{"frames": "jpg;png", "caption": "txt"}`. The first pattern that matches any member wins. `PATTERN:KEY` takes
+one value out of a JSON member, and the member that is mapped to `json` gives all of its values.
 """
 
 import json
@@ -9,7 +10,7 @@ import re
 import zlib
 from collections.abc import Callable, Iterable, Mapping
 from fnmatch import fnmatchcase
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import pydantic_core
@@ -20,7 +21,9 @@ from data_tools.shards.record import FIELDS_MEMBER, group_of
 
 MAX_FIELD_BYTES = 16 << 20
 MEDIA = ("frames", "masks", "video")
+# The mapping of the shards that `ds-shard pack` writes.
 PACKED = {"frames": "frame*", "masks": "mask*", "video": "video.*", "json": FIELDS_MEMBER}
+# The default mapping for tars that another tool wrote.
 USUAL = {
     "frames": ";".join(prefix + name for prefix in ("", "*.") for name in pictures.EXTENSIONS),
     "masks": "mask*.png;seg*.png",
@@ -29,10 +32,12 @@ USUAL = {
     "caption": "txt;text;caption;txt.gz",
     "label": "cls",
 }
-_INTEGERS = ("cls", "cls2", "index", "inx")
+_INTEGER_EXTENSIONS = ("cls", "cls2", "index", "inx")
 
 
 class Roles(NamedTuple):
+    """The names of a sample's members, sorted by what they are for."""
+
     frames: tuple[str, ...]
     masks: tuple[str, ...]
     video: str | None
@@ -41,10 +46,12 @@ class Roles(NamedTuple):
 
     @property
     def group(self) -> str:
+        """The kind of sample that these members make, such as `"stills"` or `"clips"`."""
         return group_of(len(self.frames), self.video is not None)
 
     @property
     def media(self) -> list[str]:
+        """The name of the video's member, or else those of the frames."""
         return [self.video] if self.video else list(self.frames)
 
     @property
@@ -53,21 +60,23 @@ class Roles(NamedTuple):
         return {name for _, name, key in self.sources if not key}
 
     def fields(self, read: Callable[[str], bytes]) -> dict[str, Any]:
+        """Build the sample's fields. `read` returns a member's bytes, given its name."""
         fields: dict[str, Any] = {}
-        values = {name: _value(name, read(name)) for name in {name for _, name, _ in self.sources}}
+        names = {name for _, name, _ in self.sources}
+        values = {name: _decode_member(name, read(name)) for name in names}
         for field, name, key in self.sources:
-            value = _inside(values[name], key) if key else values[name]
+            value = _look_up(values[name], key) if key else values[name]
             if field == "json" and isinstance(value, dict):
                 fields.update(value)
             elif value is not None:
                 fields[field] = value
-        if isinstance(captions := fields.get("caption"), list):
-            fields["caption"] = captions[0] if captions else ""
+        if isinstance(fields.get("caption"), list):
+            fields["caption"] = next(iter(fields["caption"]), "")
         return fields
 
 
 def assignments(texts: Iterable[str]) -> dict[str, str]:
-    """The values of `--field`."""
+    """Parse the `NAME=SOURCE` values of `--field` into a dict."""
     pairs = [text.partition("=") for text in texts]
     for name, equals, _ in pairs:
         if not equals or not name.strip():
@@ -76,7 +85,7 @@ def assignments(texts: Iterable[str]) -> dict[str, str]:
 
 
 def natural_order(name: str) -> list[tuple[int, str]]:
-    """Sorts frame2 before frame10."""
+    """Return a sort key that puts `frame2` before `frame10`."""
     return [
         (len(part.lstrip("0")), part.lstrip("0")) if part.isdecimal() else (-1, part)
         for part in re.split(r"(\d+)", name)
@@ -84,42 +93,52 @@ def natural_order(name: str) -> list[tuple[int, str]]:
 
 
 def role_finder(mapping: Mapping[str, str]) -> Callable[[tuple[str, ...]], Roles]:
-    """Takes a sample's member names. Most samples have the same ones, so answers are remembered."""
+    """Return a function that applies `mapping` to a sample's member names.
 
-    def matching(role: str, names: Iterable[str]) -> tuple[tuple[str, ...], str]:
-        for choice in filter(None, mapping.get(role, "").split(";")):
-            pattern, _, key = choice.strip().partition(":")
-            if found := [name for name in names if fnmatchcase(name.lower(), pattern.lower().lstrip("."))]:
-                return tuple(sorted(found, key=natural_order)), key
-        return (), ""
+    Most samples have the same names, so its answers are cached.
+    """
+    return lru_cache(1024)(partial(_find_roles, mapping))
 
-    @lru_cache(1024)
-    def find(names: tuple[str, ...]) -> Roles:
-        masks, video = matching("masks", names)[0], matching("video", names)[0]
-        frames = () if video else matching("frames", [name for name in names if name not in masks])[0]
-        # `json` goes first, so that a field with a mapping of its own wins.
-        fields = sorted((field for field in mapping if field not in MEDIA), key=lambda field: field != "json")
-        found = ((field, *matching(field, names)) for field in fields)
-        sources = tuple((field, members[0], key) for field, members, key in found if members)
-        return Roles(frames, masks, video[0] if video else None, sources)
 
-    return find
+def _find_roles(mapping: Mapping[str, str], names: tuple[str, ...]) -> Roles:
+    """Sort member names into roles. A sample with a video has no frames, and a mask is never a frame."""
+    masks, _ = _matching(mapping.get("masks", ""), names)
+    video, _ = _matching(mapping.get("video", ""), names)
+    frames, _ = _matching(mapping.get("frames", ""), [name for name in names if name not in masks])
+    sources = []
+    # `json` goes first, so that a field with a mapping of its own wins.
+    for field in sorted(mapping, key=lambda field: field != "json"):
+        members, key = _matching(mapping[field], names)
+        if members and field not in MEDIA:
+            sources.append((field, members[0], key))
+    return Roles(() if video else frames, masks, video[0] if video else None, tuple(sources))
+
+
+def _matching(patterns: str, names: Iterable[str]) -> tuple[tuple[str, ...], str]:
+    """Return the names that the first successful pattern matches, in natural order, and its `:KEY`."""
+    for choice in filter(None, patterns.split(";")):
+        pattern, _, key = choice.strip().partition(":")
+        found = [name for name in names if fnmatchcase(name.lower(), pattern.lower().lstrip("."))]
+        if found:
+            return tuple(sorted(found, key=natural_order)), key
+    return (), ""
 
 
 def parse_fields(payload: bytes) -> Any:
+    """Parse a JSON member."""
     try:
         return pydantic_core.from_json(payload)  # Four times as fast as the standard parser.
     except ValueError:
         return json.loads(payload)  # Also accepts a BOM, and lone surrogates, which web captions can hold.
 
 
-def _value(name: str, payload: bytes) -> Any:
-    """JSON or text. Nothing else is ever decoded, least of all a pickle."""
-    *_, before, extension = ["", *name.lower().split(".")]
+def _decode_member(name: str, payload: bytes) -> Any:
+    """Decode a member as JSON or text, which may be gzipped. Nothing is ever unpickled."""
+    extension = name.lower().removesuffix(".gz").rpartition(".")[2]
     try:
-        if extension == "gz":
+        if name.lower().rpartition(".")[2] == "gz":
             inflate = zlib.decompressobj(zlib.MAX_WBITS | 16)
-            extension, payload = before, inflate.decompress(payload, MAX_FIELD_BYTES + 1)
+            payload = inflate.decompress(payload, MAX_FIELD_BYTES + 1)
             if not inflate.eof and len(payload) <= MAX_FIELD_BYTES:
                 raise ValueError("its gzip stream is cut short")
         if len(payload) > MAX_FIELD_BYTES:
@@ -129,14 +148,15 @@ def _value(name: str, payload: bytes) -> Any:
         text = payload.decode("utf-8-sig").strip()
     except (ValueError, RecursionError, zlib.error) as error:
         raise BadSample(f"the {name} member cannot be read: {error}") from None
-    return int(text) if extension in _INTEGERS and re.fullmatch(r"-?\d{1,18}", text) else text
+    return int(text) if extension in _INTEGER_EXTENSIONS and re.fullmatch(r"-?\d{1,18}", text) else text
 
 
-def _inside(value: Any, key: str) -> Any:
+def _look_up(value: Any, key: str) -> Any:
+    """Return the value at a key, or at a dotted path such as `tags.0`. Return None if there is none."""
     if isinstance(value, dict) and key in value:
         return value[key]
     for part in key.split("."):
         if isinstance(value, list):
-            value = {str(at): item for at, item in enumerate(value)}
+            value = {str(index): item for index, item in enumerate(value)}
         value = value.get(part) if isinstance(value, dict) else None
     return value

@@ -1,4 +1,4 @@
-"""What a source hands to the writer."""
+"""Define what a source hands to the writer: its entries, and the record that each entry loads."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -7,24 +7,31 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from data_tools.storage.location import Location
 
+# Whatever a source needs to load one record, such as a file's path and its label.
 Ticket = TypeVar("Ticket")
 # A file extension, and the file's bytes.
 Encoded = tuple[str, bytes]
 
-FIELDS_MEMBER, PHOTO = "json", "photo"
+FIELDS_MEMBER = "json"
+PHOTO = "photo"
 MAX_MEMBER_BYTES = 1 << 30
 BAD_ROW = "bad row"
-# Kinds of sample besides stills and clips: a whole video that is also cut into clips, and a clip in which
-# only one frame is labelled.
-VIDEOS, KEYFRAMES = "videos", "keyframes"
+# The group of whole videos that are also cut into clips.
+VIDEOS = "videos"
+# The group of clips in which only one frame is labelled.
+KEYFRAMES = "keyframes"
 # Values of a dataset's `benchmark` attribute, which says how it is scored.
-YOUTUBE, DAVIS = "ref-youtube-vos", "ref-davis"
+YOUTUBE = "ref-youtube-vos"
+DAVIS = "ref-davis"
 # What tar adds to a member on average: a header, and half a block of padding.
 _TAR_OVERHEAD = 768
 
 
 def group_of(frames: int, has_video: bool) -> str:
-    return "clips" if has_video or frames > 1 else "stills" if frames else "other"
+    """Return the group of a sample with this many frames: `"clips"`, `"stills"` or `"other"`."""
+    if has_video or frames > 1:
+        return "clips"
+    return "stills" if frames else "other"
 
 
 class Window(NamedTuple):
@@ -33,7 +40,7 @@ class Window(NamedTuple):
     annotation: int
     frames: Sequence[int]
     photo: int | None = None
-    # In place of the one that its frames imply.
+    # The sample's group, if it is not the one that its number of frames implies.
     group: str | None = None
 
 
@@ -46,13 +53,13 @@ class Record:
     annotations: list[dict[str, Any]] = field(default_factory=list)
     # The annotations that become training samples. With none, the record itself is one sample.
     samples: Sequence[int] = ()
-    # In place of frames.
+    # A whole video, which a record has in place of frames.
     video: Encoded | None = None
-    # None, or one per frame.
+    # Either no masks, or one per frame.
     masks: list[Encoded] = field(default_factory=list)
     # Members that are kept as they are, by name.
     extras: dict[str, bytes] = field(default_factory=dict)
-    # Samples in place of `samples`. Neighbours with the same pictures share them in the index.
+    # If given, these are the samples instead. Neighbours with the same pictures share them in the index.
     windows: Sequence[Window] = ()
     # For touch recordings: a camera's views, and the index's tags.
     photos: list[Encoded] = field(default_factory=list)
@@ -60,25 +67,26 @@ class Record:
 
     @property
     def group(self) -> str:
+        """The kind of sample that the record makes, such as `"stills"` or `"clips"`."""
         return group_of(len(self.frames), self.video is not None)
 
     def media(self) -> Iterator[tuple[str, bytes]]:
-        """The name and bytes of each member but the fields."""
-        for kind, files in (("frame", self.frames), (PHOTO, self.photos), ("mask", self.masks)):
+        """Yield the name and bytes of each member, except for the one with the fields."""
+        for prefix, files in (("frame", self.frames), (PHOTO, self.photos), ("mask", self.masks)):
             for number, (extension, payload) in enumerate(files):
-                yield f"{kind}{number:03d}.{extension}", payload
+                yield f"{prefix}{number:03d}.{extension}", payload
         if self.video:
             yield f"video.{self.video[0]}", self.video[1]
         yield from self.extras.items()
 
 
 def stored_size(media: Iterable[int], *fields: object) -> int:
-    """Roughly what a record with members of these sizes, and these fields, takes in a shard."""
+    """Estimate the bytes that a record takes in a shard, from its members' sizes and its fields."""
     return sum(size + _TAR_OVERHEAD for size in (*media, len(repr(fields))))
 
 
 class Entry(NamedTuple, Generic[Ticket]):
-    """A record before it is loaded."""
+    """A record that has been listed but not yet loaded, with what shuffling and splitting need to know."""
 
     # Unique in the source. It decides the record's place in the shuffle.
     id: str
@@ -86,19 +94,19 @@ class Entry(NamedTuple, Generic[Ticket]):
     place: str
     # A small description that a worker turns into the record. Equal tickets must give equal records.
     ticket: Ticket
-    # Rough, in bytes. It decides where shards end, so it must not depend on where the source is.
+    # An estimate in bytes. It decides where shards end, so it must not depend on where the source is.
     size: int
     # The fields that a split can group by.
     fields: Mapping[str, Any] = {}
     split: str = ""
-    # The same for its other samples, where they differ from the first.
+    # The `fields` of the record's other samples, where they differ from those of the first.
     other_fields: Sequence[Mapping[str, Any]] = ()
     # The paths of its pictures or video, if they are files of their own.
     files: Sequence[str] = ()
 
 
 class Skip(NamedTuple):
-    """Something that is left out. Only a BAD_ROW needs the user's leave."""
+    """A part of a source that is left out. Only the cause BAD_ROW counts against `--skip-bad`."""
 
     cause: str
     detail: str
@@ -114,12 +122,14 @@ class Resources(NamedTuple):
 
 @dataclass
 class Source(Generic[Ticket]):
+    """Data to be packed: a way to list its entries cheaply, and a way to load each in a worker."""
+
     entries: Callable[[Resources], Iterable[Entry[Ticket] | Skip]]
-    # Must be picklable. Raises BadSample for a record that cannot be used.
+    # Loads one record, or raises BadSample if it cannot be used. This must be picklable.
     load: Callable[[Ticket], Record]
     # Facts about the whole dataset. They are read after the last entry.
     attributes: dict[str, Any] = field(default_factory=dict)
-    # If the source has its own. Each becomes a dataset.
+    # The names of the source's own splits, if it has any. Each becomes a dataset.
     splits: Sequence[str] = ()
     # Whether the entries' order means anything. If not, they are sorted by id when they are not shuffled.
     is_ordered: bool = True

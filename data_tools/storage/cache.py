@@ -1,4 +1,4 @@
-"""Local copies of remote bytes, shared by the processes of a machine."""
+"""Keep local copies of remote indexes and shards, which the processes of a machine share."""
 
 import fcntl
 import logging
@@ -20,15 +20,21 @@ from data_tools.util.files import sync
 log = logging.getLogger(__name__)
 
 _IDLE_SECONDS = 600
-_SHARD = re.compile(r"[0-9a-f]{32}\.shard")
+_SHARD_NAME = re.compile(r"[0-9a-f]{32}\.shard")
 # Checkpoints and logs may share the cache's disk, so it leaves this much free, or else half of the room.
 _SPARE_BYTES = 100 * 10**9
 
 _indexes_in_memory: dict[str, Path] = {}
 
 
+def user_cache() -> Path:
+    """Return the folder in which this user keeps copies of remote indexes."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "ds-shard"
+
+
 @contextmanager
 def _locked(folder: Path) -> Iterator[None]:
+    """Hold a cache folder's lock, and wait for it if another process has it."""
     folder.mkdir(parents=True, exist_ok=True)
     with (folder / ".lock").open("a") as lock:
         with suppress(OSError):  # Some cluster file systems have no locks. Work may then be done twice.
@@ -41,8 +47,11 @@ def _locked(folder: Path) -> Iterator[None]:
 
 
 def local_index(folder: Url, file: StoredFile) -> Path:
-    """A checked copy that can be memory-mapped. It is kept in memory if the disk will not take it."""
-    copies = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "ds-shard"
+    """Return the path of a checked local copy of a remote index file, downloading it if need be.
+
+    The copy can be memory-mapped. It is kept in memory if the disk will not take it.
+    """
+    copies = user_cache()
     if file.xxh128 in _indexes_in_memory:
         return _indexes_in_memory[file.xxh128]
     try:
@@ -58,7 +67,7 @@ def local_index(folder: Url, file: StoredFile) -> Path:
 
 
 def _index_on_disk(url: Url, file: StoredFile, copies: Path) -> Path:
-    """One process downloads it while the others wait."""
+    """Return a copy in the folder `copies`. One process downloads it while the others wait."""
     path = copies / f"{file.xxh128}.npy"
     if _is_copy_of(path, file):
         return path
@@ -76,13 +85,15 @@ def _index_on_disk(url: Url, file: StoredFile, copies: Path) -> Path:
 
 
 def _is_copy_of(path: Path, file: StoredFile) -> bool:
+    """Return whether `path` exists, and has the size and checksum of `file`."""
     if not path.is_file():
         return False
     with path.open("rb") as copy:
-        return Checksummed(copy).read_to_end().stored(file.name) == file
+        return file.matches(copy)
 
 
 def _download(url: Url, file: StoredFile, target: IO[bytes]) -> None:
+    """Copy a remote file into `target`, and check it against its checksum."""
     with url.open("rb") as remote:
         download = Checksummed(remote)
         shutil.copyfileobj(download, target)
@@ -91,20 +102,24 @@ def _download(url: Url, file: StoredFile, target: IO[bytes]) -> None:
 
 
 class ShardCache:
-    """A sparse file per shard. The index's checksums tell what has been filled in, so it needs no records.
+    """Caches the parts of remote shards that have been read, in one sparse file per shard.
+
+    The index's checksums tell which parts have been filled in, so the cache keeps no records of its own.
 
     An epoch reads everything once, so evicting the least recently used shard would never give a hit.
-    Instead a dataset keeps the shards that got in first, and only the idle ones of others make room.
-    It stops growing before it fills its disk, and at the first write that fails.
+    Instead a dataset keeps the shards that got in first, and only idle shards of other datasets make room.
+    The cache stops growing before it fills its disk, and at the first write that fails.
     """
 
     def __init__(self, folder: Path, limit: int, shards: Sequence[StoredFile]) -> None:
-        self._folder, self._limit, self._shards = folder, limit, shards
-        self._refused: dict[int, float] = {}
+        self._folder = folder
+        self._limit = limit  # In bytes.
+        self._shards = shards
+        self._refused_at: dict[int, float] = {}
         self._has_failed = False
 
     def read(self, shard: int, spans: Sequence[Span]) -> dict[int, bytes]:
-        """The spans that are here, by their position in `spans`."""
+        """Return the content of those spans that are cached, by their position in `spans`."""
         path = self._path(shard)
         try:
             with path.open("rb", buffering=0) as file:
@@ -115,10 +130,13 @@ class ShardCache:
             os.utime(path)
         # A hole has no tar header, even where it could pass for a member of zeros.
         return {
-            at: part for at, part in enumerate(parts) if part[:1].strip(b"\0") and spans[at].is_sound(part)
+            index: part
+            for index, part in enumerate(parts)
+            if part[:1].strip(b"\0") and spans[index].matches_checksums(part)
         }
 
     def write(self, shard: int, parts: Sequence[tuple[int, bytes]]) -> None:
+        """Store parts of a shard, each given as its offset and content, if there is room."""
         if self._has_failed:
             return
         try:
@@ -135,12 +153,16 @@ class ShardCache:
         return self._folder / f"{self._shards[shard].xxh128}.shard"
 
     def _admit(self, shard: int) -> bool:
-        """Reserves the shard's whole size, so that the limit holds however many processes write."""
-        now, size = time.time(), self._shards[shard].bytes
-        if now - self._refused.get(shard, 0) < _IDLE_SECONDS:
+        """Create a shard's cache file, evicting idle shards if need be. Return whether there was room.
+
+        The shard's whole size is reserved, so that the limit holds however many processes write.
+        """
+        now = time.time()
+        size = self._shards[shard].bytes
+        if now - self._refused_at.get(shard, 0) < _IDLE_SECONDS:
             return False
         with _locked(self._folder):
-            held = {path: path.stat() for path in self._folder.iterdir() if _SHARD.fullmatch(path.name)}
+            held = {path: path.stat() for path in self._folder.iterdir() if _SHARD_NAME.fullmatch(path.name)}
             if self._path(shard) in held:
                 return True
             own = {file.xxh128 for file in self._shards}
@@ -149,7 +171,7 @@ class ShardCache:
             ]
             excess = sum(status.st_size for status in held.values()) + size - self._capacity(held)
             if excess > sum(held[path].st_size for path in idle):
-                self._refused[shard] = now
+                self._refused_at[shard] = now
                 return False
             for path in sorted(idle, key=lambda path: held[path].st_mtime):
                 if excess > 0:
@@ -160,7 +182,7 @@ class ShardCache:
         return True
 
     def _capacity(self, held: Mapping[Path, os.stat_result]) -> int:
-        """The most that the cache may hold now: its limit, or less on a disk that is short of room."""
+        """Return the bytes that the cache may hold now: its limit, or less on a crowded disk."""
         filled = sum(status.st_blocks * 512 for status in held.values())
         room = shutil.disk_usage(self._folder).free + filled
         return min(self._limit, room - min(_SPARE_BYTES, room // 2))

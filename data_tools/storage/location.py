@@ -1,4 +1,4 @@
-"""A place that is either a local path or a URL."""
+"""Treat local paths and URLs alike."""
 
 import os
 import posixpath
@@ -14,21 +14,23 @@ from data_tools.util.files import read_limited, too_large
 
 Location = Path | Url
 
-# A manifest is data, so it may lead only to plain stores, or to the kind that it is in itself.
+# A manifest is not trusted, so it may name shards only with these protocols, or with its own.
 _STORES = ("s3", "gs", "az", "abfs", *WEB)
 
 
 def locate(place: str | os.PathLike[str] | Url, options: RemoteOptions | None = None) -> Location:
+    """Turn what a user typed into a Path or a Url. A Url gets `options`, and its secrets are remembered."""
     if isinstance(place, Url):
         return Url(place.text, options or place.options)
     text = os.fspath(place)
     if text.lower().startswith("pipe:") or re.match(r"\w+::", text):
         raise UserError(f"{text}: commands and chained URLs are never run; give a path or a plain URL")
-    if not (url := re.fullmatch(r"([A-Za-z][\w+.-]+)://(.*)", text)):
+    url = re.fullmatch(r"(?P<protocol>[A-Za-z][\w+.-]+)://(?P<rest>.*)", text)
+    if not url:
         return Path(text)
-    if url[1].lower() == "file":
-        return Path(unquote(url[2]))
-    parts = secrets.UrlParts.of(f"{url[1].lower()}://{url[2]}")
+    if url["protocol"].lower() == "file":
+        return Path(unquote(url["rest"]))
+    parts = secrets.UrlParts.of(f"{url['protocol'].lower()}://{url['rest']}")
     text = str(replace(parts, place=parts.place.rstrip("/")))
     secrets.remember(text)
     return Url(text, options or RemoteOptions())
@@ -44,15 +46,17 @@ def read_whole(file: Location, limit: int) -> bytes:
 
 
 def size_of(file: Location) -> int:
+    """Return a file's size in bytes."""
     return file.stat().st_size if isinstance(file, Path) else file.size()
 
 
 def stamp_of(file: Location) -> tuple[int, int]:
-    """Changes when the file does, as far as can be told without reading it."""
+    """Return a file's size and modification time (0 for a URL), to notice changes without reading it."""
     return size_of(file), file.stat().st_mtime_ns if isinstance(file, Path) else 0
 
 
 def names_in(folder: Location) -> list[str]:
+    """Return the sorted names in a folder, or none if the folder does not exist."""
     try:
         return sorted(child.name for child in folder.iterdir())
     except FileNotFoundError:
@@ -60,21 +64,22 @@ def names_in(folder: Location) -> list[str]:
 
 
 def reference(file: Location, folder: Location) -> str:
-    """How a manifest in `folder` names `file`: relatively if they are neighbours, to move as one.
+    """Return the name by which a manifest in `folder` refers to `file`.
 
-    The name of a URL has no secret in it.
+    The name is relative if the two are neighbours, so that they can move together. A URL loses its secrets.
     """
     if isinstance(file, Path):
         if isinstance(folder, Url):
             raise UserError(f"{folder}: a remote index cannot use local tars such as {file}")
-        file, folder = file.parent.resolve() / file.name, folder.resolve()
+        file = file.parent.resolve() / file.name
+        folder = folder.resolve()
     if str(file).startswith((f"{folder}/", f"{folder.parent}/")):
         return posixpath.relpath(str(file), str(folder))
     return str(file)
 
 
 def follow(name: str, folder: Location, options: RemoteOptions) -> Location:
-    """The inverse of `reference`."""
+    """Return the file that a manifest in `folder` refers to by `name`. This is the inverse of `reference`."""
     if "://" not in name:
         return folder / name
     found = locate(name, options)

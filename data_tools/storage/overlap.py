@@ -10,42 +10,43 @@ from data_tools.errors import UserError
 from data_tools.secrets import UrlParts
 from data_tools.storage.location import Location
 
-# A file's device and inode, or the real path of one that is not there, or a URL.
+# A file's device and inode, or the real path of a file that is not there, or a URL.
 _Identity = tuple[int, int] | str
 
 
 def check_apart(out: Location, inputs: Iterable[Location]) -> None:
     """Raise UserError if `out` is one of the inputs, lies inside one, or holds one."""
-    around_out = _lineage(out)
+    output_lineage = _lineage(out)
     lineage_of_folder = lru_cache(1024)(_lineage)
     for given in inputs:
         if isinstance(given, Path) and not given.is_symlink() and given.is_file():
-            around_input = [_identity(given), *lineage_of_folder(given.parent)]
+            input_lineage = [_identity(given), *lineage_of_folder(given.parent)]
         else:
-            around_input = _lineage(given)
-        if around_input[0] == around_out[0]:
+            input_lineage = _lineage(given)
+        if input_lineage[0] == output_lineage[0]:
             raise UserError(f"{out}: is this command's own input; name another place for the output")
-        if around_input[0] in around_out:
+        if input_lineage[0] in output_lineage:
             raise UserError(f"{out}: is inside this command's input {given}; name a place outside it")
-        if around_out[0] in around_input:
+        if output_lineage[0] in input_lineage:
             raise UserError(f"{out}: holds this command's input {given}; name another place for the output")
 
 
 def lies_in(place: Location, folder: Location) -> bool:
-    """Whether `place` is `folder`, or anywhere below it."""
+    """Return whether `place` is `folder`, or anywhere below it."""
     return _lineage(folder)[0] in _lineage(place)
 
 
 def _lineage(place: Location) -> list[_Identity]:
-    """The identity of a place, and of each folder above it, with links followed."""
+    """Return the identity of a place, and then of each folder above it, with links followed."""
     if isinstance(place, Path):
         real = Path(os.path.realpath(place))
-        return [_identity(one) for one in (real, *real.parents)]
+        return [_identity(folder) for folder in (real, *real.parents)]
     parts = UrlParts.of((place / ".").text).place.rstrip("/").split("/")
     return [f"{place.protocol}://{'/'.join(parts[:count])}" for count in range(len(parts), 0, -1)]
 
 
 def _identity(path: Path) -> _Identity:
+    """Return a value that is equal for any two paths of the same file."""
     with suppress(OSError):
         status = path.stat()
         if status.st_ino:  # Some mounted stores have no inode numbers.

@@ -1,4 +1,4 @@
-"""Files behind a URL, through fsspec, with one policy for timeouts and retries."""
+"""Read and write files behind a URL through fsspec, with one policy for timeouts and retries."""
 
 import errno
 import io
@@ -15,6 +15,8 @@ from pathlib import Path
 from typing import IO, Any, TypeVar
 from urllib.parse import quote
 
+import tenacity
+
 from data_tools import secrets
 from data_tools.errors import UserError
 from data_tools.secrets import UrlParts
@@ -25,17 +27,30 @@ log = logging.getLogger(__name__)
 Result = TypeVar("Result")
 
 WEB = ("http", "https")
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 10.0
-_WARN_AFTER_SECONDS, _FIRST_CONTACT_SECONDS = 5.0, 10.0
+# The pauses between tries double, in seconds. Jitter keeps a cluster's ranks from all coming back at once.
+_jitter = random.SystemRandom()  # Not the global generator, which ranks seed alike and samples draw from.
+_BACKOFF = tenacity.wait_exponential(multiplier=0.05, max=10)
+_WARN_AFTER_SECONDS = 5.0
+_FIRST_CONTACT_SECONDS = 10.0
 _BUFFER_BYTES = 8 << 20
-# Trying again cannot mend these. The last few are botocore's, which need not be installed.
-_FINAL = (PermissionError, ValueError, TypeError, NotImplementedError)
+# Trying again cannot mend these. Those given by name are botocore's, which need not be installed.
+_FINAL = (waiting.GaveUp, FileNotFoundError, PermissionError, ValueError, TypeError, NotImplementedError)
 _FINAL_NAMES = ("NoCredentialsError", "PartialCredentialsError", "ProfileNotFound", "ParamValidationError")
 
 
 @dataclass(frozen=True)
 class RemoteOptions:
-    # How long a request may stay silent, and how long failing ones are tried again.
+    """Settings for reading remote datasets.
+
+    Attributes:
+        timeout_seconds: How long a request may stay silent.
+        patience_seconds: How long a failing request is tried again.
+        requests: How many requests may be under way at once.
+        read_ahead_mb: How much may be fetched ahead of its use, in MiB.
+        cache: A local folder in which to keep what has been fetched.
+        cache_gb: The most that the cache may hold.
+    """
+
     timeout_seconds: float = 30.0
     patience_seconds: float = 300.0
     requests: int = 32
@@ -46,9 +61,10 @@ class RemoteOptions:
 
 @dataclass(frozen=True)
 class Url:
-    """Has the few methods of Path that datasets need. A missing file is a FileNotFoundError, as there.
+    """A remote file or folder, with the few methods of `Path` that datasets need.
 
-    Only `text` has its password and signature: `str` and `repr` hide them.
+    A missing file raises FileNotFoundError, as it does for a Path. Only `text` has the URL's password and
+    signature: `str` and `repr` hide them.
     """
 
     text: str
@@ -62,14 +78,17 @@ class Url:
 
     @property
     def protocol(self) -> str:
+        """The URL's scheme, such as `"s3"` or `"https"`."""
         return self.text.partition("://")[0]
 
     @property
     def name(self) -> str:
+        """The last part of the URL's path."""
         return UrlParts.of(self.text).place.rpartition("/")[2]
 
     @property
     def parent(self) -> "Url":
+        """The folder that holds this file."""
         return self / ".."
 
     def __truediv__(self, name: str) -> "Url":
@@ -82,19 +101,22 @@ class Url:
         return replace(self, text=str(replace(parts, place=place)))
 
     def impatient(self) -> "Url":
-        """For the first request to an address, which may just be mistyped."""
+        """Return a copy that stops retrying soon, for a first request, as the address may be mistyped."""
         patience = min(self.options.patience_seconds, _FIRST_CONTACT_SECONDS)
         return replace(self, options=replace(self.options, patience_seconds=patience))
 
     def size(self) -> int:
+        """Return the file's size in bytes."""
         return int(self._call(lambda store: store.size(self._address)))
 
     def is_file(self) -> bool:
+        """Return whether a file exists at this URL."""
         with suppress(FileNotFoundError):
             return self._call(lambda store: store.info(self._address))["type"] == "file"
         return False
 
     def iterdir(self) -> list["Url"]:
+        """List what this folder holds."""
         if self.protocol in WEB:
             raise UserError(f"{self}: a web server cannot be listed or written to")
         names = self._call(lambda store: store.ls(self._address, detail=False))
@@ -102,14 +124,17 @@ class Url:
         return [url for url in found if url != self]
 
     def glob(self) -> list["Url"]:
-        """What this URL matches, as a pattern."""
+        """List the files that this URL matches as a pattern."""
         names = self._call(lambda store: store.glob(self._address))
         return [replace(self, text=f"{self.protocol}://{name}") for name in names]
 
     def read_bytes(self) -> bytes:
+        """Download the whole file."""
         return self._call(lambda store: store.cat_file(self._address))
 
     def read_range(self, start: int, stop: int) -> bytes:
+        """Download the bytes from `start` up to `stop`. A response of another length is tried again."""
+
         def read(store: Any) -> bytes:
             data = store.cat_file(self._address, start=start, end=stop)
             if len(data) != stop - start:
@@ -123,30 +148,34 @@ class Url:
         return self._call(read)
 
     def open(self, mode: str = "rb") -> IO[bytes]:
+        """Open the file to be read from its start. `mode` is there to match `Path.open`, and is ignored."""
         return io.BufferedReader(_Download(self), _BUFFER_BYTES)
 
     def write_bytes(self, data: bytes) -> None:
+        """Create or replace the file."""
         try:
             self._call(lambda store: store.pipe_file(self._address, data))
         except FileNotFoundError:
             raise UserError(f"{self}: cannot be written, as its bucket does not exist") from None
 
     def upload(self, file: IO[bytes]) -> None:
-        """`file` needs no name, so a killed process leaves nothing of it behind."""
+        """Upload an open local file. It needs no name, so a killed process leaves nothing of it behind."""
         file.flush()
         self._call(lambda store: store.put_file(f"/proc/{os.getpid()}/fd/{file.fileno()}", self._address))
 
     def replace(self, target: "Url") -> None:
+        """Move this file to `target`, by copying and then deleting it."""
         self._call(lambda store: store.cp_file(self._address, target._address))
         self.unlink()
 
     def unlink(self) -> None:
+        """Delete the file, if it exists."""
         with suppress(FileNotFoundError):
             self._call(lambda store: store.rm_file(self._address))
 
     @property
     def _address(self) -> str:
-        """What is requested. A secret that is lacking is left out, as ~/.netrc may supply it."""
+        """The URL to request. A secret that is not known is left out, as ~/.netrc may supply it."""
         parts = secrets.restored(self.text)
         if parts.lacks_login:
             parts = replace(parts, login="")
@@ -160,7 +189,7 @@ class Url:
         return parts.lacks_login or parts.lacks_query
 
     def _failure(self, cause: str) -> UserError:
-        """Libraries quote the URL, or a part of it."""
+        """Build the error for a failed request, without any secret that a library quoted in `cause`."""
         parts = secrets.restored(self.text)
         for secret in (parts.query, parts.login, parts.login.partition(":")[2]):
             if len(secret) > len(secrets.HIDDEN):
@@ -173,52 +202,59 @@ class Url:
         return UserError(f"{self}: {cause}")
 
     def _call(self, action: Callable[[Any], Result]) -> Result:
-        options, started = self.options, time.monotonic()
+        """Call `action` with this URL's fsspec file system, and retry until the patience runs out."""
+        options = self.options
         try:
             store = _filesystem(self.protocol, options.timeout_seconds, options.requests, os.getpid())
         except (ImportError, ValueError) as error:
             remedy = "pip install s3fs" if self.protocol == "s3" else str(error)
             raise UserError(f"{self}: cannot open {self.protocol}:// URLs: {remedy}") from None
-        pause, has_warned = _FIRST_PAUSE, False
-        while True:
-            try:
-                return waiting.wait_for(lambda: action(store))
-            except waiting.GaveUp:
-                raise
-            except FileNotFoundError:
-                if self._lacks_secret:  # Many servers deny that a protected file is there.
-                    raise self._failure("not found") from None
-                raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(self)) from None
-            except Exception as error:  # Every back end has errors of its own for a lost connection.
-                cause, waited = str(error) or type(error).__name__, time.monotonic() - started
-                if _is_final(error):
-                    raise self._failure(cause) from None
-                if waited >= options.patience_seconds:
-                    raise self._failure(f"the storage still fails after {waited:.0f} s: {cause}") from None
-            if waited > _WARN_AFTER_SECONDS and not has_warned:
-                has_warned = True
-                _warn_of_outage(str(self.parent), int(time.monotonic() // 60))
-            # Jitter keeps the ranks of a cluster from coming back all at once.
-            waiting.sleep(min(pause * (0.5 + _jitter.random()), options.patience_seconds - waited))
-            pause = min(2 * pause, _LONGEST_PAUSE)
+        retrying = tenacity.Retrying(
+            retry=tenacity.retry_if_exception(_is_temporary),
+            stop=tenacity.stop_after_delay(options.patience_seconds),
+            wait=self._pause,
+            sleep=waiting.sleep,
+            reraise=True,
+        )
+        started = time.monotonic()
+        try:
+            return retrying(waiting.wait_for, lambda: action(store))
+        except waiting.GaveUp:
+            raise
+        except FileNotFoundError:
+            if self._lacks_secret:  # Many servers deny that a protected file is there.
+                raise self._failure("not found") from None
+            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(self)) from None
+        except Exception as error:
+            cause = str(error) or type(error).__name__
+            if _is_temporary(error):
+                cause = f"the storage still fails after {time.monotonic() - started:.0f} s: {cause}"
+            raise self._failure(cause) from None
+
+    def _pause(self, state: tenacity.RetryCallState) -> float:
+        """Return the seconds to wait before the next try, and warn if the failures have lasted a while."""
+        waited = state.seconds_since_start or 0.0
+        if waited > _WARN_AFTER_SECONDS:
+            _warn_of_outage(str(self.parent), minute=int(time.monotonic() // 60))
+        return min(_BACKOFF(state) * _jitter.uniform(0.5, 1.5), self.options.patience_seconds - waited)
 
 
-_jitter = random.SystemRandom()
-
-
-def _is_final(error: Exception) -> bool:
-    is_refusal = isinstance(error, OSError) and error.errno == errno.EINVAL
-    return is_refusal or isinstance(error, _FINAL) or type(error).__name__ in _FINAL_NAMES
+def _is_temporary(error: BaseException) -> bool:
+    """Return whether a retry may help. Each back end has its own connection errors, so unknown ones count."""
+    if not isinstance(error, Exception) or isinstance(error, _FINAL) or type(error).__name__ in _FINAL_NAMES:
+        return False
+    return not (isinstance(error, OSError) and error.errno == errno.EINVAL)  # s3fs's "bad request".
 
 
 @cache
 def _warn_of_outage(folder: str, minute: int) -> None:
+    """Warn of failing requests. The cache makes that once per folder and minute."""
     log.warning("%s: requests are failing; trying again", folder)
 
 
 @cache
 def _filesystem(protocol: str, timeout: float, requests: int, pid: int) -> Any:
-    """One per process, because connections do not survive a fork."""
+    """Return a protocol's file system. `pid` gives each process its own, as a fork breaks connections."""
     import fsspec
 
     if protocol in WEB:
@@ -243,13 +279,18 @@ class _Download(io.RawIOBase):
     """Reads a file from its start, a range at a time, so that a failure repeats only that range."""
 
     def __init__(self, url: Url) -> None:
-        self._url, self._size, self._position = url, url.size(), 0
+        self._url = url
+        self._size = url.size()
+        self._position = 0
 
     def readable(self) -> bool:
+        """Return True, as `io.BufferedReader` requires."""
         return True
 
     def readinto(self, buffer: Any) -> int:
-        start, self._position = self._position, min(self._size, self._position + len(buffer))
-        if count := self._position - start:
-            buffer[:count] = self._url.read_range(start, self._position)
+        """Fill `buffer` with the next bytes, and return how many there were."""
+        count = min(len(buffer), self._size - self._position)
+        if count:
+            buffer[:count] = self._url.read_range(self._position, self._position + count)
+        self._position += count
         return count

@@ -49,7 +49,10 @@ def sleep(seconds: float) -> None:
 
 
 def wait_for(request: Callable[[], Result]) -> Result:
-    """Make a request that may hang. If asked to give up, leave it behind on a thread of its own."""
+    """Make a request that may hang, and return its result.
+
+    If this thread is asked to give up, the request is left behind on a thread of its own.
+    """
     if _give_up.get() is None or threading.current_thread().daemon:  # A daemon thread holds nobody up.
         return request()
     outcome: Future[Result] = Future()
@@ -63,6 +66,7 @@ def wait_for(request: Callable[[], Result]) -> Result:
 
 
 def _settle(outcome: Future[Result], request: Callable[[], Result]) -> None:
+    """Make a request, and put its result or its exception into `outcome`."""
     try:
         outcome.set_result(request())
     except BaseException as error:

@@ -1,12 +1,12 @@
 """Read files as people save them, and write files that appear whole or not at all."""
 
-import codecs
 import io
 import json
 import os
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import chain
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -22,15 +22,16 @@ MAX_LINE_LENGTH = 16 << 20
 MAX_NESTING = 32
 MAX_SETTINGS_VALUES = 1_000_000
 _MAX_NAME_BYTES = 100
-_UTF16_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 
 
 def is_utf16(path: Path) -> bool:
+    """Return whether a text file is in UTF-16, and so cannot be split into lines as bytes."""
     with path.open("rb") as file:
-        return file.read(2) in _UTF16_MARKS
+        return json.detect_encoding(file.read(4)).startswith("utf-16")
 
 
 def too_large(file: object, limit: int) -> UserError:
+    """Build the error for a file of more than `limit` bytes."""
     return UserError(f"{file}: larger than the {limit >> 20:,} MiB limit for such a file")
 
 
@@ -48,11 +49,16 @@ def read_limited(path: Path, limit: int) -> bytes:
 @contextmanager
 def open_text(path: Path) -> Iterator[TextIO]:
     """Open UTF-8 or UTF-16 text with any line ending, with or without a byte-order mark."""
+    with path.open("rb") as raw, _decoding(raw, path) as file:
+        yield file
+
+
+@contextmanager
+def _decoding(raw: io.BufferedReader, path: Path) -> Iterator[TextIO]:
+    """Wrap an open file as text, and name `path` if it is not valid in its encoding."""
     try:
-        with path.open("rb") as raw:  # Only once, or a pipe would lose its start.
-            encoding = "utf-16" if raw.peek(2).startswith(_UTF16_MARKS) else "utf-8-sig"
-            with io.TextIOWrapper(raw, encoding) as file:
-                yield file
+        # This call only looks at the first bytes, and serves any Unicode text as well as JSON.
+        yield io.TextIOWrapper(raw, json.detect_encoding(raw.peek(4)))
     except UnicodeDecodeError as error:
         near = error.object[max(0, error.start - 20) : error.end + 20]
         raise UserError(f"{path}: not UTF-8 text near {near!r}; save the file as UTF-8") from None
@@ -60,17 +66,12 @@ def open_text(path: Path) -> Iterator[TextIO]:
 
 def read_text(path: Path, limit: int) -> str:
     """Read a whole text file as `open_text` does, refusing one of more than `limit` bytes."""
-    if path.stat().st_size > limit:
-        raise too_large(path, limit)
-    with open_text(path) as file:
-        text = file.read(limit + 1)  # A pipe has no size.
-    if len(text) > limit:
-        raise too_large(path, limit)
-    return text
+    with _decoding(io.BufferedReader(io.BytesIO(read_limited(path, limit))), path) as file:
+        return file.read()
 
 
 def text_lines(path: Path, longest: int = MAX_LINE_LENGTH) -> Iterator[tuple[int, str]]:
-    """Each line that is not blank, with its number from 1. One of over `longest` characters is refused."""
+    """Yield each line that is not blank, with its number from 1. Refuse one of over `longest` characters."""
     with open_text(path) as file:
         for number, line in enumerate(iter(lambda: file.readline(longest + 1), ""), 1):
             if len(line) > longest and not line.endswith("\n"):
@@ -80,7 +81,10 @@ def text_lines(path: Path, longest: int = MAX_LINE_LENGTH) -> Iterator[tuple[int
 
 
 class _UniqueKeyLoader(yaml.SafeLoader):
+    """YAML's safe loader, except that a key that is set twice is an error."""
+
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        """Build a mapping, after checking that its keys differ."""
         seen = set()
         for key, _ in node.value:
             if str(key.value) in seen:
@@ -90,13 +94,16 @@ class _UniqueKeyLoader(yaml.SafeLoader):
 
 
 def parse_yaml(text: str, origin: object) -> Any:
+    """Parse YAML safely, within limits on size and nesting. `origin` names the text in errors."""
     if len(text) > MAX_YAML_BYTES:
         raise too_large(origin, MAX_YAML_BYTES)
     try:
         value = yaml.load(text, _UniqueKeyLoader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise UserError(f"{origin}{line}: invalid YAML: {error.problem}{_odd_space(text, error)}") from None
+        raise UserError(
+            f"{origin}{line}: invalid YAML: {error.problem}{_whitespace_hint(text, error)}"
+        ) from None
     except (yaml.YAMLError, ValueError) as error:
         raise UserError(f"{origin}: invalid YAML: {error}") from None
     except RecursionError:
@@ -105,8 +112,8 @@ def parse_yaml(text: str, origin: object) -> Any:
     return value
 
 
-def _odd_space(text: str, error: yaml.MarkedYAMLError) -> str:
-    """Name a cause that cannot be seen, on the line of the error or the one before."""
+def _whitespace_hint(text: str, error: yaml.MarkedYAMLError) -> str:
+    """Return a hint about a tab or a no-break space near a YAML error, or "" if there is neither."""
     stop = error.problem_mark.line + 1 if error.problem_mark else 0
     near = "".join(text.split("\n")[max(0, stop - 2) : stop])
     if "\xa0" in near:
@@ -115,10 +122,13 @@ def _odd_space(text: str, error: yaml.MarkedYAMLError) -> str:
 
 
 def parse_json(text: str, origin: object) -> Any:
+    """Parse JSON, refusing deep nesting and a key with two values. `origin` names the text in errors."""
+
     def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        """Build an object from its keys and values. A key may repeat only with the same value."""
         mapping: dict[str, Any] = {}
         for key, value in pairs:
-            if mapping.setdefault(key, value) != value and value == value:
+            if mapping.setdefault(key, value) != value and value == value:  # NaN differs from itself.
                 raise UserError(f"{origin}: {key!r} is set twice")
         return mapping
 
@@ -133,8 +143,12 @@ def parse_json(text: str, origin: object) -> Any:
 
 
 def check_nesting(value: Any, origin: object) -> None:
-    """Also counts values, because YAML aliases can expand a short file without bound."""
-    level, seen = [value], 0
+    """Raise UserError if dicts and lists are nested too deeply, or hold too many values.
+
+    Values are counted because YAML aliases can expand a short file without bound.
+    """
+    level = [value]
+    seen = 0
     for _ in range(MAX_NESTING + 1):
         containers = [item for item in level if isinstance(item, dict | list)]
         if not containers:
@@ -142,22 +156,23 @@ def check_nesting(value: Any, origin: object) -> None:
         seen += sum(map(len, containers))
         if seen > MAX_SETTINGS_VALUES:
             raise UserError(f"{origin}: holds more than {MAX_SETTINGS_VALUES:,} values")
-        level = [
-            child for item in containers for child in (item.values() if isinstance(item, dict) else item)
-        ]
+        level = list(
+            chain.from_iterable(item.values() if isinstance(item, dict) else item for item in containers)
+        )
     raise UserError(f"{origin}: nested more than {MAX_NESTING} levels deep")
 
 
 def read_settings(path: Path, parse: Callable[[str, Path], Any] | None = None) -> dict[str, Any]:
-    """A small file of keys and values. It is JSON or YAML, by its name, unless `parse` is given."""
-    text = read_text(path, MAX_SETTINGS_BYTES)
-    settings = (parse or (parse_json if path.suffix.lower() == ".json" else parse_yaml))(text, path)
+    """Read a small file of keys and values. It is JSON or YAML by its name, unless `parse` is given."""
+    usual_parser = parse_json if path.suffix.lower() == ".json" else parse_yaml
+    settings = (parse or usual_parser)(read_text(path, MAX_SETTINGS_BYTES), path)
     if not isinstance(settings, dict):
         raise UserError(f"{path}: expected keys and values at the top level")
     return settings
 
 
 def check_format(header: dict[str, Any], name: str, newest: int, path: object) -> None:
+    """Raise UserError unless a file's header has the format `name` and a version up to `newest`."""
     if header.get("format") != name or not isinstance(header.get("version"), int):
         raise UserError(f"{path}: not a {name} file")
     if header["version"] > newest:
@@ -168,14 +183,14 @@ def check_format(header: dict[str, Any], name: str, newest: int, path: object) -
 
 
 def plain_name(text: str) -> str:
-    """One part of a path, whatever `text` holds."""
+    """Turn any text into a short, safe file name with no folders in it."""
     plain = re.sub(r"^[.-]|[\x00-\x1f\x7f/\\:]", "_", text)
     return plain.encode(errors="replace")[:_MAX_NAME_BYTES].decode(errors="ignore")
 
 
 @contextmanager
 def naming(path: Path) -> Iterator[None]:
-    """Errors from an open file, such as a full disk, do not say which file it was."""
+    """Add `path` to an OSError that names no file, such as that of a full disk during a write."""
     try:
         yield
     except OSError as error:
@@ -184,6 +199,7 @@ def naming(path: Path) -> Iterator[None]:
 
 
 def sync(path: Path) -> None:
+    """Wait until a file, or a folder's list of names, is on the disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         with naming(path):
@@ -193,6 +209,7 @@ def sync(path: Path) -> None:
 
 
 def write_atomically(path: Path, text: str) -> None:
+    """Write a text file so that a crash leaves either its old content or the new."""
     partial = path.with_name(f".{path.name}.partial")
     with naming(path):
         partial.write_text(text, encoding="utf-8")
@@ -203,7 +220,7 @@ def write_atomically(path: Path, text: str) -> None:
 
 @contextmanager
 def new_file(out: Path, overwrite: bool = False) -> Iterator[Path]:
-    """Yield a scratch path that becomes `out` if the block succeeds, clearing a killed try's."""
+    """Yield a scratch path that becomes `out` if the block succeeds. A killed try's leftovers are cleared."""
     work = out.with_name(f".{out.name}.unfinished")
     with holding(work, out, is_worth_keeping=lambda: False):
         if out.is_dir():

@@ -11,6 +11,7 @@ from pathlib import Path
 from data_tools.errors import UserError
 from data_tools.util.work_folder import holding
 
+# Constants of Linux's renameat2.
 _AT_FDCWD = -100
 _RENAME_EXCHANGE = 2
 
@@ -37,10 +38,11 @@ def replacing_folder(
     work = real.with_name(f".{real.name}.unfinished")
     new = work / "new"
     set_aside = work / "old"
-    # Left by a first try, whose output may be in place already. The same one may be written again.
+    # A killed first try leaves this mark. Its output may be in place already, and may be written again.
     fresh_mark = work / "fresh"
 
     def is_set_aside() -> bool:
+        """Return whether a swap stopped halfway, with the old output moved away and no new one in place."""
         return set_aside.exists() and new.exists()
 
     with holding(work, out, is_set_aside):
@@ -48,7 +50,7 @@ def replacing_folder(
             set_aside.rename(real)
         for leftover in (set_aside, new):
             shutil.rmtree(leftover, ignore_errors=True)
-        if _earlier_output(out, written_in, overwrite or fresh_mark.exists()) is None:
+        if _earlier_output(out, written_in, may_exist=overwrite or fresh_mark.exists()) is None:
             fresh_mark.touch()
         new.mkdir()
         yield new
@@ -68,8 +70,8 @@ def replacing_folder(
             shutil.rmtree(leftover, ignore_errors=True)
 
 
-def _earlier_output(out: Path, written_in: WrittenIn, may_exist: bool) -> Collection[str] | None:
-    """The files to replace, or None for a new or empty folder. Any other folder is refused."""
+def _earlier_output(out: Path, written_in: WrittenIn, *, may_exist: bool) -> Collection[str] | None:
+    """Return the files to replace, or None for a new or empty folder. Refuse any other folder."""
     if not out.exists() or (out.is_dir() and not any(out.iterdir())):
         return None
     earlier = written_in(out) if out.is_dir() else None
@@ -81,39 +83,42 @@ def _earlier_output(out: Path, written_in: WrittenIn, may_exist: bool) -> Collec
 
 
 def _already_exists(out: Path) -> UserError:
+    """Build the error for an earlier output that may not be replaced."""
     return UserError(f"{out}: already exists; name a new folder, or pass --overwrite")
 
 
 def _are_equal(old: Path, new: Path, written_in: WrittenIn) -> bool:
+    """Return whether two outputs have the same files with the same content."""
     names = set(written_in(new) or ())
     same, _, _ = filecmp.cmpfiles(old, new, names, shallow=False)
     return set(same) == names == set(written_in(old) or ())
 
 
 def _link_other_files(old: Path, new: Path, earlier: set[str]) -> None:
-    """Give `new` everything in `old` but the earlier output, and the folders that held only that."""
+    """Link the user's own files and folders from `old` into `new`. `earlier` names the others."""
     earlier_folders = {folder for name in earlier for folder in Path(name).parents}
-    waiting = [Path()]
+    unvisited = [Path()]
     folders = [Path()]
-    while waiting:
-        folder = waiting.pop()
+    while unvisited:
+        folder = unvisited.pop()
         for child in list(os.scandir(old / folder)):
             name = folder / child.name
             if child.is_dir(follow_symlinks=False):
                 if os.path.ismount(child):
                     raise UserError(f"{child.path}: is a mount point, so {old} cannot be replaced")
-                waiting.append(name)
+                unvisited.append(name)
                 folders.append(name)
                 if name not in earlier_folders:
-                    _carry(old, new, name, is_folder=True)
+                    _carry_over(old, new, name, is_folder=True)
             elif name.as_posix() not in earlier or child.is_symlink():
-                _carry(old, new, name, is_folder=False)
+                _carry_over(old, new, name, is_folder=False)
     for folder in reversed(folders):
         if (new / folder).is_dir():
             shutil.copymode(old / folder, new / folder)
 
 
-def _carry(old: Path, new: Path, name: Path, is_folder: bool) -> None:
+def _carry_over(old: Path, new: Path, name: Path, *, is_folder: bool) -> None:
+    """Put one of the user's files, or an empty copy of a folder, at the same place in `new`."""
     target = new / name
     try:
         (target if is_folder else target.parent).mkdir(parents=True, exist_ok=True)
@@ -124,6 +129,7 @@ def _carry(old: Path, new: Path, name: Path, is_folder: bool) -> None:
 
 
 def _link_or_copy(source: Path, target: Path) -> None:
+    """Make a hard link to a file, or else a copy. Never replace `target`."""
     if os.path.lexists(target):
         raise FileExistsError
     try:
@@ -155,8 +161,7 @@ def _swap(new: Path, out: Path, set_aside: Path) -> None:
             set_aside.rename(out)
 
 
-def _exchange(one: Path, other: Path) -> bool:
+def _exchange(first: Path, second: Path) -> bool:
+    """Exchange two paths atomically, and return whether the system could do so."""
     rename = getattr(ctypes.CDLL(None), "renameat2", None)
-    if rename is None:
-        return False
-    return bool(rename(_AT_FDCWD, bytes(one), _AT_FDCWD, bytes(other), _RENAME_EXCHANGE) == 0)
+    return bool(rename and rename(_AT_FDCWD, bytes(first), _AT_FDCWD, bytes(second), _RENAME_EXCHANGE) == 0)

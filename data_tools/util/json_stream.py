@@ -16,34 +16,43 @@ _LONGEST_READ = 4 << 20
 
 
 class Section:
-    """The value of one top-level key. Its entries are built one by one, as they are asked for."""
+    """The value of one top-level key, whose entries are built one by one as they are asked for.
 
-    def __init__(self, name: str, events: Iterator[tuple[str, Any]], stream: "_Utf8") -> None:
-        self.name, self._events, self._path = name, events, stream.path
+    Attributes:
+        name: The key.
+        is_list: Whether the value is a list.
+        entries: An iterator over an object's keys and values, or a list's positions and values.
+    """
+
+    def __init__(self, name: str, events: Iterator[tuple[str, Any]], stream: "_ParserInput") -> None:
+        self.name = name
+        self._events = events
         self._stream = stream
         self._opening, _ = next(events)
         self.is_list = self._opening == "start_array"
         self.entries = self._entries()
 
     def _entries(self) -> Iterator[tuple[Any, Any]]:
-        """Key and value of a mapping's entries, or position and value of a list's."""
+        """Yield each key or position with its value. A scalar has no entries."""
         if self._opening not in ("start_map", "start_array"):
             return
         for position, (event, value) in enumerate(self._events):
             self._stream.entry_length = 0
             if event in ("end_map", "end_array"):
                 return
-            yield (
-                (position, self._build(event, value))
-                if self.is_list
-                else (value, self._build(*next(self._events)))
-            )
+            if self.is_list:
+                yield position, self._build(event, value)
+            else:
+                yield value, self._build(*next(self._events))
 
     def _build(self, event: str, value: Any, depth: int = 1) -> Any:
+        """Build the value that starts with this parser event. ijson's own builder has no limit on depth."""
         if event not in ("start_map", "start_array"):
             return value
         if depth > MAX_NESTING:
-            raise UserError(f"{self._path}: {self.name!r} is nested more than {MAX_NESTING} levels deep")
+            raise UserError(
+                f"{self._stream.path}: {self.name!r} is nested more than {MAX_NESTING} levels deep"
+            )
         if event == "start_map":
             entries = {}
             for event, key in self._events:
@@ -60,21 +69,26 @@ class Section:
         return items
 
 
-class _Utf8:
+class _ParserInput:
     """Re-encodes text for the parser, counts lines for its errors, and limits the length of an entry."""
 
     def __init__(self, file: TextIO, path: Path) -> None:
-        self._file, self.lines = file, (1, 1)
+        self._file = file
+        # The first and the last line of the piece that the parser has now.
+        self.lines = (1, 1)
         self.path = path
         # Characters read since the last entry began.
         self.entry_length = 0
 
     def read(self, size: int) -> bytes:
+        """Return the next piece of the text, as UTF-8."""
         if self.entry_length > MAX_ENTRY_LENGTH:
             limit = f"{MAX_ENTRY_LENGTH >> 20} MiB"
             raise UserError(f"{self.path}, line {self.lines[1]}: an entry is over the {limit} limit")
         # The parser scans an unfinished string anew with each read, so a long one is given in long pieces.
-        if text := self._file.read(size and min(max(size, self.entry_length), _LONGEST_READ)):
+        length = min(max(size, self.entry_length), _LONGEST_READ) if size else 0
+        text = self._file.read(length)
+        if text:
             self.entry_length += len(text)
             self.lines = (self.lines[1], self.lines[1] + text.count("\n"))
         return text.encode()
@@ -82,8 +96,12 @@ class _Utf8:
 
 @contextmanager
 def sections(path: Path) -> Iterator[Iterator[Section]]:
+    """Open a JSON object, and yield an iterator with a Section for each of its keys, in file order.
+
+    A section must be read before the next is taken. Invalid JSON raises a UserError with its line.
+    """
     with open_text(path) as file:
-        stream = _Utf8(file, path)
+        stream = _ParserInput(file, path)
         try:
             yield _sections(ijson.basic_parse(stream, use_float=True), stream)
         except ijson.JSONError as error:
@@ -95,7 +113,8 @@ def sections(path: Path) -> Iterator[Iterator[Section]]:
             raise UserError(f"{path}, {place}: invalid JSON: {message.strip()}") from None
 
 
-def _sections(events: Iterator[tuple[str, Any]], stream: _Utf8) -> Iterator[Section]:
+def _sections(events: Iterator[tuple[str, Any]], stream: _ParserInput) -> Iterator[Section]:
+    """Yield each top-level key's section, and then skip whatever the caller left of it."""
     if next(events)[0] != "start_map":
         raise UserError(f"{stream.path}: expected a JSON object at the top level")
     for event, name in events:

@@ -14,14 +14,17 @@ MAX_CLASSES_BYTES = 64 << 20
 
 _MAX_TITLE_LINES = 20
 _CLASS_HEADER = r"(class|label|category)([ _]?names?)?|classes|labels|categories|names?"
-_REMARK = re.compile(r"# |sep=|```")
+_COMMENT = re.compile(r"# |sep=|```")
 
 # A line's number and its text.
 Entry = tuple[int, str]
 
 
 def read_list(path: Path, limit: int) -> Iterator[Entry]:
-    """Each entry, without a spreadsheet's quotes and empty cells, from a file of at most `limit` bytes."""
+    """Yield each entry and its line number, without a spreadsheet's quotes and empty cells.
+
+    A file of more than `limit` bytes is refused.
+    """
     if path.stat().st_size > limit:
         raise too_large(path, limit)
     size = 0
@@ -40,7 +43,7 @@ def read_list(path: Path, limit: int) -> Iterator[Entry]:
 
 
 def read_ids(path: Path) -> Iterator[Entry]:
-    """The entries of a list of ids, from its header `id` on if a title stands above that."""
+    """Iterate over a list of ids. If a title stands above a header `id`, start at that header."""
     entries = read_list(path, MAX_IDS_BYTES)
     head = list(islice(entries, _MAX_TITLE_LINES))
     _refuse_table(path, head, "id")
@@ -61,7 +64,7 @@ def read_classes(path: Path, in_use: Collection[str]) -> list[str]:
     header = _header_position(head, _CLASS_HEADER)
     if header is not None and not any(name in in_use for _, name in head[: header + 1]):
         return [name for _, name in entries[header + 1 :]]
-    entries = [(number, name) for number, name in entries if name in in_use or not _REMARK.match(name)]
+    entries = [(number, name) for number, name in entries if name in in_use or not _COMMENT.match(name)]
     gaps = [above for above, below in pairwise(entries) if below[0] > above[0] + 1]
     if len(entries) > 2 and gaps == entries[:1] and entries[0][1] not in in_use:
         number, name = entries[0]
@@ -83,9 +86,12 @@ def _refuse_table(path: Path, head: list[Entry], pattern: str) -> None:
 
 
 def _header_position(head: list[Entry], pattern: str) -> int | None:
-    """Find a header that comes first, or after remarks, or after a title and an empty line."""
-    for at, (number, text) in enumerate(head):
+    """Return the index of the header in `head`, or None if there is none.
+
+    A header matches `pattern`, and comes first, or after comments, or after a title and an empty line.
+    """
+    for index, (number, text) in enumerate(head):
         if re.fullmatch(pattern, text, re.IGNORECASE):
-            follows_remarks = all(_REMARK.match(above) for _, above in head[:at])
-            return at if follows_remarks or number > head[at - 1][0] + 1 else None
+            follows_comments = all(_COMMENT.match(above) for _, above in head[:index])
+            return index if follows_comments or number > head[index - 1][0] + 1 else None
     return None

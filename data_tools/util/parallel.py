@@ -1,4 +1,4 @@
-"""Ordered maps that read only a little ahead, and whose workers never outlive their parent."""
+"""Map a function over jobs in parallel and in order, with workers that never outlive their parent."""
 
 import mmap
 import multiprocessing
@@ -22,12 +22,18 @@ _given_up: mmap.mmap | bytes = bytes(1)
 
 
 def available_cores() -> int:
+    """Return the number of CPU cores that this process may use."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def ordered_map(
     work: Callable[[Job], Result], jobs: Iterable[Job], workers: int
 ) -> Generator[Result, None, None]:
+    """Yield `work(job)` for each job, in order, from forked worker processes.
+
+    Only about two jobs per worker are taken ahead, so `jobs` may be larger than memory. With one worker,
+    everything runs in this process. Closing the generator stops the workers at their next `tick`.
+    """
     if workers <= 1:
         yield from map(work, jobs)
         return
@@ -47,6 +53,7 @@ def ordered_map(
 def threaded_map(
     work: Callable[[Job], Result], jobs: Iterable[Job], threads: int
 ) -> Generator[Result, None, None]:
+    """Yield `work(job)` for each job, in order, like `ordered_map` but from threads."""
     if threads <= 1:
         yield from map(work, jobs)
         return
@@ -55,7 +62,7 @@ def threaded_map(
 
 
 def tick(count: int = 1) -> None:
-    """A long job calls this as it goes, to show progress, and to stop if its result is no longer wanted."""
+    """Report progress from inside a long job, and stop the job if its result is no longer wanted."""
     if _given_up[0]:
         raise InterruptedError
     progress.advance(count)
@@ -64,9 +71,11 @@ def tick(count: int = 1) -> None:
 def _in_order(
     pool: Executor, work: Callable[[Job], Result], jobs: Iterable[Job], workers: int
 ) -> Generator[Result, None, None]:
+    """Submit jobs a few at a time, and yield their results in order."""
     pending: deque[Future[Result]] = deque()
 
     def oldest() -> Result:
+        """Wait for the oldest job's result, and keep the progress display fresh meanwhile."""
         while not wait([pending[0]], _POLL_SECONDS).done:
             progress.show()
         return pending.popleft().result()
@@ -80,6 +89,7 @@ def _in_order(
 
 
 def _follow_parent(given_up: mmap.mmap) -> None:
+    """Set up a worker: leave Ctrl-C to the parent, and exit as soon as the parent does."""
     global _given_up
     _given_up = given_up
     signal.signal(signal.SIGINT, signal.SIG_IGN)
@@ -87,6 +97,8 @@ def _follow_parent(given_up: mmap.mmap) -> None:
 
 
 def _exit_with_parent() -> None:
-    if parent := multiprocessing.parent_process():
+    """Wait for the parent process to end, and then end this one."""
+    parent = multiprocessing.parent_process()
+    if parent:
         parent.join()
     os._exit(1)

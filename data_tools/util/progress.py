@@ -1,4 +1,4 @@
-"""One progress display, which forked workers count towards through shared memory."""
+"""Show one progress bar, which forked workers count towards through shared memory."""
 
 import mmap
 import os
@@ -10,42 +10,49 @@ from contextlib import contextmanager
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
-_TERMINAL_SECONDS, _LOG_SECONDS = 0.1, 30.0
+# How often progress is shown on a terminal, and in a log file.
+_TERMINAL_SECONDS = 0.1
+_LOG_SECONDS = 30.0
 
-# A counter per process, give or take a clash, so that none needs a lock.
+# Each process adds to the counter that its id picks, so none needs a lock. A rare clash loses only a count.
 _counts = memoryview(mmap.mmap(-1, 8 * 512)).cast("q")
 _displays: list[Callable[[], None]] = []
 os.register_at_fork(after_in_child=_displays.clear)
 
 
 def advance(count: int = 1) -> None:
+    """Count `count` more units of work as done. Any forked process may call this."""
     _counts[os.getpid() % len(_counts)] += count
     show()
 
 
 def show() -> None:
+    """Refresh the innermost progress display, if it is time to."""
     if _displays:
         _displays[-1]()
 
 
 @contextmanager
 def progress(label: str, total: int | None = None) -> Iterator[None]:
-    """A bar on a terminal, and a line now and then in a log."""
-    console, before = Console(stderr=True), sum(_counts)
+    """Show the progress that `advance` counts inside the block: a bar on a terminal, or lines in a log."""
+    console = Console(stderr=True)
+    before = sum(_counts)
     interval = _TERMINAL_SECONDS if console.is_terminal else _LOG_SECONDS
     due = time.monotonic() + interval
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-    # No refresh thread: workers are forked while the bar is showing.
+    # The bar must have no refresh thread, because workers are forked while it is showing.
     bar = Progress(
         *columns, console=console, transient=True, auto_refresh=False, disable=not console.is_terminal
     )
     task = bar.add_task(label, total=total)
 
     def display() -> None:
+        """Show the current count, unless it was shown too recently."""
         nonlocal due
-        if (now := time.monotonic()) < due:
+        if time.monotonic() < due:
             return
-        due, done = now + interval, sum(_counts) - before
+        due = time.monotonic() + interval
+        done = sum(_counts) - before
         if console.is_terminal:
             bar.update(task, completed=done, refresh=True)
         else:

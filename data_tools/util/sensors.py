@@ -1,9 +1,10 @@
-"""Touch sensors' names, as people write them."""
+"""Normalize the names of touch sensors, however people write them."""
 
 import re
 import unicodedata
 from typing import Any
 
+# Stands for no sensor in particular.
 UNIVERSAL = "universal"
 # In the order of their published numbers.
 PUBLISHED = GELSIGHT, DIGIT, OBJECTFOLDER, GELSIGHT_MINI, DURAGEL = (
@@ -20,11 +21,10 @@ _SPELLINGS = {
 
 
 def sensor_name(value: Any) -> str:
-    """`GelSight Mini`, `gelsight_mini` and 3 are one sensor. No value, or −1, is none in particular."""
-    text = (
-        ""
-        if value is None
-        else unicodedata.normalize("NFC", str(value)).strip().casefold().removesuffix(".0")
-    )
-    words = [] if text == "-1" else re.findall(r"[^\s_-]+", text)
+    """Return a sensor's standard name, so that `GelSight Mini`, `gelsight_mini` and 3 are one sensor.
+
+    No value, or −1, gives UNIVERSAL.
+    """
+    text = unicodedata.normalize("NFC", str(value)).strip().casefold().removesuffix(".0")
+    words = [] if value is None or text == "-1" else re.findall(r"[^\s_-]+", text)
     return _SPELLINGS.get("".join(words), "-".join(words)) or UNIVERSAL

@@ -1,4 +1,4 @@
-"""A hidden folder for a command's unfinished work, which only one command can hold at a time."""
+"""Hold a hidden folder for a command's unfinished work, locked against any other command."""
 
 import fcntl
 import os
@@ -40,12 +40,13 @@ def holding(work: Path, output: Path, is_worth_keeping: Callable[[], bool]) -> I
 
 
 def _wait_for_lock(work: Path, output: Path) -> IO[str]:
+    """Create `work` and return its locked lock file, or raise UserError if another command has it."""
     deadline = time.monotonic() + _LOCK_SECONDS
     while True:
         work.mkdir(parents=True, exist_ok=True)
         with suppress(FileNotFoundError):  # Its last holder is removing the folder.
             file = (work / LOCK).open("a")
-            if _lock(file) and os.fstat(file.fileno()).st_nlink:
+            if _try_lock(file) and os.fstat(file.fileno()).st_nlink:
                 return file
             file.close()
         if time.monotonic() > deadline:
@@ -53,7 +54,8 @@ def _wait_for_lock(work: Path, output: Path) -> IO[str]:
         time.sleep(0.02)
 
 
-def _lock(file: IO[str]) -> bool:
+def _try_lock(file: IO[str]) -> bool:
+    """Try to lock a file, and return False only if another process holds it."""
     try:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except OSError as error:  # Some cluster file systems have no locks at all.

@@ -55,7 +55,7 @@ def test_a_flipped_bit_in_an_index_is_refused(size, name, position):
 def test_a_large_index_is_read_through_only_once(monkeypatch):
     monkeypatch.setattr(index_table, "MAX_COPIED_BYTES", 0)
     twin("d", b"red")
-    monkeypatch.setattr(index_table, "Checksummed", None)
+    monkeypatch.setattr(index_table.StoredFile, "matches", None)
     assert picture_of(Dataset("d"), -1) == b"red 23"
 
 

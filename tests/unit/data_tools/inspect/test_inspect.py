@@ -43,7 +43,7 @@ def test_info_gives_counts_and_distributions(tmp_path):
 def test_verify_names_each_bad_shard_and_key(tmp_path):
     undecodable = Record({"id": "x"}, [("jpg", b"\xff\xd8\xff nonsense")])
     dataset_of(tmp_path / "d", [*map(record, range(9)), undecodable], shard_records=2)
-    assert not list(problems(Dataset("d"), False, 1))
+    assert not list(problems(Dataset("d"), decode=False, workers=1))
     flip_byte(Path("d/shard-000000.tar"), picture((1, 0))[-40:])
     flip_byte(Path("d/shard-000001.tar"), b"ustar")
     os.truncate("d/shard-000002.tar", 2048)
@@ -68,7 +68,7 @@ def test_verify_notices_a_changed_index(tmp_path, name):
     dataset_of(tmp_path / "d", list(map(record, range(9))))
     opened = Dataset("d")
     flip_byte(Path("d", name), 0.9)
-    assert list(problems(opened, True, 1)) == [f"d/{name}: does not match its checksum"]
+    assert list(problems(opened, decode=True, workers=1)) == [f"d/{name}: does not match its checksum"]
 
 
 class Page(HTMLParser):
