@@ -8,7 +8,7 @@ import tarfile
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from functools import cached_property
-from itertools import takewhile
+from itertools import accumulate, pairwise, takewhile
 from typing import Any
 
 import numpy as np
@@ -125,11 +125,8 @@ class Dataset:
     @cached_property
     def groups(self) -> dict[str, range]:
         """The range of rows of each kind of sample, such as `"stills"` and `"clips"`."""
-        ranges, start = {}, 0
-        for group, count in self.manifest.groups.items():
-            ranges[group] = range(start, start + count)
-            start += count
-        return ranges
+        bounds = pairwise(accumulate(self.manifest.groups.values(), initial=0))
+        return {group: range(*ends) for group, ends in zip(self.manifest.groups, bounds, strict=True)}
 
     @property
     def is_tagged(self) -> bool:

@@ -61,4 +61,4 @@ class MismatchDiagnosis:
         (span,) = spans_of([member[1:]])
         if self._files.is_remote:
             return span.matches_checksums(self._files.fetch([span])[0])
-        return span.matches_checksums(self._files.read(span.shard, span.start, span.stop - span.start))
+        return span.matches_checksums(self._files.read(span.shard, span.start, span.size))

@@ -51,16 +51,15 @@ class _Queue(Generic[Job]):
     def push(self, job: Job, needs: list[_Need]) -> None:
         """Add a job at the end."""
         self.jobs.append((job, needs))
-        self._count(needs, 1)
+        self.spans += max(1, len(needs))
+        self.bytes += sum(need.span.size for need in needs)
 
     def pop(self) -> tuple[Job, list[_Need]]:
         """Remove and return the oldest job."""
-        self._count(self.jobs[0][1], -1)
-        return self.jobs.popleft()
-
-    def _count(self, needs: list[_Need], sign: int) -> None:
-        self.spans += sign * max(1, len(needs))
-        self.bytes += sign * sum(need.span.stop - need.span.start for need in needs)
+        job, needs = self.jobs.popleft()
+        self.spans -= max(1, len(needs))
+        self.bytes -= sum(need.span.size for need in needs)
+        return job, needs
 
 
 def read_ahead(

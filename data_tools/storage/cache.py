@@ -123,7 +123,7 @@ class ShardCache:
         path = self._path(shard)
         try:
             with path.open("rb", buffering=0) as file:
-                parts = [os.pread(file.fileno(), span.stop - span.start, span.start) for span in spans]
+                parts = [os.pread(file.fileno(), span.size, span.start) for span in spans]
         except OSError:
             return {}
         with suppress(OSError):

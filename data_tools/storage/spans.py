@@ -26,10 +26,15 @@ class Span(NamedTuple):
     stop: int
     places: tuple[Place, ...]
 
+    @property
+    def size(self) -> int:
+        """The span's length in bytes."""
+        return self.stop - self.start
+
     def matches_checksums(self, content: bytes) -> bool:
         """Return whether `content` has this span's length, and every member in it is intact."""
         view = memoryview(content)
-        return len(content) == self.stop - self.start and all(
+        return len(content) == self.size and all(
             crc32(view[offset - self.start :][:size]) == crc for _, offset, size, crc in self.places
         )
 

@@ -3,7 +3,7 @@
 import threading
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import TypeVar
@@ -56,12 +56,9 @@ def wait_for(request: Callable[[], Result]) -> Result:
     if _give_up.get() is None or threading.current_thread().daemon:  # A daemon thread holds nobody up.
         return request()
     outcome: Future[Result] = Future()
-    thread = threading.Thread(target=_settle, args=(outcome, request), daemon=True)
-    thread.start()
-    thread.join(POLL_SECONDS)
-    while thread.is_alive():
+    threading.Thread(target=_settle, args=(outcome, request), daemon=True).start()
+    while not wait([outcome], POLL_SECONDS).done:
         check()
-        thread.join(POLL_SECONDS)
     return outcome.result()
 
 

@@ -13,6 +13,8 @@ from data_tools.util.files import MAX_NESTING, open_text
 # An entry is built whole: an image, an annotation, a feature, or a video's captions.
 MAX_ENTRY_LENGTH = 64 << 20
 _LONGEST_READ = 4 << 20
+# The parser's event that closes each kind of container.
+_CLOSING = {"start_map": ("end_map", None), "start_array": ("end_array", None)}
 
 
 class Section:
@@ -34,12 +36,10 @@ class Section:
 
     def _entries(self) -> Iterator[tuple[Any, Any]]:
         """Yield each key or position with its value. A scalar has no entries."""
-        if self._opening not in ("start_map", "start_array"):
+        if self._opening not in _CLOSING:
             return
-        for position, (event, value) in enumerate(self._events):
+        for position, (event, value) in enumerate(self._events_inside(self._opening)):
             self._stream.entry_length = 0
-            if event in ("end_map", "end_array"):
-                return
             if self.is_list:
                 yield position, self._build(event, value)
             else:
@@ -47,26 +47,21 @@ class Section:
 
     def _build(self, event: str, value: Any, depth: int = 1) -> Any:
         """Build the value that starts with this parser event. ijson's own builder has no limit on depth."""
-        if event not in ("start_map", "start_array"):
+        if event not in _CLOSING:
             return value
         if depth > MAX_NESTING:
             raise UserError(
                 f"{self._stream.path}: {self.name!r} is nested more than {MAX_NESTING} levels deep"
             )
+        inside = self._events_inside(event)
         if event == "start_map":
-            entries = {}
-            for event, key in self._events:
-                if event == "end_map":
-                    break
-                entries[key] = self._build(*next(self._events), depth + 1)
-            return entries
-        items = []
-        for event, value in self._events:
-            if event == "end_array":
-                break
-            # Most of a COCO file is numbers in lists.
-            items.append(value if event == "number" else self._build(event, value, depth + 1))
-        return items
+            return {key: self._build(*next(self._events), depth + 1) for _, key in inside}
+        # Most of a COCO file is numbers in lists, so those skip the call.
+        return [item if event == "number" else self._build(event, item, depth + 1) for event, item in inside]
+
+    def _events_inside(self, opening: str) -> Iterator[tuple[str, Any]]:
+        """Iterate over the parser's events up to the one that closes an object or a list."""
+        return iter(self._events.__next__, _CLOSING[opening])
 
 
 class _ParserInput:
