@@ -21,6 +21,10 @@ log = logging.getLogger(__name__)
 CACHE_OF = "cache_of"
 
 
+# A new run may leave out this share of a dataset, such as a few stray stills among clips.
+_MOST_UNUSED_SHARE = 0.01
+
+
 class Pick(NamedTuple):
     dataset: int
     row: int
@@ -63,6 +67,8 @@ class Mixture:
         self._start = start or {"step": 0, "taken": {}}
         self.recipe, self.datasets = recipe, list(datasets.values())
         self.streams: list[Stream] = []
+        # Describes each dataset of which too much would never be trained on.
+        self._lost_data: list[str] = []
         shares: list[Fraction] = []
         entries = {at: recipe.data.train[name] for at, name in enumerate(datasets)}
         sources = {name: {at: entries[at]} for at, name in enumerate(datasets)}
@@ -107,6 +113,9 @@ class Mixture:
         place = self.datasets[next(iter(repeats))].path if len(repeats) == 1 else "data.train"
         if not streams:
             raise UserError(f"{place}: {' and '.join(too_small)}; lower train.global_batch")
+        total = sum(len(rows) for parts in kinds.values() for _, rows in parts)
+        if total - sum(stream.order.size for stream in streams) > _MOST_UNUSED_SHARE * total:
+            self._lost_data.append(f"{place}: {' and '.join(too_small)}")
         for problem in too_small:
             log.warning("%s: %s, so they are not used", place, problem)
         return streams
@@ -138,6 +147,15 @@ class Mixture:
             yield taken
 
     def check_steps_remain(self, done: int) -> None:
+        """Refuse a new run or branch that has no step to take after `done`, or that would leave data out.
+
+        A run that resumes is not checked, because it can no longer change its batch size or its data.
+        """
+        if self._lost_data:
+            raise UserError(
+                f"{self._lost_data[0]}, so they would never be trained on. "
+                "Lower train.global_batch, or pack the dataset without them."
+            )
         if done >= self.total_steps:
             raise UserError(
                 f"the branch starts at step {done} and ends at step {self.total_steps}; raise train.steps"

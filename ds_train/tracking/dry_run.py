@@ -4,14 +4,12 @@ Nothing is allocated or computed there, so this takes seconds for a model of any
 """
 
 import weakref
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any, NamedTuple
-from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.overrides import TorchFunctionMode, redispatch_function
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
 
@@ -24,9 +22,13 @@ from ds_train.task import Batch, Engine
 from ds_train.toolkit.contrastive import with_contrasts
 
 META = torch.device("meta")
+# A backward pass calls it when it recomputes a block.
+_CALLERS_OF_ATTENTION = (functional.multi_head_attention_forward, Tensor.backward, torch.autograd.backward)
 
 
 class Cost(NamedTuple):
+    """What one micro-batch costs, forwards and backwards."""
+
     # Of matrix products, convolutions and attention.
     flops: int
     # The most that tensors take at once, besides parameters and their gradients.
@@ -34,6 +36,9 @@ class Cost(NamedTuple):
 
 
 def meta_model(engine: Engine[Any], recomputes: bool = False) -> nn.Module:
+    """Build the task's model on the meta device, ready to train, with activation checkpointing if
+    `recomputes`.
+    """
     model = place_model(empty_model(engine), META, DTYPES[engine.recipe.precision])
     if recomputes:
         recompute_blocks(list(engine.blocks(model)) or find_blocks(model))
@@ -47,37 +52,46 @@ def meta_model(engine: Engine[Any], recomputes: bool = False) -> nn.Module:
 def dry_run(
     engine: Engine[Any], model: nn.Module, batch: Batch, on_gpu: bool = True, embeds_first: bool = False
 ) -> Cost:
-    """Raises if the engine reads a tensor's values, as `item` and boolean indexing do.
+    """Count the FLOPs and the activation memory of one micro-batch.
 
-    `embeds_first` adds the pass that negatives from a whole step need.
+    Args:
+        model: From `meta_model`.
+        on_gpu: Whether to assume a GPU's kernels or a CPU's.
+        embeds_first: Whether to add the first pass that negatives from a whole step need.
+
+    Raises:
+        RuntimeError: If the engine reads a tensor's values, as `item` and boolean indexing do.
     """
-    with kernels_of(on_gpu), _Accountant() as accountant:
+    with kernels_of(on_gpu), _CostCounter() as counter:
         if embeds_first:
             with torch.no_grad():
                 engine.pairs(model, moved(batch, META))
         backpropagate(engine, model, moved(batch, META))
-    return Cost(accountant.flops, accountant.peak)
+    return Cost(counter.flops, counter.peak)
 
 
 def backpropagate(engine: Engine[Any], model: nn.Module, batch: Batch) -> None:
+    """Compute a batch's loss terms, and backpropagate their plain sum."""
     outcome = with_contrasts(engine.losses(model, batch))
     torch.stack([total.float() for total in outcome.sums.values()]).sum().backward()
 
 
-class _Accountant(TorchDispatchMode):
+class _CostCounter(TorchDispatchMode):
+    """Adds up the FLOPs of each operation, and tracks the peak size of the tensors that are alive."""
+
     def __init__(self) -> None:
         super().__init__()
         self.flops = self.peak = self._live = 0
 
     def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = operation(*args, **(kwargs or {}))
-        if count := flop_registry.get(operation.overloadpacket):
-            flops = count(*args, **(kwargs or {}), out_val=result)
+        if operation.overloadpacket in flop_registry:
+            flops = flop_registry[operation.overloadpacket](*args, **(kwargs or {}), out_val=result)
             # One of fused attention's five backward products only repeats a forward one.
             self.flops += flops * 4 // 5 if "attention_backward" in operation.name() else flops
-        given = _storages([*args, *(kwargs or {}).values()])
+        inputs = _storages([*args, *(kwargs or {}).values()])
         for key, storage in _storages(result if isinstance(result, tuple | list) else [result]).items():
-            if key not in given:  # Otherwise it is a view, or was changed in place.
+            if key not in inputs:  # Otherwise it is a view, or was changed in place.
                 self._add(storage.nbytes())
                 weakref.finalize(storage, self._add, -storage.nbytes())
         return result
@@ -88,16 +102,30 @@ class _Accountant(TorchDispatchMode):
 
 
 def _storages(values: Any) -> dict[int, torch.UntypedStorage]:
+    """Return the storages of the meta tensors among these values, by `id`."""
     found = (value.untyped_storage() for value in values if isinstance(value, Tensor) and value.is_meta)
     return {id(storage): storage for storage in found}
 
 
-@contextmanager
-def kernels_of(on_gpu: bool) -> Iterator[None]:
-    """The meta device would take the plain attention and dropout, which keep far more than fused ones."""
-    plain_attention, plain_dropout = functional.scaled_dot_product_attention, functional.dropout
+class kernels_of(TorchFunctionMode):
+    """Runs attention and dropout on the meta device with the fused kernels that a real device would use.
 
-    def attention(
+    The meta device would take the plain ones, which keep far more activations.
+    """
+
+    def __init__(self, on_gpu: bool) -> None:
+        super().__init__()
+        self._on_gpu = on_gpu
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in _CALLERS_OF_ATTENTION:
+            with self:  # torch turns a mode off inside the function that it intercepts.
+                return redispatch_function(func, types, args, kwargs or {})
+        fused = {functional.scaled_dot_product_attention: self._attention, functional.dropout: self._dropout}
+        return fused.get(func, func)(*args, **(kwargs or {}))
+
+    def _attention(
+        self,
         query: Tensor,
         key: Tensor,
         value: Tensor,
@@ -107,15 +135,19 @@ def kernels_of(on_gpu: bool) -> Iterator[None]:
         **options: Any,
     ) -> Tensor:
         needs_gpu = dropout_p or (attn_mask is not None and attn_mask.requires_grad)
-        if not query.is_meta or query.ndim != 4 or (needs_gpu and not on_gpu) or options.get("enable_gqa"):
-            return plain_attention(query, key, value, attn_mask, dropout_p, *others, **options)
-        bias = attn_mask if attn_mask is None else attn_mask.to(query.dtype).expand(*query.shape[:3], -1)
+        has_fused_kernel = (
+            query.ndim == 4 and not options.get("enable_gqa") and (self._on_gpu or not needs_gpu)
+        )
+        if not (query.is_meta and has_fused_kernel):
+            return functional.scaled_dot_product_attention(
+                query, key, value, attn_mask, dropout_p, *others, **options
+            )
+        bias = None if attn_mask is None else attn_mask.to(query.dtype).expand(*query.shape[:3], -1)
         return torch.ops.aten._scaled_dot_product_efficient_attention(query, key, value, bias, True)[0]
 
-    def dropout(values: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
-        if values.is_meta and on_gpu and training and p:
-            return torch.native_dropout(values, p, True)[0]
-        return plain_dropout(values, p, training, inplace)
-
-    with patch.multiple(functional, scaled_dot_product_attention=attention, dropout=dropout):
-        yield
+    def _dropout(
+        self, values: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False
+    ) -> Tensor:
+        if values.is_meta and self._on_gpu and training and p:
+            return torch.native_dropout(values, p, train=True)[0]
+        return functional.dropout(values, p, training, inplace)

@@ -140,7 +140,7 @@ class MetricsLogger:
         with new_file(path, overwrite=True) as scratch:
             Image.fromarray(picture).save(scratch, "PNG")
         for tracker in self._trackers:
-            tracker.show(step, f"preview/{dataset}", path)
+            tracker.log_image(step, f"preview/{dataset}", path)
 
     def bad_sample(self, sample: dict[str, Any]) -> None:
         self._write({"bad_sample": hide_all(sample)})

@@ -1,4 +1,4 @@
-"""TensorBoard and wandb, each on its own thread, so that neither can hold up or stop training."""
+"""Log to TensorBoard and wandb, each on its own thread, so that neither can hold up or stop training."""
 
 import importlib
 import logging
@@ -8,12 +8,11 @@ import queue
 import sys
 import textwrap
 import threading
-import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Protocol
 from urllib.parse import urlparse
 
+import numpy as np
 from PIL import Image
 
 from data_tools.secrets import hide
@@ -25,48 +24,31 @@ log = logging.getLogger(__name__)
 _BACKLOG = 10_000
 
 
-class Tracker(Protocol):
-    def log(self, step: int, scalars: dict[str, float]) -> None: ...
-
-    def show(self, step: int, name: str, png: Path) -> None: ...
-
-    def close(self) -> None: ...
-
-
 class TensorBoard:
-    """Writes a row as one event. torch's SummaryWriter would reopen the file for every number."""
+    """Writes scalars, previews and the recipe to the run's `tensorboard` folder."""
 
     def __init__(self, recipe: Recipe, first_step: int) -> None:
-        from tensorboard.compat.proto import event_pb2
-        from tensorboard.summary.writer.event_file_writer import EventFileWriter
+        from torch.utils.tensorboard import SummaryWriter
 
-        self._event = event_pb2.Event
-        self._writer = EventFileWriter(str(recipe.run.dir / "tensorboard"), flush_secs=30)
-        # A restart mark hides what a killed job logged after its last checkpoint.
-        self._write(first_step, session_log={"status": event_pb2.SessionLog.START})
+        # Purging hides what a killed job logged after its last checkpoint.
+        self._writer = SummaryWriter(recipe.run.dir / "tensorboard", purge_step=first_step, flush_secs=30)
         # TensorBoard reads text as Markdown, in which an indented block stays as it is.
-        text = {"dtype": "DT_STRING", "string_val": [textwrap.indent(dump_recipe(recipe), "    ").encode()]}
-        value = {"tag": "recipe", "tensor": text, "metadata": {"plugin_data": {"plugin_name": "text"}}}
-        self._write(first_step, summary={"value": [value]})
+        self._writer.add_text("recipe", textwrap.indent(dump_recipe(recipe), "    "), first_step)
 
     def log(self, step: int, scalars: dict[str, float]) -> None:
-        self._write(
-            step, summary={"value": [{"tag": name, "simple_value": value} for name, value in scalars.items()]}
-        )
+        for name, value in scalars.items():
+            self._writer.add_scalar(name, value, step)
 
-    def show(self, step: int, name: str, png: Path) -> None:
-        with Image.open(png) as opened:
-            image = {"width": opened.width, "height": opened.height, "encoded_image_string": png.read_bytes()}
-        self._write(step, summary={"value": [{"tag": name, "image": image}]})
-
-    def _write(self, step: int, **content: Any) -> None:
-        self._writer.add_event(self._event(wall_time=time.time(), step=step, **content))
+    def log_image(self, step: int, name: str, png: Path) -> None:
+        self._writer.add_image(name, np.array(Image.open(png)), step, dataformats="HWC")
 
     def close(self) -> None:
         self._writer.close()
 
 
 class Wandb:
+    """Writes scalars, previews and the recipe to a wandb run, which later jobs of the same run continue."""
+
     def __init__(self, recipe: Recipe, run_id: str) -> None:
         import wandb
 
@@ -95,15 +77,18 @@ class Wandb:
     def log(self, step: int, scalars: dict[str, float]) -> None:
         self._run.log({"step": step, **scalars})
 
-    def show(self, step: int, name: str, png: Path) -> None:
+    def log_image(self, step: int, name: str, png: Path) -> None:
         self._run.log({"step": step, name: self._image(str(png))})
 
     def close(self) -> None:
         self._run.finish()
 
 
+Tracker = TensorBoard | Wandb
+
+
 def _has_wandb_key() -> bool:
-    """Without one, wandb would ask for it at the terminal."""
+    """Return whether wandb will find an API key. Without one, it would ask at the terminal."""
     if os.environ.get("WANDB_API_KEY") or os.environ.get("WANDB_IDENTITY_TOKEN_FILE"):
         return True
     host = urlparse(os.environ.get("WANDB_BASE_URL", "https://api.wandb.ai")).netloc
@@ -114,7 +99,7 @@ def _has_wandb_key() -> bool:
 
 
 class Background:
-    """Feeds one tracker. If it fails or falls far behind, training goes on without it."""
+    """Runs one tracker on a thread. If the tracker fails or falls far behind, training goes on without it."""
 
     def __init__(self, name: str, start: Callable[[], Tracker]) -> None:
         self._name = name
@@ -124,6 +109,7 @@ class Background:
         self._thread.start()
 
     def _serve(self, start: Callable[[], Tracker]) -> None:
+        """Start the tracker, and make the queued calls until `close` queues None."""
         try:
             tracker = start()
             while call := self._calls.get():
@@ -139,8 +125,8 @@ class Background:
     def log(self, step: int, scalars: dict[str, float]) -> None:
         self._put(lambda tracker: tracker.log(step, scalars))
 
-    def show(self, step: int, name: str, png: Path) -> None:
-        self._put(lambda tracker: tracker.show(step, name, png))
+    def log_image(self, step: int, name: str, png: Path) -> None:
+        self._put(lambda tracker: tracker.log_image(step, name, png))
 
     def _put(self, call: Callable[[Tracker], None]) -> None:
         if not self._given_up and self._calls.qsize() >= _BACKLOG:
@@ -149,6 +135,7 @@ class Background:
             self._calls.put(call)
 
     def close(self, timeout: float = 60.0) -> None:
+        """Wait up to `timeout` seconds for the tracker to write what is queued."""
         self._calls.put(None)
         self._thread.join(timeout)
         if self._thread.is_alive():
@@ -156,16 +143,17 @@ class Background:
 
 
 def start_trackers(recipe: Recipe, run_id: str, first_step: int) -> list[Background]:
-    wanted: dict[str, Callable[[], Tracker]] = {}
+    """Start the trackers that the recipe asks for. `first_step` is the first step that this job will log."""
+    wanted: list[tuple[str, str, Callable[[], Tracker]]] = []
     if recipe.log.tensorboard:
-        wanted["tensorboard.summary.writer.event_file_writer"] = lambda: TensorBoard(recipe, first_step)
+        wanted.append(("tensorboard", "torch.utils.tensorboard", lambda: TensorBoard(recipe, first_step)))
     if recipe.log.wandb != "disabled" and os.environ.get("WANDB_MODE") != "disabled":
-        wanted["wandb"] = lambda: Wandb(recipe, run_id)
+        wanted.append(("wandb", "wandb", lambda: Wandb(recipe, run_id)))
     trackers = []
-    for module, start in wanted.items():
+    for name, module, start in wanted:
         try:
-            importlib.import_module(module)  # Here, so that no loader worker is forked in mid-import.
-            trackers.append(Background(module.partition(".")[0], start))
+            importlib.import_module(module)  # On this thread, so that no loader worker is forked mid-import.
+            trackers.append(Background(name, start))
         except Exception as error:
             log.warning("%s does not import (%s); training goes on without it", module, error)
     return trackers

@@ -180,6 +180,9 @@ class ZeroEngine:
             )
         for group, tensor in internals.optimized_tensors(self.model, adamw):
             adamw.state[tensor]["step"].fill_(saved[self.optimizer.names[group][0]].step)
+        self.optimizer.trained = {
+            group for group, names in enumerate(self.optimizer.names) if saved[names[0]].step
+        }
         for names, missed_steps in zip(self.optimizer.names, self.optimizer.missed_steps, strict=True):
             missed_steps.update(saved[names[0]].scalars.get(MISSED_STEPS, {}))
         for name, parameter in self.module.named_parameters():
@@ -204,8 +207,14 @@ class ZeroEngine:
         `decide` gets the values of `sums` before any weight moves. They are read from the device together
         with the gradient's norm, so that a step waits for it only once.
         """
-        if self.stage == 0:
-            return self._step_unpartitioned(sums, decide)
+        take_step = self._step_partitioned if self.stage else self._step_unpartitioned
+        result = take_step(sums, decide)
+        self.optimizer.check_groups_train()
+        return result
+
+    def _step_partitioned(
+        self, sums: Tensor, decide: Callable[[list[float]], Decision]
+    ) -> tuple[Update, Decision]:
         scale, may_be_overflow = (self._scale.value, self._scale.can_fall) if self._scale else (None, False)
         read = cache(lambda: _read(internals.gradient_norm(self.model), sums, decide))
         self.optimizer.before_step = read

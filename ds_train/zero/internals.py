@@ -6,7 +6,6 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
-from unittest.mock import patch
 
 import deepspeed
 import torch
@@ -204,7 +203,9 @@ def reporting_fetches(engine: Any, report: Callable[[Fetch], None]) -> Iterator[
     depth = len(parameter_offload.FWD_MODULE_STACK)
     with ExitStack() as stack:
         for action, (owner, name) in places.items():
-            stack.enter_context(patch.object(owner, name, reporting(action, getattr(owner, name))))
+            original = getattr(owner, name)
+            stack.callback(setattr, owner, name, original)
+            setattr(owner, name, reporting(action, original))
         try:
             yield
         finally:

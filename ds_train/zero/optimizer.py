@@ -1,5 +1,6 @@
 """AdamW over an engine's parameter groups."""
 
+import logging
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
@@ -15,6 +16,10 @@ from ds_train.recipe.schedule import learning_rate, weight_decay
 from ds_train.task import ParameterGroup
 from ds_train.tensors.stored import matches
 
+log = logging.getLogger(__name__)
+
+# After this many steps, or at the end of a shorter run, some parameter group must have been trained.
+_UNTRAINED_STEPS = 50
 # The entry of AdamW's saved state that says how many of a group's steps each parameter sat out.
 MISSED_STEPS = "missed_steps"
 
@@ -86,6 +91,10 @@ class Optimizer:
         # Called as AdamW is about to step, which ZeRO has it do once for each group.
         self.before_step: Callable[[], object] = lambda: None
         self._held: set[int] = set()
+        # The groups that some step of this run has trained, and the loss terms that this job has counted.
+        self.trained: set[int] = set()
+        self._counted_terms: set[str] = set()
+        self._steps_done = 0
         # For each tensor that AdamW steps, in order. Under ZeRO one tensor holds many parameters.
         self.stretches: dict[Tensor, list[Stretch]] = {}
         self._idle: Collection[str] = ()
@@ -97,7 +106,9 @@ class Optimizer:
         self.adamw.register_step_post_hook(self._restore_held)
 
     def set_rates(self, done: int) -> dict[str, float]:
-        rates, decay = {}, weight_decay(self.config, done, self.total)
+        self._steps_done = done
+        rates = {}
+        decay = weight_decay(self.config, done, self.total)
         for group, options in zip(self.groups, self.adamw.param_groups, strict=True):
             rates[group.name] = options["lr"] = learning_rate(self.config, done, self.total, group.lr_scale)
             options["weight_decay"] = decay * group.decay
@@ -111,6 +122,27 @@ class Optimizer:
         self._held = {
             at for at, group in enumerate(self.groups) if not set(group.terms or terms).intersection(terms)
         }
+        self.trained |= set(range(len(self.groups))) - self._held
+        self._counted_terms.update(terms)
+
+    def check_groups_train(self) -> None:
+        """After a step, refuse a run whose loss trains no group, and name the groups that it leaves out.
+
+        One untrained group is no error: its terms may belong to a kind of sample that this run's data lacks.
+        """
+        step = self._steps_done + 1
+        if step not in (_UNTRAINED_STEPS, self.total) or not self._counted_terms:
+            return
+        untrained = [group for index, group in enumerate(self.groups) if index not in self.trained]
+        waiting = "; ".join(f"{group.name!r} waits for {', '.join(group.terms)}" for group in untrained)
+        cause = f"{waiting}, but the loss terms counted were {', '.join(sorted(self._counted_terms))}"
+        if not self.trained:
+            raise UserError(
+                f"no parameter was trained in {step} steps: the group {cause}. "
+                "Check the `terms` that the task's `parameter_group` returns."
+            )
+        if untrained:
+            log.info("some parameters have not been trained in %d steps: the group %s", step, cause)
 
     def leave_alone(self, names: Collection[str]) -> None:
         """Skip these parameters in the coming step, as AdamW skips one whose gradient is None."""
