@@ -30,13 +30,13 @@ _SAMPLES_TRIED = 8
 
 
 def united(manifests: Iterable[Manifest]) -> list[str]:
-    """Every class of these datasets. Those of the first keep their numbers."""
-    keys = (key for manifest in manifests for key in _keys(_names(manifest)))
+    """Return every class of these datasets. Those of the first keep their numbers."""
+    keys = (key for manifest in manifests for key in _unique_keys(_names(manifest)))
     return [name for name, _ in dict.fromkeys(keys)]
 
 
 def new_table(datasets: Iterable[Dataset], first_weights: Path | None) -> list[str]:
-    """A new run's classes. They are in the order of the model that it starts from, if that has the same."""
+    """Return a new run's classes, in the order of the model that it starts from if that has the same ones."""
     table = united(dataset.manifest for dataset in datasets)
     if table and first_weights:
         with suppress(UserError):  # A run that has saved no longer needs that model.
@@ -46,11 +46,12 @@ def new_table(datasets: Iterable[Dataset], first_weights: Path | None) -> list[s
 
 
 def write_table(table: Sequence[str], assets: Path) -> None:
+    """Save the class names in a run's `assets` folder."""
     write_atomically(assets / TABLE, json.dumps({"classes": table}))
 
 
 def table_of(saved: SavedModel) -> list[str]:
-    """The classes that a model was trained on, or none if they are not known.
+    """Return the classes that a model was trained on, or an empty list if they are not known.
 
     The first release saved no table, so its runs' training data is read, if it is still where it was.
     """
@@ -68,7 +69,7 @@ def table_of(saved: SavedModel) -> list[str]:
 
 
 def renumbered(dataset: Dataset, table: Sequence[str]) -> Dataset:
-    """The dataset with the table's numbering. Classes that the table lacks come after the table's own."""
+    """Return the dataset with the table's numbering. Classes that the table lacks come after its own."""
     stored = dataset.stored if isinstance(dataset, _Renumbered) else dataset
     names = _names(stored.manifest)
     return stored if not names or not table or names == list(table) else _Renumbered(stored, table)
@@ -79,7 +80,7 @@ def matched(dataset: Dataset, table: Sequence[str], engine: Engine[Any]) -> Data
     result = renumbered(dataset, table)
     if not isinstance(result, _Renumbered) or not result.unknown:
         return result
-    if _goes_by_number(engine, result):
+    if _uses_class_numbers(engine, result):
         shown = ", ".join(map(repr, result.unknown[:5]))
         more = f" and {len(result.unknown) - 5} more" if len(result.unknown) > 5 else ""
         raise UserError(
@@ -91,17 +92,17 @@ def matched(dataset: Dataset, table: Sequence[str], engine: Engine[Any]) -> Data
 
 
 def sample_of(dataset: Dataset, row: int, fetched: Sequence[Stretch]) -> Sample:
-    """`dataset[row]`, with the bytes that have been fetched for it."""
-    kind = _RenumberedSample if isinstance(dataset, _Renumbered) else Sample
-    return kind(dataset, row, fetched)
+    """Return `dataset[row]`, with the bytes that have already been fetched for it."""
+    sample_type = _RenumberedSample if isinstance(dataset, _Renumbered) else Sample
+    return sample_type(dataset, row, fetched)
 
 
 def _names(manifest: Manifest) -> list[str]:
     return manifest.attributes.get("classes") or []
 
 
-def _keys(names: Iterable[str]) -> Iterator[tuple[str, int]]:
-    """Two classes may share a name, as ImageNet's two cranes do. They are told apart by their order."""
+def _unique_keys(names: Iterable[str]) -> Iterator[tuple[str, int]]:
+    """Yield (name, occurrence) for each class, since two may share a name, as ImageNet's two cranes do."""
     seen: Counter[str] = Counter()
     for name in names:
         yield name, seen[name]
@@ -109,13 +110,15 @@ def _keys(names: Iterable[str]) -> Iterator[tuple[str, int]]:
 
 
 class _Renumbered(Dataset):
+    """A view of the dataset `stored` whose classes are numbered as in `table`."""
+
     def __init__(self, stored: Dataset, table: Sequence[str]) -> None:
         vars(self).update(vars(stored))
         self.stored = stored
         self.table = table
-        numbers = {key: number for number, key in enumerate(_keys(table))}
+        numbers = {key: number for number, key in enumerate(_unique_keys(table))}
         # The new number of each stored one.
-        self.labels = [numbers.setdefault(key, len(numbers)) for key in _keys(_names(stored.manifest))]
+        self.labels = [numbers.setdefault(key, len(numbers)) for key in _unique_keys(_names(stored.manifest))]
         names = [name for name, _ in numbers]
         self.unknown = names[len(table) :]
         self.manifest = replace(stored.manifest, attributes={**stored.manifest.attributes, "classes": names})
@@ -131,6 +134,8 @@ class _Renumbered(Dataset):
 
 
 class _RenumberedSample(Sample):
+    """A sample whose `label`, and each of its instances', is translated when the fields are first read."""
+
     __slots__ = ()
     dataset: _Renumbered
 
@@ -154,7 +159,7 @@ class _RenumberedSample(Sample):
 
 def _instances(fields: Mapping[str, Any]) -> list[dict[str, Any]]:
     found = fields.get("instances")
-    return [one for one in found if isinstance(one, dict)] if isinstance(found, list) else []
+    return [instance for instance in found if isinstance(instance, dict)] if isinstance(found, list) else []
 
 
 class _Watched(dict[str, Any]):
@@ -173,7 +178,7 @@ class _Watched(dict[str, Any]):
         return super().get(key, default)
 
 
-def _goes_by_number(engine: Engine[Any], dataset: _Renumbered) -> bool:
+def _uses_class_numbers(engine: Engine[Any], dataset: _Renumbered) -> bool:
     """Whether the task reads a sample's label and never its class's name, seen by batching a few samples.
 
     A task that needs no labels, or looks names up for itself, can be given classes that training lacked.
@@ -190,7 +195,7 @@ def _goes_by_number(engine: Engine[Any], dataset: _Renumbered) -> bool:
                 sample = watched[int(row)]
                 fields = dict(sample.fields)
                 if _instances(fields):
-                    fields["instances"] = [_Watched(one, looked_up) for one in _instances(fields)]
+                    fields["instances"] = [_Watched(instance, looked_up) for instance in _instances(fields)]
                 sample._fields = _Watched(fields, looked_up)
                 engine.collate([engine.prepare(sample, rng, context)], rng, context)
     return "label" in looked_up and looked_up.isdisjoint({"classes", "class", "category"})

@@ -1,7 +1,9 @@
 """Fork loader workers, fork again if one is born stuck, and notice when one dies.
 
-A child inherits every lock that another thread held at that moment. The thread of a collective that has just
-ended takes one of the interpreter's own, and in Python 3.11 the child then waits for that one for ever.
+A plain DataLoader fails in two ways. Under Python 3.11, a child forked just as a collective ends can inherit
+an interpreter lock that gloo's thread holds, and wait for it for ever. Spawning would avoid that, but every
+task would have to be picklable. And DataLoader raises a worker's death wherever the rank happens to be, even
+in the middle of an update, after which nothing can be saved.
 """
 
 import signal
@@ -20,16 +22,18 @@ PATIENCE = (5.0, 20.0, 120.0)
 
 
 class _Worker(ForkProcess):
-    line: Connection
+    """A forked process that must report that it has started, or else is killed and forked again."""
+
+    pipe: Connection
 
     @staticmethod
     def _Popen(process: Any) -> Any:
         for seconds in PATIENCE:
-            ours, process.line = Pipe()
-            with ours, process.line:
+            parent_end, process.pipe = Pipe()
+            with parent_end, process.pipe:
                 child = ForkProcess._Popen(process)
-                if ours.poll(seconds):
-                    ours.send(ours.recv())
+                if parent_end.poll(seconds):
+                    parent_end.send(parent_end.recv())
                     return child
             child.kill()
             child.wait()
@@ -37,15 +41,15 @@ class _Worker(ForkProcess):
         raise OSError(f"a loader worker did not start in {len(PATIENCE)} tries; data.workers=0 needs none")
 
     def run(self) -> None:
-        """It waits for an answer, so that one that was given up on holds none of the loader's locks."""
-        with self.line:
-            self.line.send("started")
-            self.line.recv()
+        """Report to the parent, and work only once it answers, so that an abandoned worker holds no locks."""
+        with self.pipe:
+            self.pipe.send("started")
+            self.pipe.recv()
         super().run()
 
 
 class WorkerDied(UserError, RuntimeError):
-    """A RuntimeError too, like torch's own, so that a lack of memory gets its advice."""
+    """A loader worker has died. This is a RuntimeError like torch's, so a lack of memory gets its advice."""
 
 
 class Workers(ForkContext):
@@ -75,7 +79,7 @@ class Workers(ForkContext):
 
 
 @contextmanager
-def keeping_child_handler(meanwhile: Callable[..., None] | None = None) -> Iterator[None]:
+def keeping_child_handler(temporary_handler: Callable[..., None] | None = None) -> Iterator[None]:
     """Put the SIGCHLD handler back after this block.
 
     DataLoader installs one that raises wherever the rank happens to be, as in the middle of an update.
@@ -83,10 +87,10 @@ def keeping_child_handler(meanwhile: Callable[..., None] | None = None) -> Itera
     if threading.current_thread() is not threading.main_thread():
         yield
         return
-    usual = signal.getsignal(signal.SIGCHLD)
+    original_handler = signal.getsignal(signal.SIGCHLD)
     try:
-        if meanwhile:
-            signal.signal(signal.SIGCHLD, meanwhile)
+        if temporary_handler:
+            signal.signal(signal.SIGCHLD, temporary_handler)
         yield
     finally:
-        signal.signal(signal.SIGCHLD, usual or signal.SIG_DFL)
+        signal.signal(signal.SIGCHLD, original_handler or signal.SIG_DFL)

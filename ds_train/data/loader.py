@@ -1,6 +1,7 @@
 """Decode micro-batches in worker processes. What a micro-batch holds never depends on who loads it."""
 
 import copy
+import math
 import os
 import warnings
 from collections.abc import Generator, Iterable, Iterator, Sequence
@@ -31,11 +32,13 @@ from ds_train.util.global_generators import preserving_globals, seed_globals
 from ds_train.util.seeds import derive_seed
 
 _STAND_IN_TRIES = 256
-_SECONDS_PER_LOOK = 2.0
+_POLL_SECONDS = 2.0
 
 
 @dataclass(frozen=True)
 class Job:
+    """The instructions for loading one micro-batch: which samples, and with which seeds."""
+
     picks: list[Pick]
     context: Context
     # With a row, seeds that sample's augmentation and masking.
@@ -46,6 +49,7 @@ class Job:
     is_filler: bool = False
 
     def rng(self, pick: Pick) -> np.random.Generator:
+        """Return the generator for one sample's augmentation and masking."""
         return np.random.default_rng(self.seed_of(pick))
 
     def seed_of(self, pick: Pick) -> int:
@@ -58,6 +62,8 @@ Supplied = tuple[Job, list[list[Stretch]]]
 
 @dataclass
 class MicroBatch:
+    """A loaded micro-batch: the task's collated batch, and what the step needs to know about it."""
+
     job: Job
     batch: Batch
     counts: dict[str, float]
@@ -68,51 +74,64 @@ class MicroBatch:
 
     @property
     def weight(self) -> float:
+        """The factor on this micro-batch's loss: 0 if none of its samples counts, and otherwise 1."""
         return 1.0 if self.rows else 0.0
 
     def on(self, device: torch.device) -> Batch:
+        """Return a copy of the batch on the device."""
         return moved(self.batch, device)
 
     def pin_memory(self) -> "MicroBatch":
-        """Called by DataLoader's pinning thread."""
+        """Return a copy in pinned memory. DataLoader's pinning thread calls this."""
         return replace(self, batch=map_tensors(torch.Tensor.pin_memory, self.batch))
 
 
 def moved(batch: Batch, device: torch.device) -> Batch:
-    """A copy of the batch, with every tensor on the device, however it is nested."""
+    """Return a copy of the batch with every tensor on the device, however it is nested."""
     if device.type != "cpu":
         batch = map_tensors(lambda tensor: tensor.to(device, non_blocking=True), batch)
     return copy.copy(batch)
 
 
 def share(count: int, ranks: Ranks) -> list[tuple[int, bool]]:
-    """This rank's positions among `count` micro-batches, and whether each is a filler."""
-    rounds = -(-count // ranks.world)
-    return [(at % count, at >= count) for at in range(ranks.rank, rounds * ranks.world, ranks.world)]
+    """Deal `count` micro-batches out round-robin, and return (index, is_filler) for each of this rank's.
+
+    Every rank gets equally many. A filler repeats an early micro-batch, at zero weight, to make up the
+    number.
+    """
+    rounds = math.ceil(count / ranks.world)
+    return [(index % count, index >= count) for index in range(ranks.rank, rounds * ranks.world, ranks.world)]
 
 
 def step_jobs(mixture: Mixture, step: int, ranks: Ranks) -> list[Job]:
+    """Return the jobs for this rank's micro-batches of a step. Steps count from 1."""
     stream, stream_step = mixture.draw(step)
-    done, recipe = step - 1, mixture.recipe
-    context = Context(True, stream.group, done / mixture.steps_per_epoch, done / mixture.total_steps)
+    done = step - 1
+    context = Context(
+        training=True,
+        group=stream.group,
+        epoch=done / mixture.steps_per_epoch,
+        progress=done / mixture.total_steps,
+    )
     sample_seed = derive_seed(stream.order.seed, "samples", stream_step // stream.order.steps_per_epoch)
     return [
         Job(
-            stream.picks(stream_step, at),
+            stream.picks(stream_step, index),
             context,
             sample_seed,
-            derive_seed(recipe.run.seed, step, at),
+            derive_seed(mixture.recipe.run.seed, step, index),
             is_filler,
         )
-        for at, is_filler in share(recipe.train.micro_batches, ranks)
+        for index, is_filler in share(mixture.recipe.train.micro_batches, ranks)
     ]
 
 
 def training_batches(
     batcher: Batcher, mixture: Mixture, steps: range, ranks: Ranks
 ) -> Generator[list[MicroBatch], None, None]:
-    """This rank's micro-batches, one list per step. That of a step in `train.skip` is empty."""
-    accumulation, skips = mixture.recipe.train.accumulation(ranks.world), mixture.recipe.train.skips
+    """Yield this rank's micro-batches, one list per step. A step in `train.skip` gets an empty list."""
+    accumulation = mixture.recipe.train.accumulation(ranks.world)
+    skips = mixture.recipe.train.skips
     jobs = chain.from_iterable(step_jobs(mixture, step, ranks) for step in steps if not skips(step))
     workers = mixture.recipe.data.workers
     with closing(load(batcher, mixture.datasets, jobs, workers, ranks, ahead=accumulation)) as batches:
@@ -128,15 +147,25 @@ def load(
     ranks: Ranks,
     ahead: int = 1,
 ) -> Generator[MicroBatch, None, None]:
-    """Micro-batches in the order of their jobs. Workers keep at least `ahead` of them ready."""
+    """Yield a micro-batch for each job, in order.
+
+    Args:
+        batcher: The task's `prepare`, `collate` and `counts`.
+        datasets: The datasets that the jobs' picks refer to by index.
+        workers: The number of worker processes. With 0, this process decodes.
+        ahead: The least number of micro-batches that the workers keep ready.
+    """
     with closing(_with_remote_bytes(jobs, datasets)) as supplied:
-        yield from _decoded(batcher, datasets, supplied, workers, ranks, ahead)
+        yield from _decoded(_Decoder(batcher, datasets), supplied, workers, ranks, ahead)
 
 
 def _with_remote_bytes(jobs: Iterable[Job], datasets: Sequence[Dataset]) -> Generator[Supplied, None, None]:
-    """The rank fetches for all its workers, as only it sees enough jobs to merge their requests."""
+    """Yield each job with the bytes of those of its samples that are in remote storage.
 
-    def wants(piece: tuple[Job, Pick]) -> tuple[ShardFiles, list[Span]]:
+    The rank fetches for all its workers, as only it sees enough jobs to merge their requests.
+    """
+
+    def spans_to_fetch(piece: tuple[Job, Pick]) -> tuple[ShardFiles, list[Span]]:
         dataset = datasets[piece[1].dataset]
         return dataset.files, dataset[piece[1].row].spans() if dataset.files.is_remote else []
 
@@ -144,40 +173,39 @@ def _with_remote_bytes(jobs: Iterable[Job], datasets: Sequence[Dataset]) -> Gene
         yield from ((job, [list[Stretch]()] * len(job.picks)) for job in jobs)
         return
     pieces = ((job, pick) for job in jobs for pick in job.picks)
-    with closing(read_ahead(pieces, wants, datasets[0].remote)) as fetched:
+    with closing(read_ahead(pieces, spans_to_fetch, datasets[0].remote)) as fetched:
         for (job, _), first in fetched:
             yield job, [first, *(others for _, others in islice(fetched, len(job.picks) - 1))]
 
 
 def _decoded(
-    batcher: Batcher,
-    datasets: Sequence[Dataset],
+    decoder: "_Decoder",
     jobs: Iterable[Supplied],
     workers: int,
     ranks: Ranks,
     ahead: int,
 ) -> Iterator[MicroBatch]:
+    """Run the jobs through a DataLoader, and raise any error that a worker hands back."""
     processes = forking.Workers()
     with warnings.catch_warnings(), forking.keeping_child_handler():
         warnings.filterwarnings("ignore", "This DataLoader will create")  # It would repeat on every rank.
         results: Iterator[MicroBatch | Exception] = iter(
             DataLoader(
-                _Decoder(batcher, datasets),
+                decoder,
                 batch_size=None,
                 sampler=jobs,
-                collate_fn=_unchanged,
                 num_workers=workers,
-                prefetch_factor=1 + -(-ahead // workers) if workers else None,
+                prefetch_factor=1 + math.ceil(ahead / workers) if workers else None,
                 pin_memory=ranks.device.type == "cuda",
                 worker_init_fn=partial(signals.follow_rank, os.getpid()),
                 multiprocessing_context=processes if workers else None,
-                timeout=_SECONDS_PER_LOOK if workers else 0,
+                timeout=_POLL_SECONDS if workers else 0,
                 generator=torch.Generator(),  # Otherwise it draws from the global one.
             )
         )
     while True:
         with processes.watched() if workers else preserving_globals():
-            result = _next(results, processes)
+            result = _next_result(results, processes)
         if result is None:
             return
         if isinstance(result, Exception):
@@ -186,7 +214,7 @@ def _decoded(
         yield result
 
 
-def _next(
+def _next_result(
     results: Iterator[MicroBatch | Exception], workers: forking.Workers
 ) -> MicroBatch | Exception | None:
     """Wait for the next result, or None at the end. A stop breaks off a long wait for the workers."""
@@ -200,13 +228,12 @@ def _next(
         waiting.check()
 
 
-def _unchanged(result: Any) -> Any:
-    return result
-
-
 class _Decoder(torch.utils.data.Dataset[Any]):
+    """A torch dataset whose keys are jobs and whose items are whole micro-batches."""
+
     def __init__(self, batcher: Batcher, datasets: Sequence[Dataset]) -> None:
-        self.batcher, self.datasets = batcher, datasets
+        self.batcher = batcher
+        self.datasets = datasets
 
     def __getitem__(self, supplied: Supplied) -> MicroBatch | Exception:
         try:
@@ -215,11 +242,12 @@ class _Decoder(torch.utils.data.Dataset[Any]):
             return error  # Raised in a worker, it would reach the user wrapped in a traceback.
 
     def _decode(self, job: Job, fetched: list[list[Stretch]]) -> MicroBatch:
+        """Prepare each of a job's samples, leaving out the bad ones, and collate them."""
         examples, rows, bad_samples = [], [], []
-        # All at once, as decoding a picture in between would empty the processor's caches.
+        # Seeds are derived all at once, as decoding an image in between would empty the processor's caches.
         samples = [
-            (sample_of(self.datasets[pick.dataset], pick.row, own), job.rng(pick), job.seed_of(pick))
-            for pick, own in zip(job.picks, fetched, strict=True)
+            (sample_of(self.datasets[pick.dataset], pick.row, stretches), job.rng(pick), job.seed_of(pick))
+            for pick, stretches in zip(job.picks, fetched, strict=True)
         ]
         while samples:
             sample, rng, seed = samples.pop(0)  # Lets go of its video.
@@ -234,15 +262,15 @@ class _Decoder(torch.utils.data.Dataset[Any]):
         seed_globals(derive_seed(job.seed, "collate"))
         batch = self.batcher.collate(examples, np.random.default_rng(job.seed), job.context)
         if job.is_filler:
-            rows, bad_samples = [], []
+            return MicroBatch(job, batch, self.batcher.counts(batch), rows=[], bad_samples=[])
         return MicroBatch(job, batch, self.batcher.counts(batch), rows, bad_samples)
 
     def _stand_in(self, job: Job) -> Any:
-        """Any good sample, to run at zero weight when none of a micro-batch's own decodes."""
+        """Prepare any good sample, to run at zero weight when none of a micro-batch's own decodes."""
         first = job.picks[0]
         dataset = self.datasets[first.dataset]
         rows = next(rows for rows in dataset.groups.values() if first.row in rows)
-        for row in rows[:: -(-len(rows) // _STAND_IN_TRIES)]:
+        for row in rows[:: math.ceil(len(rows) / _STAND_IN_TRIES)]:
             pick = first._replace(row=row)
             seed_globals(job.seed_of(pick))
             try:

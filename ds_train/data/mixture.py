@@ -1,4 +1,7 @@
-"""Which stream each optimizer step draws from. A stream is one kind of sample, of one dataset or all."""
+"""Decide which stream each optimizer step draws from.
+
+A stream is one kind of sample, such as stills or clips, from one dataset or from all of them pooled.
+"""
 
 import logging
 import math
@@ -26,6 +29,8 @@ _MOST_UNUSED_SHARE = 0.01
 
 
 class Pick(NamedTuple):
+    """One sample to load: the index of its dataset, and its row there."""
+
     dataset: int
     row: int
     # Which part of its stream it comes from, so that a repeat has random draws of its own.
@@ -34,6 +39,8 @@ class Pick(NamedTuple):
 
 @dataclass(frozen=True)
 class Stream:
+    """The samples that may share a batch, and the order in which they are used."""
+
     name: str
     # Stays the same when a dataset is renamed or moved.
     key: str
@@ -46,8 +53,10 @@ class Stream:
     order: StreamOrder
 
     def picks(self, step: int, micro_batch: int) -> list[Pick]:
+        """Return the samples of one micro-batch of the stream's own `step`. Both count from 0."""
         slots = range(micro_batch * self.micro_batch, (micro_batch + 1) * self.micro_batch)
-        starts, picks = [0, *accumulate(len(rows) for _, rows in self.parts)], []
+        starts = [0, *accumulate(len(rows) for _, rows in self.parts)]
+        picks = []
         for position in self.order.rows(step, slots):
             part = bisect_right(starts, position) - 1
             dataset, rows = self.parts[part]
@@ -56,43 +65,56 @@ class Stream:
 
 
 class Mixture:
-    """Steps count from 1. An epoch has as many steps as the streams have whole batches.
+    """The streams of a run's training data, and the steps that each one gets.
 
-    `start` is a run's `mixture_start`, if it has one.
+    Steps count from 1. An epoch has as many steps as the streams have whole batches.
+
+    Args:
+        datasets: The training datasets, by their names in `data.train`.
+        start: A branch's `mixture_start`: the step at which this mixture took over, and the steps that each
+            stream had taken by then.
     """
 
     def __init__(
         self, recipe: Recipe, datasets: Mapping[str, Dataset], start: Mapping[str, Any] | None = None
     ) -> None:
         self._start = start or {"step": 0, "taken": {}}
-        self.recipe, self.datasets = recipe, list(datasets.values())
+        self.recipe = recipe
+        self.datasets = list(datasets.values())
         self.streams: list[Stream] = []
         # Describes each dataset of which too much would never be trained on.
         self._lost_data: list[str] = []
         shares: list[Fraction] = []
-        entries = {at: recipe.data.train[name] for at, name in enumerate(datasets)}
-        sources = {name: {at: entries[at]} for at, name in enumerate(datasets)}
-        for name, members in ({"": entries} if recipe.data.mix == "pooled" else sources).items():
-            streams = self._streams(name, {at: entry.repeat for at, entry in members.items()})
+        entries = {index: recipe.data.train[name] for index, name in enumerate(datasets)}
+        separate = {name: {index: entries[index]} for index, name in enumerate(datasets)}
+        sources = {"": entries} if recipe.data.mix == "pooled" else separate
+        for name, members in sources.items():
+            streams = self._streams(name, {index: entry.repeat for index, entry in members.items()})
             lengths = [stream.order.steps_per_epoch for stream in streams]
             weight = Fraction(str(next(iter(members.values())).weight or sum(lengths)))
             self.streams += streams
             shares += [weight * length / sum(lengths) for length in lengths]
+        # For each stream: its share of the steps that earlier streams leave, and a random phase.
         self._turns = [
-            (share / sum(shares[at:]), Fraction(derive_seed(recipe.run.seed, "mixture", at) % 1024, 1024))
-            for at, share in enumerate(shares)
+            (
+                share / sum(shares[index:]),
+                Fraction(derive_seed(recipe.run.seed, "mixture", index) % 1024, 1024),
+            )
+            for index, share in enumerate(shares)
         ]
         self._starts = [0, *accumulate(stream.order.steps_per_epoch for stream in self.streams)]
         self.steps_per_epoch = self._starts[-1]
         self.total_steps = recipe.train.total_steps(self.steps_per_epoch)
 
     def _streams(self, name: str, repeats: Mapping[int, int]) -> list[Stream]:
-        """One for each kind of sample in these datasets."""
-        recipe, streams, too_small = self.recipe, [], []
+        """Make a stream for each kind of sample that fills a batch. `repeats` is by dataset index."""
+        recipe = self.recipe
+        streams = []
+        too_small = []
         kinds: dict[str, list[tuple[int, Sequence[int]]]] = {}
-        for at, repeat in repeats.items():
-            for group, rows in recipe.kinds_in(self.datasets[at]).items():
-                kinds.setdefault(group, []).extend([(at, rows)] * repeat)
+        for index, repeat in repeats.items():
+            for group, rows in recipe.kinds_in(self.datasets[index]).items():
+                kinds.setdefault(group, []).extend([(index, rows)] * repeat)
         for group, parts in kinds.items():
             size = recipe.micro_batch_of(group, recipe.train.micro_batch)
             count = sum(len(rows) for _, rows in parts)
@@ -102,9 +124,11 @@ class Mixture:
             if count < batch:
                 too_small.append(f"its {count} {group} do not fill one global batch of {batch}")
                 continue
-            manifests = [self.datasets[at].manifest for at, _ in parts]
+            manifests = [self.datasets[index].manifest for index, _ in parts]
             origins = (
-                word for one in manifests for word in one.attributes.get(CACHE_OF, [one.fingerprint, group])
+                part
+                for manifest in manifests
+                for part in manifest.attributes.get(CACHE_OF, [manifest.fingerprint, group])
             )
             order = StreamOrder(count, batch, recipe.lanes, derive_seed(recipe.run.seed, *origins))
             label = name if name and len(kinds) == 1 else f"{name}/{group}".lstrip("/")
@@ -121,20 +145,21 @@ class Mixture:
         return streams
 
     def draw(self, step: int) -> tuple[Stream, int]:
-        """The stream of this step, and how many steps that stream has had before it."""
-        before, after = self.stream_steps(step - 1), self.stream_steps(step)
+        """Return the stream of this step, and how many steps that stream has had before it."""
+        before = self.stream_steps(step - 1)
+        after = self.stream_steps(step)
         stream = next(stream for stream in self.streams if after[stream.key] > before[stream.key])
         return stream, before[stream.key]
 
     def stream_steps(self, done: int) -> dict[str, int]:
-        """The position in the data: how many steps each stream has had, in this run and its ancestors."""
+        """Return how many of the first `done` steps each stream has had, in this run and its ancestors."""
         steps = dict(self._start["taken"])
         for stream, taken in zip(self.streams, self._deal(done - self._start["step"]), strict=True):
             steps[stream.key] = steps.get(stream.key, 0) + taken
         return steps
 
     def _deal(self, steps: int) -> Iterator[int]:
-        """How many of the mixture's first `steps` go to each stream."""
+        """Yield, for each stream, how many of the mixture's first `steps` go to it."""
         if self.recipe.data.mix == "sequential":
             epoch, within = divmod(steps, self.steps_per_epoch)
             for start, stop in pairwise(self._starts):
@@ -162,7 +187,11 @@ class Mixture:
             )
 
     def is_due(self, every: int | str, step: int) -> bool:
-        """Whether an interval of the recipe ends at this step. The run's last step ends them all."""
+        """Return whether an interval of the recipe ends at this step. The run's last step ends them all.
+
+        Args:
+            every: A number of steps (0 for never), "N epochs", or "dataset" for the end of each dataset.
+        """
         if step == self.total_steps:
             return True
         if isinstance(every, int):

@@ -41,11 +41,13 @@ def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
 
 
 def _changed(function: Callable[[Tensor], Tensor], items: Mapping[Any, Any]) -> dict[Any, Any]:
+    """Map the items, and return only those that became another object."""
     mapped = ((key, item, map_tensors(function, item)) for key, item in items.items())
     return {key: after for key, before, after in mapped if after is not before}
 
 
 def _with_items(mapping: Mapping[Any, Any], changed: dict[Any, Any]) -> Mapping[Any, Any]:
+    """Return a copy of the mapping with these items replaced, of the same type if that is mutable."""
     if not isinstance(mapping, MutableMapping):
         return {**mapping, **changed}
     result = copy.copy(mapping)

@@ -1,1 +1,5 @@
-"""Start ranks, let them talk, and notice when one dies or hangs."""
+"""Start ranks, let them talk, and notice when one dies or hangs.
+
+`supervisor` starts a machine's ranks, and each then joins the others through `ranks`. `roll_call` shares an
+error among them so that they can still save, and `watchdog` ends a job that cannot.
+"""

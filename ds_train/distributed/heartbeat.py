@@ -1,4 +1,4 @@
-"""How a rank shows the watchdog that it is getting somewhere."""
+"""A rank's signs of progress, which the watchdog reads."""
 
 import math
 import time
@@ -7,25 +7,32 @@ from contextlib import contextmanager
 
 
 class Heartbeat:
+    """When this rank last made progress, and how long it may go without any."""
+
     def __init__(self) -> None:
-        self.last, self.limit = time.time(), math.inf
+        self.last = time.time()
+        # The seconds that may pass without a beat.
+        self.limit = math.inf
         # Ranks train in step, so the one that has passed the fewest marks is holding up the others.
         self.marks = 0
 
     def beat(self) -> None:
+        """Note that this rank has just made progress."""
         self.last = time.time()
 
     def mark(self) -> None:
+        """Note progress at a point that every rank passes, so that the ranks can be compared."""
         self.marks += 1
         self.beat()
 
     @property
     def deadline(self) -> float:
+        """The time at which this rank counts as hung, unless it beats again."""
         return self.last + self.limit
 
     @contextmanager
     def within(self, seconds: float) -> Iterator[None]:
-        """In this block, the job counts as hung once no rank has had a beat for this long."""
+        """Set the limit for this block: the job counts as hung once no rank has had a beat for `seconds`."""
         outer = self.limit
         self.beat()
         self.limit = seconds

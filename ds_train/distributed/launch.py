@@ -1,4 +1,4 @@
-"""Behave well as a rank, under ds-train's supervisor, deepspeed, torchrun or srun."""
+"""What a rank learns from its launcher, be that ds-train's supervisor, deepspeed, torchrun or srun."""
 
 import os
 import signal
@@ -12,45 +12,55 @@ import psutil
 from data_tools.errors import UserError, run_command
 from ds_train.distributed import signals
 
-# The variable that holds the supervisor's process id.
+# The environment variable that holds the supervisor's process id.
 SUPERVISOR = "DS_TRAIN_SUPERVISOR"
-_FIRST_RANK_HEAD_START = 15.0
+# The seconds that other ranks wait after an error, so that rank 0 reports it first.
+_RANK_ZERO_HEAD_START = 15.0
 
 
 def is_rank() -> bool:
+    """Return whether a launcher started this process as one of a job's ranks."""
     return all(name in os.environ for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE"))
 
 
 def rank() -> int:
+    """Return this process's global rank, or 0 if no launcher started it."""
     return int(os.environ["RANK"]) if is_rank() else 0
 
 
 def local_world() -> int:
+    """Return the number of ranks on this machine."""
     return int(os.environ.get("LOCAL_SIZE") or os.environ.get("LOCAL_WORLD_SIZE") or 1)
 
 
 def own_gpu(visible: int) -> int:
-    """Its index among those that the job was given. CUDA_VISIBLE_DEVICES is never changed."""
+    """Return the index of this rank's GPU among the `visible` ones. CUDA_VISIBLE_DEVICES is never changed."""
     if visible == 1 and os.environ.get("LOCAL_RANK") == os.environ.get("SLURM_LOCALID", ""):
         os.environ["LOCAL_RANK"] = "0"  # srun has bound this task to a GPU. DeepSpeed reads this too.
-    if (index := int(os.environ.get("LOCAL_RANK", 0))) >= visible:
+    index = int(os.environ.get("LOCAL_RANK", 0))
+    if index >= visible:
         raise UserError(f"{local_world()} ranks were started here, but only {visible} GPUs are visible")
     return index
 
 
 def check_world(asked: int | None) -> None:
+    """Refuse a `--ranks` that differs from the number that the launcher has already started."""
     if asked not in (None, int(os.environ["WORLD_SIZE"]), local_world()):
         raise UserError(f"--ranks is {asked}, but the launcher started {local_world()}; drop --ranks")
 
 
 def free_port() -> int:
+    """Return a TCP port on which nothing on this machine is listening."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return probe.getsockname()[1]
 
 
 def exit_with_launcher() -> None:
-    """A killed launcher leaves its ranks running, and they would fight a restart over the run folder."""
+    """Arrange for this rank to end when its launcher does.
+
+    A killed launcher leaves its ranks running, and they would fight a restart over the run folder.
+    """
     if SUPERVISOR in os.environ:
         signals.die_with(int(os.environ.pop(SUPERVISOR)))
         return
@@ -73,6 +83,7 @@ def exit_with_launcher() -> None:
 
 
 def _command_of(process: psutil.Process) -> list[str]:
+    """Return a process's command line, or an empty list if it has ended or cannot be read."""
     try:
         return process.cmdline()
     except psutil.Error:
@@ -89,17 +100,20 @@ def _is_deepspeed_command(process: psutil.Process) -> bool:
 
 
 def run_reporting_once(command: Callable[[], object]) -> None:
-    """Most failures strike every rank. The others wait, and the launcher ends them once rank 0 has spoken."""
+    """Run a command, so that an error which strikes every rank is printed only by rank 0.
 
-    def patient() -> None:
+    The other ranks wait after an error, and the launcher ends them once rank 0 has exited.
+    """
+
+    def run_and_wait_on_error() -> None:
         try:
             command()
         except Exception:
             if rank():
                 signal.signal(signal.SIGTERM, signal.SIG_DFL)  # There is nothing left to save.
-                time.sleep(_FIRST_RANK_HEAD_START)
+                time.sleep(_RANK_ZERO_HEAD_START)
             raise
 
     if is_rank():
         exit_with_launcher()
-    run_command(patient)
+    run_command(run_and_wait_on_error)

@@ -28,25 +28,32 @@ NETWORK_REMEDY = (
     "port; if machines have several networks, name one in NCCL_SOCKET_IFNAME and GLOO_SOCKET_IFNAME"
 )
 _OPEN_FILES = 1 << 16
-_TIME_TO_MEET = timedelta(minutes=30)
+_RENDEZVOUS_TIMEOUT = timedelta(minutes=30)
 # A collective cannot tell a slow evaluation from a hang. The watchdog can.
 _COLLECTIVE_TIMEOUT = timedelta(days=7)
 
 
 @dataclass(frozen=True)
 class Ranks:
+    """This process's rank and device, and its ways to talk to the others. `Ranks()` is a lone CPU process."""
+
     rank: int = 0
     world: int = 1
     device: torch.device = torch.device("cpu")  # noqa: RUF009 (immutable)
     heartbeat: Heartbeat = field(default_factory=Heartbeat)
     # The key-value store at which the ranks met.
-    board: Any = None
+    store: Any = None
     roll_call: RollCall = field(default_factory=RollCall)
 
     @classmethod
     @contextmanager
     def join(cls, deterministic: bool = False) -> Iterator["Ranks"]:
-        """CUDA over NCCL where there is a GPU, and the CPU over gloo otherwise."""
+        """Join the job's process group for this block: CUDA over NCCL if there is a GPU, or the CPU over
+        gloo.
+
+        Args:
+            deterministic: Whether to allow only torch's deterministic kernels.
+        """
         if deterministic:
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
             torch.use_deterministic_algorithms(True)
@@ -57,11 +64,12 @@ class Ranks:
         if not launch.is_rank():
             yield cls(device=device)
             return
-        if not (on_gpu := device.type == "cuda"):
-            # Otherwise gloo's thread stop_requests the one whose lock it needs, and collectives take longer.
+        on_gpu = device.type == "cuda"
+        if not on_gpu:
+            # Otherwise gloo's thread preempts the one whose lock it needs, and collectives take longer.
             with suppress(OSError):
                 os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-        store, rank, world = _meet()
+        store, rank, world = _rendezvous()
         distributed.init_process_group(
             "nccl" if on_gpu else "gloo",
             store=distributed.PrefixStore("collectives", store),
@@ -82,21 +90,22 @@ class Ranks:
         return self.rank == 0
 
     def tensor(self, value: Any) -> Tensor:
-        """As float64 on the device, without waiting for the device."""
+        """Return the value as a float64 tensor on the device, without waiting for the device."""
         return torch.as_tensor(value, dtype=torch.float64).to(self.device, non_blocking=True)
 
     def sum(self, tensor: Tensor) -> Tensor:
+        """Sum a tensor over all ranks, in place, and return it."""
         if self.world > 1:
             distributed.all_reduce(tensor)
         return tensor
 
     def expect_all(self) -> None:
-        """Before collectives that follow work which may fail: raise here if it did on any rank."""
+        """Raise here if any rank has failed. Call this before collectives that follow work which may fail."""
         if self.roll_call.is_sharing:
             self.roll_call(None)
 
     def gather(self, value: Value) -> list[Value]:
-        """Every rank's value, on every rank."""
+        """Return every rank's picklable value, in rank order, on every rank."""
         values = [value] * self.world
         if self.world > 1:
             self.expect_all()
@@ -104,16 +113,16 @@ class Ranks:
         return values
 
     def concatenate(self, rows: Tensor) -> Tensor:
-        """Every rank's rows, on every rank. All have the same number."""
-        parts = [rows] * self.world
-        if self.world > 1:
-            parts = [torch.empty_like(rows) for _ in parts]
-            distributed.all_gather(parts, rows)
+        """Join every rank's [n, ...] tensor into one [world * n, ...], on every rank. All have the same n."""
+        if self.world == 1:
+            return rows.clone()
+        parts = [torch.empty_like(rows) for _ in range(self.world)]
+        distributed.all_gather(parts, rows)
         return torch.cat(parts)
 
     def on_rank_zero(self, action: Callable[[], Value]) -> Value:
-        """Run on rank 0 alone. Every rank gets the result, or the error."""
-        outcome: list[Any] = [None, None]
+        """Run `action` on rank 0 alone. Every rank gets its result, or raises its UserError or OSError."""
+        outcome: list[Any] = [None, None]  # The result, and the error.
         if self.is_rank_zero:
             try:
                 outcome[0] = action()
@@ -129,25 +138,28 @@ class Ranks:
     # Collectives belong to the main thread. These two serve any other, with JSON values.
 
     def send_to_rank_zero(self, topic: str, value: Value) -> list[Value]:
-        """Rank 0 waits for every rank's value. The others get an empty list."""
+        """Return every rank's value on rank 0, which waits for them. The others get an empty list."""
         if not self.is_rank_zero:
-            self.board.set(f"{topic}/{self.rank}", json.dumps(value))
+            self.store.set(f"{topic}/{self.rank}", json.dumps(value))
             return []
         return [value, *(self._take(f"{topic}/{rank}") for rank in range(1, self.world))]
 
     def receive_from_rank_zero(self, topic: str, value: Value) -> Value:
+        """Return rank 0's value on every rank. The others wait for it."""
         if not self.is_rank_zero:
             return self._take(f"{topic}/{self.rank}")
         for rank in range(1, self.world):
-            self.board.set(f"{topic}/{rank}", json.dumps(value))
+            self.store.set(f"{topic}/{rank}", json.dumps(value))
         return value
 
     def _take(self, key: str) -> Any:
+        """Wait for a key in the store, remove it, and return its value."""
         pause = 0.002
-        while not self.board.check([key]):  # A blocking wait would lock the main thread out of the store.
-            time.sleep(pause := min(1.3 * pause, 0.25))
-        value = json.loads(self.board.get(key))
-        self.board.delete_key(key)
+        while not self.store.check([key]):  # A blocking wait would lock the main thread out of the store.
+            pause = min(1.3 * pause, 0.25)
+            time.sleep(pause)
+        value = json.loads(self.store.get(key))
+        self.store.delete_key(key)
         return value
 
     def seed_generators(self, seed: int) -> None:
@@ -157,25 +169,27 @@ class Ranks:
             torch.cuda.manual_seed(seed)
 
 
-def _meet() -> tuple[Any, int, int]:
+def _rendezvous() -> tuple[Any, int, int]:
+    """Meet the other ranks at the master's address. Return the key-value store, rank and world size."""
     try:
-        store, rank, world = next(distributed.rendezvous("env://", timeout=_TIME_TO_MEET))
+        store, rank, world = next(distributed.rendezvous("env://", timeout=_RENDEZVOUS_TIMEOUT))
     except (distributed.DistError, ValueError) as error:
-        place = ":".join(os.environ.get(name, "?") for name in ("MASTER_ADDR", "MASTER_PORT"))
+        address = ":".join(os.environ.get(name, "?") for name in ("MASTER_ADDR", "MASTER_PORT"))
         cause = first_line(error)
-        raise UserError(f"the ranks could not meet at {place}: {cause}\nRemedy: {NETWORK_REMEDY}") from None
+        raise UserError(f"the ranks could not meet at {address}: {cause}\nRemedy: {NETWORK_REMEDY}") from None
     # torchrun's store outlives the ranks that it restarts.
     return distributed.PrefixStore(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"), store), rank, world
 
 
 def _allow_open_files() -> None:
-    """Shards, sockets and each tensor on its way from a worker can exceed the usual soft limit of 1,024."""
+    """Raise the limit on open files. Shards, sockets and workers' tensors can exceed the usual 1,024."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _OPEN_FILES)), hard))
 
 
 def _claim_device() -> torch.device:
+    """Choose this rank's device, and give it its share of the machine's cores."""
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(max(1, available_cores() // launch.local_world()))
     if not torch.cuda.is_available():

@@ -30,7 +30,7 @@ _COUNT_BITS = 16
 _CHECKSUM_MASK = (1 << 31) - 1
 # The watchdog ends a wait that is really a hang.
 _NO_TIMEOUT = timedelta(days=7)
-_SECONDS_PER_LOOK = 0.02
+_POLL_SECONDS = 0.02
 _LEAST_PATIENCE = 10.0
 
 
@@ -40,6 +40,8 @@ class Interrupted(Exception):
 
 @dataclass(frozen=True)
 class _Failure:
+    """A failed rank's answer to a roll call."""
+
     # None if the rank only broke off.
     message: str | None
 
@@ -48,11 +50,11 @@ class RollCall:
     """One rank's side of the roll calls. All ranks must hold the same ones in the same order."""
 
     def __init__(
-        self, rank: int = 0, world: int = 1, board: Any = None, beat: Callable[[], None] = lambda: None
+        self, rank: int = 0, world: int = 1, store: Any = None, beat: Callable[[], None] = lambda: None
     ) -> None:
         self._rank = rank
         self._world = world
-        self._board = board
+        self._store = store
         self._beat = beat
         self._process = os.getpid()
         self._round = 0
@@ -72,8 +74,8 @@ class RollCall:
         if self._world == 1:
             return [value]
         self._answer(value)
-        self._board.wait([self._key("verdict")], _NO_TIMEOUT)
-        return self._hear(value)
+        self._store.wait([self._key("verdict")], _NO_TIMEOUT)
+        return self._collect_answers(value)
 
     @contextmanager
     def sharing_errors(self) -> Iterator[None]:
@@ -112,7 +114,7 @@ class RollCall:
         """Whether a failed rank is waiting at the next roll call."""
         is_worker = os.getpid() != self._process  # It would share the rank's connection.
         return (
-            self.is_sharing and self._world > 1 and not is_worker and self._board.check([self._key("failed")])
+            self.is_sharing and self._world > 1 and not is_worker and self._store.check([self._key("failed")])
         )
 
     def _share(self, error: Exception) -> None:
@@ -122,42 +124,44 @@ class RollCall:
         # The others have the same work to do as this rank has done since the last roll call.
         now = time.monotonic()
         deadline = now + self._patience + 2 * (now - self._last_round_at)
-        self._board.set(self._key("failed"), "")
+        self._store.set(self._key("failed"), "")
         self._answer(failure)
-        while not self._board.check([self._key("verdict")]):
+        while not self._store.check([self._key("verdict")]):
             if not is_stop:
                 if time.monotonic() > deadline:
                     return
                 self._beat()
-            time.sleep(_SECONDS_PER_LOOK)
-        self._hear(failure)
+            time.sleep(_POLL_SECONDS)
+        self._collect_answers(failure)
 
     def _report(self, error: Exception) -> str:
+        """Return the text that every rank will raise: a plain message, or for a bug the whole traceback."""
         if isinstance(error, UserError | OSError):
             return describe(error).removeprefix("error: ")
         trace = "".join(traceback.format_exception(error)).rstrip()
         return f"rank {self._rank} on {socket.gethostname()} failed:\n{trace}"
 
     def _answer(self, value: object) -> None:
-        """The last rank to answer says whether all gave the same value, and clears the round before."""
+        """Add this rank's answer. The last to do so posts whether all agree, and clears the round before."""
         checksum = zlib.crc32(ascii(value).encode()) & _CHECKSUM_MASK
         own = (checksum << _COUNT_BITS) + 1
-        total = self._board.add(self._key("answers"), own)
+        total = self._store.add(self._key("answers"), own)
         if total % (1 << _COUNT_BITS) < self._world:
             return
         all_agree = total == own * self._world and not isinstance(value, _Failure)
-        self._board.set(self._key("verdict"), "same" if all_agree else "differ")
+        self._store.set(self._key("verdict"), "same" if all_agree else "differ")
         for name in ("answers", "verdict"):
-            self._board.delete_key(f"{self._round - 1}/{name}")
+            self._store.delete_key(f"{self._round - 1}/{name}")
 
-    def _hear(self, value: Any) -> list[Any]:
-        verdict = self._board.get(self._key("verdict"))
+    def _collect_answers(self, value: Any) -> list[Any]:
+        """End a round whose verdict is in. Return every rank's value, or raise the first failure."""
+        verdict = self._store.get(self._key("verdict"))
         self._round += 1
         self._last_round_at = time.monotonic()
         values = [value] * self._world
         if verdict != b"same":
             distributed.all_gather_object(values, value)
-        failures = [one for one in values if isinstance(one, _Failure)]
+        failures = [answer for answer in values if isinstance(answer, _Failure)]
         if not failures:
             return values
         self.is_sharing = False

@@ -10,22 +10,24 @@ from typing import NoReturn
 import psutil
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
-# The last two are sysexits.h's EX_SOFTWARE and EX_TEMPFAIL.
-FAILED, RANK_LOST, STOPPED = 1, 70, 75
+FAILED = 1
+RANK_LOST = os.EX_SOFTWARE  # 70
+STOPPED = os.EX_TEMPFAIL  # 75
 _PR_SET_PDEATHSIG = 1
 
+# The stop signals that have arrived since `catch`.
 received: list[int] = []
 
 
 def catch() -> None:
-    """From now on, a stop signal is only noted."""
+    """Note stop signals in `received` from now on, instead of dying of them."""
     for number in STOP_SIGNALS:
         signal.signal(number, lambda caught, _: received.append(caught))
     unblock()
 
 
 def unblock() -> None:
-    """The supervisor holds stop signals back until a rank is ready for them."""
+    """Let stop signals through. The supervisor starts each rank with them blocked, until it is ready."""
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
 
 
@@ -37,13 +39,17 @@ def die_with(parent: int) -> None:
 
 
 def follow_rank(rank_pid: int, _worker: int) -> None:
-    """For a loader worker, which must outlive a signal to the whole job, so that its rank can save."""
+    """Make a loader worker die with its rank, but outlive a signal to the whole job so that the rank can
+    save.
+    """
     die_with(rank_pid)
-    if callable(handler := signal.getsignal(signal.SIGTERM)):
+    handler = signal.getsignal(signal.SIGTERM)
+    if callable(handler):
         signal.signal(signal.SIGTERM, handler)  # torch has put its own in place of the inherited one.
 
 
 def kill_children() -> None:
+    """Kill every process that descends from this one."""
     for child in psutil.Process().children(recursive=True):
         with suppress(psutil.Error):
             child.kill()

@@ -18,23 +18,25 @@ from data_tools.errors import UserError
 from ds_train.distributed import launch, signals
 from ds_train.distributed.nodes import ONE_NODE, Nodes
 
-# NVIDIA's, AMD's, and that of Linux under Windows.
+# Device files: NVIDIA's, AMD's, and that of Linux under Windows.
 _GPU_DRIVERS = ("nvidiactl", "kfd", "dxg")
-# For the others' watchdogs to report where a killed rank was.
+# The time for the other ranks' watchdogs to report where a killed rank was.
 _REPORT_SECONDS = 10.0
-# For the others to exit once one has finished.
+# The time for the other ranks to exit once one has finished.
 _EXIT_SECONDS = 120.0
-_KILLED_HINT = (
+_OUT_OF_MEMORY_HINT = (
     ". If nobody sent it, host memory ran out: ask for more, lower data.workers, "
     "or set checkpoint.background=false"
 )
 
 
 def has_gpu_driver() -> bool:
+    """Return whether this machine has a GPU driver, without importing torch."""
     return any(Path("/dev", driver).exists() for driver in _GPU_DRIVERS)
 
 
 def count_gpus() -> int:
+    """Return the number of GPUs that this process can see."""
     if not has_gpu_driver():  # Importing torch takes seconds.
         return 0
     import torch
@@ -43,7 +45,7 @@ def count_gpus() -> int:
 
 
 def count_ranks(asked: int | None) -> int:
-    """By default one per visible GPU, or one CPU rank where there is none."""
+    """Return how many ranks to start here: as `asked`, or else one per GPU, or one where there is no GPU."""
     gpus = count_gpus()
     if gpus and asked and asked > gpus:
         raise UserError(f"--ranks is {asked}, but only {gpus} GPUs are visible")
@@ -51,13 +53,18 @@ def count_ranks(asked: int | None) -> int:
 
 
 def supervise(count: int, arguments: Sequence[str], nodes: Nodes = ONE_NODE) -> int:
-    """Start this program again with these arguments, once per local rank. Returns the job's exit status."""
+    """Start this program again once per local rank, wait for the ranks, and return the job's exit status.
+
+    Args:
+        count: The number of ranks on this machine.
+        arguments: The command line that each rank gets, without the program's name.
+    """
     program = sys.orig_argv[1 : len(sys.orig_argv) - len(sys.argv) + 1]
     first = count * nodes.rank
     if nodes.count > 1:
         print(f"node {nodes.rank} of {nodes.count}, meeting at {nodes.address}:{nodes.port}", file=sys.stderr)
     signals.catch()
-    shared = {
+    environment = {
         **os.environ,
         "MASTER_ADDR": nodes.address,
         "MASTER_PORT": str(nodes.port or launch.free_port()),
@@ -71,9 +78,9 @@ def supervise(count: int, arguments: Sequence[str], nodes: Nodes = ONE_NODE) -> 
         ranks = [
             subprocess.Popen(
                 [sys.executable, "-u", *program, *arguments],
-                env={**shared, "RANK": str(first + at), "LOCAL_RANK": str(at)},
+                env={**environment, "RANK": str(first + local_rank), "LOCAL_RANK": str(local_rank)},
             )
-            for at in range(count)
+            for local_rank in range(count)
         ]
         signal.pthread_sigmask(signal.SIG_UNBLOCK, signals.STOP_SIGNALS)
         return _wait(ranks, first)
@@ -83,6 +90,9 @@ def supervise(count: int, arguments: Sequence[str], nodes: Nodes = ONE_NODE) -> 
 
 
 def _wait(ranks: list[subprocess.Popen[bytes]], first: int) -> int:
+    """Pass stop signals on until the ranks end, and return the exit status. `first` is ranks[0]'s global
+    rank.
+    """
     passed_on = 0
     while _is_working(ranks, first):
         if signals.received.count(signal.SIGINT) > 1:
@@ -96,17 +106,18 @@ def _wait(ranks: list[subprocess.Popen[bytes]], first: int) -> int:
                 rank.send_signal(number)
         time.sleep(0.05)
 
-    if killed := [at for at, rank in enumerate(ranks) if (rank.poll() or 0) < 0]:
+    killed = [local_rank for local_rank, rank in enumerate(ranks) if (rank.poll() or 0) < 0]
+    if killed:
         number = -ranks[killed[0]].returncode
-        cause = f"{signal.strsignal(number)}{_KILLED_HINT * (number == signal.SIGKILL)}"
+        hint = _OUT_OF_MEMORY_HINT if number == signal.SIGKILL else ""
+        cause = f"{signal.strsignal(number)}{hint}"
         print(
             f"error: rank {first + killed[0]} on {socket.gethostname()} was ended by a signal: {cause}",
             file=sys.stderr,
         )
         _wait_for_all(ranks, _REPORT_SECONDS)
         return signals.RANK_LOST
-    statuses = {rank.poll() for rank in ranks}
-    if statuses <= {None, 0, signals.STOPPED}:
+    if {rank.poll() for rank in ranks} <= {None, 0, signals.STOPPED}:
         _wait_for_all(ranks, _EXIT_SECONDS)
     statuses = {rank.poll() for rank in ranks}
     failures = [status for status in statuses if status and status != signals.STOPPED]

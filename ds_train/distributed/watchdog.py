@@ -23,33 +23,50 @@ from ds_train.util.presence import Presence, is_alive, this_process
 
 _FOLDER = ".watch"
 _REPORTED_RANKS = 4
-_FIRST_RANK_HEAD_START = 10.0
+_RANK_ZERO_HEAD_START = 10.0
 _COLLECTIVES = ("/torch/distributed/", "/deepspeed/comm/", "/distributed/roll_call.py")
 
 
 class _Status(TypedDict):
+    """What a rank writes about itself at each tick."""
+
     rank: int
     process: Presence
     written: float
     deadline: float
     marks: int
+    # Whether the rank is inside a collective.
     is_waiting: bool
     stack: str
 
 
+# An exit status and a message.
 _Report = tuple[int, str]
 
 
 class Watchdog:
-    """`longest` is the longest limit that the rank's heartbeat will be given."""
+    """Watches a job from inside each rank, for the length of a `with` block.
+
+    One thread publishes this rank's status, and another reads the other ranks'. An error that leaves the
+    block, a dead rank or a hang ends the process.
+
+    Args:
+        run: The run folder.
+        job: The number of this job of the run.
+        longest: The longest limit, in seconds, that the rank's heartbeat will be given.
+    """
 
     def __init__(self, run: Path, job: int, ranks: Ranks, longest: float) -> None:
-        self._folder, self._ranks, self._longest = run / _FOLDER / str(job), ranks, longest
+        self._folder = run / _FOLDER / str(job)
+        self._ranks = ranks
+        self._longest = longest
         self._failure = self._folder / "failure"
         # At most about 16 writes a second in all, up to 128 ranks.
         self._tick = min(8.0, max(0.5, ranks.world / 16))
-        self._process, self._main = this_process(), threading.get_ident()
-        self._done, self._concluding = threading.Event(), threading.Lock()
+        self._process = this_process()
+        self._main_thread = threading.get_ident()
+        self._done = threading.Event()
+        self._reporting_lock = threading.Lock()
         self._excused_until = 0.0
 
     def __enter__(self) -> Self:
@@ -81,6 +98,7 @@ class Watchdog:
                     self._folder.parent.rmdir()  # Unless it holds the reports of jobs that failed.
 
     def _publish(self) -> None:
+        """Write this rank's status at every tick."""
         while not self._done.is_set():
             # The last resort, which needs neither the interpreter's lock nor the file system.
             faulthandler.dump_traceback_later(
@@ -93,18 +111,19 @@ class Watchdog:
             self._done.wait(self._tick)
 
     def _own_status(self) -> _Status:
-        frames, heartbeat = traceback.extract_stack(sys._current_frames()[self._main]), self._ranks.heartbeat
+        frames = traceback.extract_stack(sys._current_frames()[self._main_thread])
         return _Status(
             rank=self._ranks.rank,
             process=self._process,
             written=time.time(),
-            deadline=heartbeat.deadline,
-            marks=heartbeat.marks,
+            deadline=self._ranks.heartbeat.deadline,
+            marks=self._ranks.heartbeat.marks,
             is_waiting=any(part in frame.filename for frame in frames for part in _COLLECTIVES),
             stack="".join(frames.format()).rstrip(),
         )
 
     def _status(self, rank: int) -> _Status | None:
+        """Return a rank's latest status, or None if it cannot be read."""
         if rank == self._ranks.rank:
             return self._own_status()
         try:
@@ -113,6 +132,7 @@ class Watchdog:
             return None
 
     def _watch(self) -> None:
+        """At every tick, end the job if the next rank is dead, any has failed, or all have stalled."""
         awake = time.time()
         while not self._done.wait(self._tick):
             if time.time() - awake > 10 * self._tick:  # The job was suspended, and gets its time again.
@@ -121,10 +141,10 @@ class Watchdog:
             neighbour = self._status((self._ranks.rank + 1) % self._ranks.world)
             is_lost = bool(neighbour and is_alive(neighbour["process"]) is False)
             if is_lost or self._failure.exists() or self._is_hung():
-                self._conclude(lambda: self._find_lost() or self._find_hung())
+                self._report_and_exit(lambda: self._find_lost() or self._find_hung())
 
     def _is_hung(self) -> bool:
-        """A rank may wait for as long as any other is making progress."""
+        """Return whether every rank is past its deadline. One may wait as long as another makes progress."""
         if time.time() < max(self._ranks.heartbeat.deadline, self._excused_until):
             return False
         for status in map(self._status, range(self._ranks.world)):
@@ -135,18 +155,19 @@ class Watchdog:
         return True
 
     def _fail(self, error: Exception) -> NoReturn:
+        """Report an error of this rank's, or the dead rank that caused it, and exit."""
         if isinstance(error, UserError | OSError):
             message = describe(error)
             # Most of these strike every rank, and rank 0 has the logs to close.
-            time.sleep(0 if self._ranks.is_rank_zero else _FIRST_RANK_HEAD_START)
-            self._conclude(lambda: (signals.FAILED, message))
+            time.sleep(0 if self._ranks.is_rank_zero else _RANK_ZERO_HEAD_START)
+            self._report_and_exit(lambda: (signals.FAILED, message))
         trace = "".join(traceback.format_exception(error)).rstrip()
         own = signals.FAILED, f"error: rank {self._ranks.rank} on {self._process['host']} failed:\n{trace}"
-        self._conclude(lambda: self._find_lost() or own)  # A dead rank breaks the others' collectives.
+        self._report_and_exit(lambda: self._find_lost() or own)  # A dead rank breaks the others' collectives.
 
-    def _conclude(self, investigate: Callable[[], _Report]) -> NoReturn:
-        """The first rank to get here reports. The others wait for that, as an exit ends the whole job."""
-        self._concluding.acquire()
+    def _report_and_exit(self, investigate: Callable[[], _Report]) -> NoReturn:
+        """Report and exit. Only the first rank here reports; the others wait, as an exit ends the job."""
+        self._reporting_lock.acquire()
         try:
             self._failure.touch(exist_ok=False)
         except FileExistsError:
@@ -161,6 +182,7 @@ class Watchdog:
         signals.leave(status)
 
     def _await_report(self) -> int:
+        """Wait for another rank's report, and return the exit status in it."""
         for _ in range(round((10 + 4 * self._tick) / 0.25)):
             with suppress(OSError, ValueError):
                 return int(self._failure.read_text(errors="replace").partition("\n")[0])
@@ -171,11 +193,12 @@ class Watchdog:
         return [status for rank in range(self._ranks.world) if (status := self._status(rank))]
 
     def _find_lost(self) -> _Report | None:
-        """Ranks that are dead, or have stopped writing their status, as on a frozen or unplugged machine."""
+        """Report the ranks that are dead, or have stopped writing their status as on a frozen machine."""
         before = {status["rank"]: status["written"] for status in self._statuses()}
         time.sleep(3 * self._tick if self._ranks.world > 1 else 0)
         statuses = self._statuses()
-        if dead := [status for status in statuses if is_alive(status["process"]) is False]:
+        dead = [status for status in statuses if is_alive(status["process"]) is False]
+        if dead:
             return self._report(dead, "died; it was last seen at")
         silent = [status for status in statuses if status["written"] == before.get(status["rank"])]
         # If all the others seem silent, as on a full disk, the files prove nothing.
@@ -186,6 +209,7 @@ class Watchdog:
         return None
 
     def _find_hung(self) -> _Report:
+        """Report the ranks that hold up the others: those furthest behind and not in a collective."""
         statuses = self._statuses()
         working = [status for status in statuses if not status["is_waiting"]] or statuses
         fewest = min(status["marks"] for status in working)
@@ -195,6 +219,7 @@ class Watchdog:
         )
 
     def _report(self, statuses: list[_Status], what: str) -> _Report:
+        """Say `what` happened to these ranks, with the stacks of the first few."""
         lines = [
             f"error: rank {status['rank']} on {status['process']['host']} {what}:\n{status['stack']}"
             for status in statuses[:_REPORTED_RANKS]

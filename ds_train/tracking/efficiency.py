@@ -2,7 +2,7 @@
 
 import logging
 import statistics
-import time
+import timeit
 from collections import deque
 from collections.abc import Callable, Sequence
 from functools import cached_property
@@ -25,21 +25,30 @@ from ds_train.tracking.progress import Speed
 log = logging.getLogger(__name__)
 
 # The loader is the bottleneck once ranks wait for this share of so many steps and seconds.
-_STARVED_SHARE, _STARVED_STEPS, _STARVED_SECONDS = 0.3, 20, 2.0
+_STARVED_SHARE = 0.3
+_STARVED_STEPS = 20
+_STARVED_SECONDS = 2.0
 
 
 class Efficiency:
-    """`new_engine` makes one for dry runs, which then cannot disturb the one that trains."""
+    """Turns the ranks' timings into logged figures, and warns once if the loader is the bottleneck.
+
+    Args:
+        new_engine: Makes an engine for dry runs, which then cannot disturb the one that trains.
+    """
 
     def __init__(self, recipe: Recipe, new_engine: Callable[[], Engine[Any]], ranks: Ranks) -> None:
-        self._recipe, self._new_engine, self._ranks = recipe, new_engine, ranks
+        self._recipe = recipe
+        self._new_engine = new_engine
+        self._ranks = ranks
         self._flops_by_kind: dict[str, int] = {}
         self._recent_flops: deque[int] = deque(maxlen=Speed.STEPS)
         self._waited = self._elapsed = 0.0
-        self._steps, self._has_warned = 0, False
+        self._steps = 0
+        self._has_warned = False
 
     def step(self, micro_batch: MicroBatch, readings: Sequence[Reading], speed: Speed) -> dict[str, float]:
-        """The figures for this step's row. `readings` has every rank's."""
+        """Return the figures for this step's row of metrics. `readings` has every rank's."""
         kind = micro_batch.job.context.group
         if kind not in self._flops_by_kind:
             with speed.paused():
@@ -60,45 +69,52 @@ class Efficiency:
         return row
 
     def _count_flops(self, micro_batch: MicroBatch) -> int:
+        """Return the FLOPs of one micro-batch, from a dry run, or 0 if the task cannot do one."""
         try:
             engine = self._new_engine()
             return dry_run(engine, meta_model(engine), micro_batch.batch).flops
         except Exception as error:  # A task need not run on the meta device to train.
-            cause = first_line(error)
-            log.info("FLOPs are not logged, because this task does not run on the meta device: %s", cause)
+            log.info(
+                "FLOPs are not logged, because this task does not run on the meta device: %s",
+                first_line(error),
+            )
             return 0
 
     @cached_property
     def _peak_flops(self) -> float:
-        if stated := self._recipe.log.peak_tflops:
-            return stated * 1e12
+        """The device's FLOPs per second: `log.peak_tflops`, or else the best of five matrix products."""
+        if self._recipe.log.peak_tflops:
+            return self._recipe.log.peak_tflops * 1e12
         device = self._ranks.device
         side = 4096 if device.type == "cuda" else 512
-        square, seconds = torch.ones(side, side, dtype=DTYPES[self._recipe.precision], device=device), []
-        for _ in range(5):
-            start = time.perf_counter()
-            (square @ square)[0, 0].item()
-            seconds.append(time.perf_counter() - start)
+        square = torch.ones(side, side, dtype=DTYPES[self._recipe.precision], device=device)
+        seconds = timeit.repeat(lambda: (square @ square)[0, 0].item(), number=1, repeat=5)
         return 2 * side**3 / min(seconds)
 
     def _watch_loader(self, waited: float, elapsed: float) -> None:
+        """Add up a step's seconds, and warn if too many of the recent ones went on waiting for data."""
         self._steps += 1
         if self._has_warned or self._steps == 1:  # The first step starts the workers.
             return
-        self._waited, self._elapsed = self._waited + waited, self._elapsed + elapsed
+        self._waited += waited
+        self._elapsed += elapsed
         if self._steps % _STARVED_STEPS or self._elapsed < _STARVED_SECONDS:
             return
-        share, self._waited, self._elapsed = self._waited / self._elapsed, 0.0, 0.0
+        share = self._waited / self._elapsed
+        self._waited = self._elapsed = 0.0
         if share > _STARVED_SHARE:
             self._has_warned = True
             log.warning(
                 "the loader is the bottleneck: ranks wait for data %.0f%% of the time. %s",
-                *(100 * min(share, 1), _loader_remedy(self._recipe)),
+                100 * min(share, 1),
+                _loader_remedy(self._recipe),
             )
 
 
 def _loader_remedy(recipe: Recipe) -> str:
-    workers, cores = recipe.data.workers, available_cores() // launch.local_world()
+    """Say how to make the loader faster, given this recipe and this machine."""
+    workers = recipe.data.workers
+    cores = available_cores() // launch.local_world()
     remedy = (
         f"Raise data.workers from {workers}, to at most {cores}"
         if workers < cores

@@ -13,13 +13,15 @@ _LONGEST_ROW = 16 << 20
 
 
 def finite_or_none(value: Any) -> Any:
-    """JSON has no NaN or infinity."""
+    """Replace NaN and infinity, which JSON lacks, with None, in a number or in nested dicts."""
     if isinstance(value, dict):
         return {key: finite_or_none(item) for key, item in value.items()}
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 class MetricsFile:
+    """A run's metrics.jsonl, open for appending."""
+
     def __init__(self, path: Path, resumed_step: int, aside: Path, evaluates_again: bool = False) -> None:
         """Open the file, after moving out the rows that will be written again and a line cut by a kill.
 
@@ -27,9 +29,10 @@ class MetricsFile:
             aside: The folder that gets those rows, in a file of the same name.
             evaluates_again: Whether that goes for the resumed step's evaluation too.
         """
-        self._path, self._file = path, path.open("a+b")
+        self._path = path
+        self._file = path.open("a+b")
         self._file.seek(0)
-        kept = 0
+        kept = 0  # Bytes.
         while line := self._file.readline(_LONGEST_ROW):
             step = _step_of(line)
             is_evaluation = evaluates_again and step == resumed_step and b'"eval/' in line
@@ -43,6 +46,7 @@ class MetricsFile:
         self._file.truncate()
 
     def _copy_rest(self, target: Path) -> None:
+        """Append everything from the current position to `target`, and flush it to disk."""
         target.parent.mkdir(parents=True, exist_ok=True)
         with naming(target), target.open("ab") as copy:
             shutil.copyfileobj(self._file, copy)
@@ -50,11 +54,13 @@ class MetricsFile:
             os.fsync(copy.fileno())
 
     def write(self, row: dict[str, Any]) -> None:
+        """Append one row, where readers see it at once."""
         with naming(self._path):
             self._file.write(json.dumps(finite_or_none(row)).encode() + b"\n")
             self._file.flush()
 
     def sync(self) -> None:
+        """Flush the rows so far to disk."""
         with naming(self._path):
             os.fsync(self._file.fileno())
 
@@ -64,6 +70,7 @@ class MetricsFile:
 
 
 def _step_of(line: bytes) -> int:
+    """Return a row's step, or 0 for a line that is not a row."""
     try:
         return int(json.loads(line)["step"])
     except (ValueError, KeyError, TypeError):

@@ -34,15 +34,18 @@ _FIGURES_SHOWN = 8
 
 
 class MetricsLogger:
+    """Sends a run's metrics to metrics.jsonl, the terminal and the trackers.
+
+    Every rank calls every method. An error in writing is held back until `raise_failure`.
+    """
+
     def __init__(
         self, run: Run, mixture: Mixture, state: RunState, ranks: Ranks, efficiency: Efficiency
     ) -> None:
-        self._recipe, self._mixture, self._state, self._writes = (
-            run.recipe,
-            mixture,
-            state,
-            ranks.is_rank_zero,
-        )
+        self._recipe = run.recipe
+        self._mixture = mixture
+        self._state = state
+        self._writes = ranks.is_rank_zero
         self._failure: Exception | None = None
         if self._writes:
             self._announce(ranks.world)
@@ -51,48 +54,63 @@ class MetricsLogger:
             _set_files_aside(run.folder, aside, state)
             self._trackers = start_trackers(run.recipe, run.id, state.step + 1)
             self._display = ProgressDisplay(mixture.total_steps)
-        self._speed, self._efficiency = Speed(), efficiency
+        self._speed = Speed()
+        self._efficiency = efficiency
 
     def _announce(self, world: int) -> None:
-        train, mixture = self._recipe.train, self._mixture
+        """Log the length of the run, and warn if this many ranks waste work on fillers."""
+        train = self._recipe.train
         log.info(
             "%d steps (%d per epoch), each of %d micro-batches of %d",
-            *(mixture.total_steps, mixture.steps_per_epoch, train.micro_batches, train.micro_batch),
+            self._mixture.total_steps,
+            self._mixture.steps_per_epoch,
+            train.micro_batches,
+            train.micro_batch,
         )
-        if wasted := train.filler_share(world):
+        wasted = train.filler_share(world)
+        if wasted:
             log.warning(
                 "%d ranks do not divide %d micro-batches, so %.0f%% of the work goes to fillers",
-                *(world, train.micro_batches, 100 * wasted),
+                world,
+                train.micro_batches,
+                100 * wasted,
             )
 
     def step(self, result: StepResult, micro_batch: MicroBatch) -> None:
-        state, mixture = self._state, self._mixture
+        """Record the step that has just been counted. `micro_batch` is any of its own, for counting FLOPs."""
+        state = self._state
         self._speed.step(result.merged.samples)
         if not result.skipped:
             add_totals(state.epoch_totals, result.merged.totals)
             state.epoch_weights.update(result.weights)
         if self._writes:
-            with self._keeping_failure():
-                means, readings = result.means, [Reading(*values) for values in result.merged.readings]
+            with self._deferring_errors():
+                means = result.means
+                readings = [Reading(*values) for values in result.merged.readings]
                 figures = self._efficiency.step(micro_batch, readings, self._speed)
-                if result.skipped or mixture.is_due(self._recipe.log.every, state.step):
+                if result.skipped or self._mixture.is_due(self._recipe.log.every, state.step):
                     self._write(self._training_row(result, means) | figures)
                 self._display.show(state.step, means.get("loss"), self._speed)
         self._close_epoch()
 
     def skipped_step(self) -> None:
+        """Record a step that `train.skip` left out."""
         self._write({"skipped": "train.skip"})
         self._close_epoch()
 
     def _close_epoch(self) -> None:
+        """If an epoch ends at this step, write its mean losses and start new totals."""
         state = self._state
         if state.step % self._mixture.steps_per_epoch == 0:
             if state.epoch_totals:
                 self._write(_prefixed("epoch_mean", weighted_means(state.epoch_totals, state.epoch_weights)))
-            state.epoch_totals, state.epoch_weights = {}, {}
+            state.epoch_totals = {}
+            state.epoch_weights = {}
 
     def _training_row(self, result: StepResult, means: dict[str, float]) -> dict[str, Any]:
-        state, (stream, stream_step) = self._state, self._mixture.draw(self._state.step)
+        """Return a step's row. That of a non-finite step also lists its samples."""
+        state = self._state
+        stream, stream_step = self._mixture.draw(state.step)
         row: dict[str, Any] = {
             **means,
             **_prefixed("lr", result.rates),
@@ -111,12 +129,15 @@ class MetricsLogger:
         if result.skipped:
             row["skipped"] = result.skipped
         if result.skipped and result.skipped != "loss scale overflow":
-            parts = range(self._recipe.train.micro_batches)
-            row["samples"] = [self._identify(pick) for at in parts for pick in stream.picks(stream_step, at)]
+            indices = range(self._recipe.train.micro_batches)
+            row["samples"] = [
+                self._identify(pick) for index in indices for pick in stream.picks(stream_step, index)
+            ]
             log.warning("step %d skipped: %s; %s lists its samples", state.step, result.skipped, METRICS)
         return row
 
     def _identify(self, pick: Pick) -> dict[str, Any]:
+        """Return where a sample is stored, and its id if that can be read."""
         sample = self._mixture.datasets[pick.dataset][pick.row]
         try:
             return {**sample.locate(), "id": sample.fields.get("id")}
@@ -124,57 +145,63 @@ class MetricsLogger:
             return sample.locate()
 
     def evaluation(self, results: dict[str, dict[str, float]]) -> None:
+        """Record an evaluation, given each validation dataset's metrics by its name."""
         for name, metrics in results.items():
             self._write(_prefixed(f"eval/{name}", metrics))
             shown = [item for item in metrics.items() if item[0] not in ("samples", "bad_samples")]
-            shown = shown[:_FIGURES_SHOWN]
-            figures = "  ".join(f"{metric} {value:.4g}" for metric, value in shown)
+            figures = "  ".join(f"{metric} {value:.4g}" for metric, value in shown[:_FIGURES_SHOWN])
             covered = f" ({metrics['samples']:,.0f} samples)" if "samples" in metrics else ""
             log.info("step %d, %s: %s%s", self._state.step, name, figures, covered)
 
-    def preview(self, dataset: str, picture: np.ndarray) -> None:
+    def preview(self, dataset: str, image: np.ndarray) -> None:
+        """Save a uint8 preview image, [height, width, 3], and send it to the trackers."""
         if not self._writes:
             return
-        step, stem = self._state.step, re.sub(r"[^\w.-]", "_", dataset)
+        step = self._state.step
+        stem = re.sub(r"[^\w.-]", "_", dataset)
         path = self._recipe.run.dir / PREVIEWS / f"step-{step:08d}-{stem}.png"
         with new_file(path, overwrite=True) as scratch:
-            Image.fromarray(picture).save(scratch, "PNG")
+            Image.fromarray(image).save(scratch, "PNG")
         for tracker in self._trackers:
             tracker.log_image(step, f"preview/{dataset}", path)
 
     def bad_sample(self, sample: dict[str, Any]) -> None:
+        """Record a sample that could not be used, with any secret in its address hidden."""
         self._write({"bad_sample": hide_all(sample)})
 
     def pause(self) -> AbstractContextManager[None]:
-        """For time that is not training."""
+        """Return a context manager whose time is left out of the training speed."""
         return self._speed.paused()
 
     def _write(self, row: dict[str, Any]) -> None:
+        """Append a row to metrics.jsonl, and send its finite numbers to the trackers."""
         if not self._writes:
             return
-        with self._keeping_failure():
+        with self._deferring_errors():
             self._file.write({"step": self._state.step, **row})
         scalars = {
             key: value
             for key, value in row.items()
             if isinstance(value, int | float) and math.isfinite(value)
         }
-        for tracker in self._trackers if scalars else ():
-            tracker.log(self._state.step, scalars)
+        if scalars:
+            for tracker in self._trackers:
+                tracker.log(self._state.step, scalars)
 
     def flush(self) -> None:
+        """Flush metrics.jsonl to disk, so that it is never behind a checkpoint."""
         if self._writes:
-            with self._keeping_failure():
+            with self._deferring_errors():
                 self._file.sync()
 
     def raise_failure(self) -> None:
-        """Raise what went wrong in logging. It waits until here, so that a step is never half counted."""
+        """Raise the first error in logging, if any. Errors wait for this, so no step is half counted."""
         failure, self._failure = self._failure, None
         if failure:
             raise failure
 
     @contextmanager
-    def _keeping_failure(self) -> Iterator[None]:
+    def _deferring_errors(self) -> Iterator[None]:
         try:
             yield
         except Exception as error:

@@ -1,4 +1,4 @@
-"""Record a trace of the steps in `log.profile`, on the first rank."""
+"""Record a trace of the steps in `log.profile`, on rank 0."""
 
 import logging
 from collections.abc import Iterator
@@ -15,6 +15,8 @@ log = logging.getLogger(__name__)
 
 
 class Profiler:
+    """Runs torch's profiler over a range of steps, and writes a Chrome trace into the run folder."""
+
     def __init__(self, recipe: Recipe, ranks: Ranks) -> None:
         self._folder = recipe.run.dir / PROFILES
         self._wanted = (
@@ -25,11 +27,13 @@ class Profiler:
 
     @contextmanager
     def step(self, step: int) -> Iterator[None]:
+        """Surround a training step, and profile it if it is in the range."""
         if step not in self._wanted:
             yield
             return
         if not self._profile:
-            self._profile, self._first = torch.profiler.profile(record_shapes=True), step
+            self._first = step
+            self._profile = torch.profiler.profile(record_shapes=True)
             self._profile.start()
         self._last = step
         with torch.profiler.record_function(f"step {step}"):
@@ -38,7 +42,7 @@ class Profiler:
             self.close()
 
     def close(self) -> None:
-        """A job that ends within the range keeps what it has."""
+        """Write the trace of the steps recorded so far, even if the job ends within the range."""
         profile, self._profile = self._profile, None
         if profile:
             profile.stop()

@@ -23,12 +23,14 @@ class Speed:
         self._last = time.perf_counter()
 
     def step(self, samples: int) -> None:
+        """Note that a step with this many samples, over all ranks, has just ended."""
         now = time.perf_counter()
         self._recent.append((now - self._last, samples))
         self._last = now
 
     @contextmanager
     def paused(self) -> Iterator[None]:
+        """Leave the time in this block out of the current step's."""
         start = time.perf_counter()
         yield
         self._last += time.perf_counter() - start
@@ -47,8 +49,11 @@ class Speed:
 
 
 class ProgressDisplay:
+    """Shows the step, the loss, the speed and the time left of a run of `total` steps."""
+
     def __init__(self, total: int, console: Console | None = None) -> None:
-        self._total, self._console = total, console or Console(stderr=True)
+        self._total = total
+        self._console = console or Console(stderr=True)
         self._shown_at = float("-inf")
         # No refresh thread: loader workers are forked while the bar is showing.
         columns = TextColumn("{task.description}"), BarColumn(), TextColumn("{task.fields[figures]}")
@@ -56,6 +61,7 @@ class ProgressDisplay:
         self._task = self._bar.add_task("", total=total, figures="")
 
     def show(self, step: int, loss: float | None, speed: Speed) -> None:
+        """Update the display, unless that was done a moment ago. `loss` is None if nothing counted."""
         wait = _SECONDS_PER_REDRAW if self._console.is_terminal else _SECONDS_PER_LINE
         if time.monotonic() - self._shown_at < wait and step < self._total:
             return

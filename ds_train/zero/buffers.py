@@ -43,7 +43,10 @@ Snapshot = dict[Slot, Tensor | None]
 
 
 class Buffers:
-    """Call `begin_step`, then `forward` and `backward` for each micro-batch, then `merge` or `undo_step`."""
+    """Tracks a model's buffers through one step at a time. `recomputes` is for activation checkpointing.
+
+    Call `begin_step`, then `forward` and `backward` for each micro-batch, then `merge` or `undo_step`.
+    """
 
     def __init__(self, model: nn.Module, ranks: Ranks, recomputes: bool) -> None:
         self._ranks = ranks
@@ -67,7 +70,7 @@ class Buffers:
         if ranks.world > 1:
             for module in {norm.module for norm in self._spectral_norms}:
                 module.register_forward_hook(self._count_spectral_call)
-        # Those that a forward pass has been seen to change.
+        # The buffers that a forward pass has been seen to change.
         self._changing = set(self._vectors)
         self._is_first_step = True
         # Why this run cannot be right, once this rank knows.
@@ -78,15 +81,16 @@ class Buffers:
         return {slot.get(): slot for slot in self.names if slot.is_saved}
 
     def begin_step(self) -> None:
+        """Remember the buffers as they are, so that the step can be undone."""
         if self._statistics:
             self._statistics.begin_step()
         # Until a step has shown which buffers change, any of them may.
-        self._at_step_start = _snapshot(self.names if self._is_first_step else self._changing)
+        self._step_start = _snapshot(self.names if self._is_first_step else self._changing)
         self.begin_pass()
 
     def begin_pass(self) -> None:
         """Start on the step's micro-batches from the first, with the buffers as they now are."""
-        self._latest = self._at_step_start
+        self._latest = self._step_start
         self._latest_position = -1
 
     @contextmanager
@@ -102,7 +106,7 @@ class Buffers:
             calls = position - self._latest_position if self._ranks.world > 1 else 1
             norm.settings.n_power_iterations = iterations * calls
         self._spectral_calls.clear()
-        before = {slot: _fingerprint(slot.get()) for slot in self.names if slot not in self._changing}
+        before = {slot: _with_version(slot.get()) for slot in self.names if slot not in self._changing}
         yield
         self.note_changed(slot for slot in before if self._has_changed(slot, *before[slot]))
         self._check_spectral_calls()
@@ -137,9 +141,11 @@ class Buffers:
         return [self._statistics.merge()] if self._statistics else []
 
     def undo_step(self) -> None:
-        self._rewind_to(self._at_step_start)
+        """Put the buffers back as `begin_step` found them."""
+        self._rewind_to(self._step_start)
 
     def note_changed(self, slots: Iterable[Slot]) -> None:
+        """Track these buffers from now on, and set `problem` if this run cannot follow their changes."""
         for slot in [slot for slot in slots if slot not in self._changing]:
             self._changing.add(slot)
             if self._ranks.world > 1:
@@ -147,13 +153,14 @@ class Buffers:
                     f"the model's forward pass changes the buffer {self.names[slot]}, so each rank would "
                     f"keep its own. Train on one rank (--ranks=1), or {_USE_STATISTICS}."
                 )
-            elif slot not in self._at_step_start and self._recomputes:
+            elif slot not in self._step_start and self._recomputes:
                 self.problem = (
                     f"the model's forward pass has begun to change the buffer {self.names[slot]}, and "
                     f"would do so twice. Set train.checkpoint_activations=false, or {_USE_STATISTICS}."
                 )
 
     def _has_changed(self, slot: Slot, old: Tensor | None, version: int) -> bool:
+        """Return whether a buffer differs from the tensor `old`, which it held at that version counter."""
         new = slot.get()
         if new is not old:
             # Replacing a buffer that is not saved is how models grow a cache, such as of rotary angles.
@@ -161,7 +168,7 @@ class Buffers:
         if new is not None and new._version != version:
             return True
         # `functional.batch_norm` leaves the version alone. Comparing values waits for the device.
-        return self._is_first_step and slot.is_saved and not _are_equal(self._at_step_start[slot], new)
+        return self._is_first_step and slot.is_saved and not _are_equal(self._step_start[slot], new)
 
     def _rewind_to(self, snapshot: Snapshot) -> None:
         if self._statistics:
@@ -169,8 +176,10 @@ class Buffers:
         self._restore(snapshot)
 
     def _restore(self, snapshot: Snapshot) -> None:
+        """Copy a snapshot back into the buffers that change, in place where that is possible."""
         for slot in self._changing.intersection(snapshot):
-            saved, live = snapshot[slot], slot.get()
+            saved = snapshot[slot]
+            live = slot.get()
             if saved is None or live is None or live.requires_grad or live.shape != saved.shape:
                 slot.set(_clone(saved))
             else:
@@ -180,9 +189,10 @@ class Buffers:
         self._spectral_calls[module] += 1
 
     def _check_spectral_calls(self) -> None:
-        for slot in self._vectors if self._ranks.world > 1 else ():
+        """Set `problem` unless each spectral norm ran once, which other ranks count on."""
+        for slot in self._vectors:
             calls = self._spectral_calls[slot.module]
-            if slot.module.training and calls != 1:
+            if self._ranks.world > 1 and slot.module.training and calls != 1:
                 self.problem = (
                     f"the spectral norm with the buffer {self.names[slot]} ran {calls} times in a "
                     "micro-batch, and ranks can follow each other's only if it runs once. Train on one rank "
@@ -195,11 +205,11 @@ class Buffers:
         positions = ranks.concatenate(ranks.tensor([self._latest_position]))
         vectors = [slot.get() for slot in self._vectors]
         last = ranks.sum(torch.cat(vectors).float() * (positions.argmax() == ranks.rank))
-        for vector, values in zip(vectors, last.split([len(one) for one in vectors]), strict=True):
+        for vector, values in zip(vectors, last.split([len(vector) for vector in vectors]), strict=True):
             vector.copy_(values)
 
 
-def _fingerprint(tensor: Tensor | None) -> tuple[Tensor | None, int]:
+def _with_version(tensor: Tensor | None) -> tuple[Tensor | None, int]:
     return tensor, 0 if tensor is None else tensor._version
 
 
@@ -215,5 +225,6 @@ def _are_equal(old: Tensor | None, new: Tensor | None) -> bool:
     """Whether `new` has the values of `old`, though perhaps in another type."""
     if old is None or new is None:
         return old is new
-    old, new = old.to(new).to_dense(), new.to_dense()
+    new = new.to_dense()
+    old = old.to_dense().to(new)
     return old.shape == new.shape and bool(((old == new) | (old.isnan() & new.isnan())).all())

@@ -36,6 +36,16 @@ _UNSUPPORTED = {
 
 
 def resolve_deepspeed(recipe: Recipe, world: int, total_steps: int, warns: bool = True) -> dict[str, Any]:
+    """Return the DeepSpeed config for a run: the recipe's preset or file, completed from the recipe.
+
+    Args:
+        world: The number of ranks.
+        total_steps: The length of the run, against which a scheduler in the file is checked.
+        warns: Whether to warn of the settings that are overridden.
+
+    Raises:
+        UserError: If the file contradicts the recipe, or asks for something that is not supported.
+    """
     warn = log.warning if warns else log.debug
     path = PRESETS.get(recipe.deepspeed, Path(recipe.deepspeed).expanduser())
     if not path.is_file():
@@ -78,7 +88,9 @@ def resolve_deepspeed(recipe: Recipe, world: int, total_steps: int, warns: bool 
 
 
 def _match_batches(config: "_Config", recipe: Recipe, world: int) -> None:
-    train, accumulation = recipe.train, recipe.train.accumulation(world)
+    """Set the batch sizes and the gradient accumulation from the recipe."""
+    train = recipe.train
+    accumulation = train.accumulation(world)
     config.require("train_micro_batch_size_per_gpu", train.micro_batch, "train.micro_batch")
     config.require("train_batch_size", train.global_batch, "train.global_batch")
     config.require("gradient_accumulation_steps", accumulation, f"the accumulation derived for {world} ranks")
@@ -86,6 +98,7 @@ def _match_batches(config: "_Config", recipe: Recipe, world: int) -> None:
 
 
 def _match_precision(config: "_Config", recipe: Recipe) -> None:
+    """Set the precision from the recipe. Gradients are accumulated in fp32 whatever it is."""
     for name in ("fp16", "bf16"):
         config.require(f"{name}.enabled", recipe.precision == name, "precision", shown=recipe.precision)
     config.require("data_types.grad_accum_dtype", "fp32", "ds-train's gradient accumulation")
@@ -97,6 +110,7 @@ def _match_precision(config: "_Config", recipe: Recipe) -> None:
 
 
 def _match_optimizer(config: "_Config", recipe: Recipe, total_steps: int) -> None:
+    """Check the file's optimizer and scheduler against the recipe, then drop them: ds-train makes both."""
     optim = recipe.optim
     config.require("gradient_clipping", optim.clip, "optim.clip")
     # DeepSpeed's "Adam" is AdamW unless adam_w_mode says otherwise.
@@ -125,8 +139,11 @@ def _match_optimizer(config: "_Config", recipe: Recipe, total_steps: int) -> Non
 
 
 class _Config:
+    """A DeepSpeed JSON, addressed by dotted keys, which collects its conflicts with the recipe."""
+
     def __init__(self, path: Path, tree: dict[str, Any]) -> None:
-        self.path, self.tree = path, tree
+        self.path = path
+        self.tree = tree
         self.conflicts: list[str] = []
 
     def get(self, key: str) -> Any:
@@ -141,17 +158,24 @@ class _Config:
         *sections, name = key.split(".")
         tree = self.tree
         for section in sections:
-            tree[section] = tree.get(section) or {}
+            tree[section] = tree.get(section) or {}  # The JSON may have null there.
             tree = tree[section]
         tree[name] = value
 
     def require(self, key: str, value: Any, source: str, shown: Any = None) -> None:
+        """Set a key, and note a conflict if the file gave it another value.
+
+        Args:
+            source: Where the value comes from, for the message.
+            shown: How the message should show the value, if not as it is.
+        """
         given = self.get(key)
         if given is not None and given != value:
             self.conflicts.append(f"{key} is {given!r}, but {source} is {shown or value!r}")
         self.set(key, value)
 
     def refuse_unsupported(self) -> None:
+        """Raise UserError for the first setting that ds-train cannot honour."""
         for key, reason in _UNSUPPORTED.items():
             if self.get(key):
                 raise UserError(f"{self.path}: remove {key}: {reason}")

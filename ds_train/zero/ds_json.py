@@ -9,11 +9,12 @@ from data_tools.util.files import MAX_YAML_BYTES, check_nesting, parse_json, rea
 
 
 def read_deepspeed(path: Path) -> dict[str, Any]:
+    """Read a DeepSpeed JSON, leaving out the keys whose value is "auto"."""
     return _without_auto(read_settings(path, _parse))
 
 
 def _parse(text: str, path: Path) -> Any:
-    """DeepSpeed reads its JSON as Hjson, so users' files have comments and trailing commas."""
+    """Parse the text as Hjson, as DeepSpeed does, so that comments and trailing commas are allowed."""
     if len(text) > MAX_YAML_BYTES:
         raise too_large(path, MAX_YAML_BYTES)
     try:
@@ -25,7 +26,7 @@ def _parse(text: str, path: Path) -> Any:
 
 
 def _without_auto(value: Any) -> Any:
-    """Leaving a key out means the same as "auto": the recipe's value, or else DeepSpeed's default."""
+    """Drop the keys set to "auto". A missing key gets the recipe's value, or else DeepSpeed's default."""
     if isinstance(value, dict):
         return {key: _without_auto(item) for key, item in value.items() if str(item).lower() != "auto"}
     return value

@@ -1,4 +1,7 @@
-"""Every use of DeepSpeed's private names. tests/integration/test_internals.py checks each assumption."""
+"""Every use of DeepSpeed's private names. tests/integration/test_internals.py checks each assumption.
+
+In this module, `engine` is DeepSpeed's engine and not a task's.
+"""
 
 import warnings
 from collections.abc import Callable, Iterable, Iterator
@@ -20,6 +23,7 @@ _SCALER_COUNTERS = ("cur_iter", "last_overflow_iter", "cur_hysteresis")
 
 
 def prepare_deepspeed(device: torch.device) -> None:
+    """Silence DeepSpeed's needless warnings, and let it run on any CPU. Call this before it starts."""
     # DeepSpeed's use of older collectives is nothing that a user can act on.
     warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
     zero_utils.warned = True  # Of outputs whose type it does not know, which `stage3` looks into.
@@ -45,11 +49,12 @@ def partitioner(config: dict[str, Any], dtype: torch.dtype) -> Callable[[nn.Para
 
 
 def gradient_norm(engine: Any) -> Tensor | float:
-    """Of the step that is under way. The public method tells only once it has ended."""
+    """Return the gradient norm of the step under way. The public method tells only after the step."""
     return engine.optimizer._global_grad_norm
 
 
 def full_shape(tensor: Tensor) -> tuple[int, ...]:
+    """Return a parameter's shape, even if ZeRO-3 has partitioned it."""
     return tuple(getattr(tensor, "ds_shape", tensor.shape))
 
 
@@ -65,19 +70,20 @@ class Fragment:
     size: int
 
     def of(self, tensor: Tensor) -> Tensor:
-        """The stretch within `flat`, or within a tensor laid out like it."""
+        """Return a view of the fragment within `flat`, or within a tensor laid out like it."""
         return tensor.detach().view(-1).narrow(0, self.offset, self.size)
 
 
 def optimized_tensors(engine: Any, adamw: torch.optim.Optimizer) -> list[tuple[int, Tensor]]:
-    """Each tensor that AdamW steps on this rank, with the position of its parameter group."""
+    """Return (index of its parameter group, tensor) for each tensor that AdamW steps on this rank."""
     if engine.zero_optimization_stage() == 3:
         flats = engine.optimizer.fp32_partitioned_groups_flat
-        return [(engine.optimizer.sub_group_to_group_id[at], flat) for at, flat in enumerate(flats)]
-    return [(at, tensor) for at, group in enumerate(adamw.param_groups) for tensor in group["params"]]
+        return [(engine.optimizer.sub_group_to_group_id[index], flat) for index, flat in enumerate(flats)]
+    return [(index, tensor) for index, group in enumerate(adamw.param_groups) for tensor in group["params"]]
 
 
 def owned_fragment(engine: Any, adamw: torch.optim.Optimizer, parameter: Any) -> Fragment | None:
+    """Locate this rank's fp32 master weights of a parameter. Return None if it has none, or is frozen."""
     stage = engine.zero_optimization_stage()
     if not parameter.requires_grad:
         return None
@@ -87,15 +93,16 @@ def owned_fragment(engine: Any, adamw: torch.optim.Optimizer, parameter: Any) ->
         zero = engine.optimizer
         sub_group, offset, _ = zero.grad_position[zero.get_param_id(parameter)]
         return Fragment(zero.fp32_partitioned_groups_flat[sub_group], offset, *_partition(parameter))
-    if (mapping := parameter._hp_mapping) is None:
+    mapping = parameter._hp_mapping
+    if mapping is None:
         return None
     flat = adamw.param_groups[mapping.param_group_index]["params"][0]
-    inside = mapping.lp_fragment_address
-    return Fragment(flat, mapping.hp_fragment_address.start, inside.start, inside.numel)
+    in_parameter = mapping.lp_fragment_address
+    return Fragment(flat, mapping.hp_fragment_address.start, in_parameter.start, in_parameter.numel)
 
 
 def _partition(parameter: Any) -> tuple[int, int]:
-    """Start and size of this rank's part of a ZeRO-3 parameter, without its padding."""
+    """Return the start and size of this rank's part of a ZeRO-3 parameter, without its padding."""
     length = parameter.ds_tensor.ds_numel
     start = min(length * torch.distributed.get_rank(), parameter.ds_numel)
     return start, min(length, parameter.ds_numel - start)
@@ -103,7 +110,8 @@ def _partition(parameter: Any) -> tuple[int, int]:
 
 def set_working_copy(parameter: nn.Parameter, value: Tensor) -> None:
     """Set the weights that the forward pass uses. Under ZeRO-3 that is only this rank's part."""
-    if (part := getattr(parameter, "ds_tensor", None)) is None:
+    part = getattr(parameter, "ds_tensor", None)
+    if part is None:
         parameter.data.copy_(value)
         return
     start, size = _partition(parameter)
@@ -114,7 +122,8 @@ def set_working_copy(parameter: nn.Parameter, value: Tensor) -> None:
 def robust_backward(engine: Any) -> Callable[[Tensor], None]:
     """Return a function that backpropagates a loss, whatever the model returned and however often it ran.
 
-    DeepSpeed prepares for a backward pass once for each call of the model whose output it can look into.
+    DeepSpeed would prepare for a backward pass once for each call of the model whose output it can look into.
+    It would also divide the loss by the number of micro-batches, which the step's own scaling already covers.
     """
     prepare = engine._backward_prologue
     engine._backward_prologue = lambda: None
@@ -144,12 +153,16 @@ def pad_missing_gradients(engine: Any, from_all_ranks: Callable[[list[int]], lis
     reduce_gradients = zero.reduce_gradients
 
     def pad_and_reduce(**options: Any) -> None:
-        missing = [at for at, one in enumerate(parameters) if zero.get_gradient_for_reduction(one) is None]
+        missing = [
+            index
+            for index, parameter in enumerate(parameters)
+            if zero.get_gradient_for_reduction(parameter) is None
+        ]
         missing_everywhere = set(missing).intersection(*from_all_ranks(missing))
-        for at in missing:
-            if at not in missing_everywhere:
-                parameters[at].grad = torch.zeros_like(parameters[at])
-                zero.process_gradients(parameters[at], None)
+        for index in missing:
+            if index not in missing_everywhere:
+                parameters[index].grad = torch.zeros_like(parameters[index])
+                zero.process_gradients(parameters[index], None)
         reduce_gradients(**options)
 
     zero.reduce_gradients = pad_and_reduce
@@ -179,12 +192,13 @@ class Fetch(NamedTuple):
 
     # The model's call starts, a module is entered or left, or a module reads another's parameter.
     action: Literal["start", "enter", "leave", "borrow"]
-    of: Any
+    # The module, or the borrowed parameter.
+    target: Any
 
 
 @contextmanager
 def reporting_fetches(engine: Any, report: Callable[[Fetch], None]) -> Iterator[None]:
-    """Call `report` before each of those moments."""
+    """Call `report` before each `Fetch` that happens in this block."""
     offload = engine.optimizer.parameter_offload
     places = {
         "start": (offload.param_coordinator, "reset_step"),
@@ -209,7 +223,7 @@ def reporting_fetches(engine: Any, report: Callable[[Fetch], None]) -> Iterator[
         try:
             yield
         finally:
-            del parameter_offload.FWD_MODULE_STACK[depth:]  # The pass may have been broken off.
+            del parameter_offload.FWD_MODULE_STACK[depth:]  # A pass that was broken off leaves entries.
 
 
 def repeat_fetches(engine: Any, fetches: Iterable[Fetch]) -> None:
@@ -226,6 +240,8 @@ def repeat_fetches(engine: Any, fetches: Iterable[Fetch]) -> None:
 
 
 class _Capture(TorchCheckpointEngine):
+    """A checkpoint engine that keeps each file's content in memory instead of writing it."""
+
     def __init__(self) -> None:
         super().__init__()
         self.files: dict[str, Any] = {}
@@ -238,9 +254,10 @@ class _Capture(TorchCheckpointEngine):
 
 
 def capture_checkpoint(engine: Any, client_state: dict[str, Any]) -> dict[str, Any]:
-    """What `save_checkpoint` would write, by file name. No disk is touched, so no rank can fail alone."""
-    original, capture = engine.checkpoint_engine, _Capture()
-    engine.checkpoint_engine, engine._copy_recovery_script = capture, lambda folder: None
+    """Return what `save_checkpoint` would write, by file name. No disk is touched, so no rank fails alone."""
+    original = engine.checkpoint_engine
+    engine.checkpoint_engine = capture = _Capture()
+    engine._copy_recovery_script = lambda folder: None
     try:
         engine.save_checkpoint("unwritten", "checkpoint", client_state=client_state, save_latest=False)
     finally:
@@ -253,7 +270,8 @@ class LossScale:
     """DeepSpeed's fp16 loss scaler, whose scale is kept `factor` times the one that a run sees and saves."""
 
     def __init__(self, engine: Any, factor: float) -> None:
-        self._scaler, self._factor = engine.optimizer.loss_scaler, factor
+        self._scaler = engine.optimizer.loss_scaler
+        self._factor = factor
         self._scaler.cur_scale *= factor
         if self._scaler.dynamic:
             self._scaler.min_scale *= factor
@@ -266,14 +284,17 @@ class LossScale:
 
     @property
     def can_fall(self) -> bool:
+        """Whether an overflow would lower the scale. At its floor, the gradient itself is not finite."""
         return self._scaler.dynamic and self._scaler.cur_scale > self._scaler.min_scale
 
     def state(self) -> dict[str, float]:
+        """Return the scale and the counters that a checkpoint keeps. A static scale has none."""
         if not self._scaler.dynamic:
             return {}
         return {"scale": self.value, **{name: getattr(self._scaler, name) for name in _SCALER_COUNTERS}}
 
     def restore(self, state: dict[str, float]) -> None:
+        """Go back to what `state` returned, on any number of ranks."""
         if state and self._scaler.dynamic:
             self._scaler.cur_scale = state["scale"] * self._factor
             for name in _SCALER_COUNTERS:

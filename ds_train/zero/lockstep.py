@@ -28,6 +28,8 @@ class _LeftRouteError(BaseException):
 
 
 class Lockstep:
+    """Runs forward passes under DeepSpeed's `engine`, and checks that all ranks took the same path."""
+
     def __init__(self, engine: Any, roll_call: RollCall) -> None:
         self._engine = engine
         self._roll_call = roll_call
@@ -35,14 +37,18 @@ class Lockstep:
         model: nn.Module = engine.module
         self._names: dict[Any, str] = {module: name or "the model" for name, module in model.named_modules()}
         self._names |= {parameter: name for name, parameter in model.named_parameters()}
-        self._ordered = {one for one in model.parameters() if not internals.is_in_leaf_module(one)}
+        self._ordered = {
+            parameter for parameter in model.parameters() if not internals.is_in_leaf_module(parameter)
+        }
         self._routes: dict[Hashable, list[internals.Fetch]] = {}
 
-    def run(self, kind: Hashable, forward: Callable[[], tuple[Result, Tensor | None]]) -> tuple[Result, Any]:
+    def run(
+        self, pass_type: Hashable, forward: Callable[[], tuple[Result, Tensor | None]]
+    ) -> tuple[Result, Any]:
         """Run a forward pass on every rank, and return what it returns.
 
         Args:
-            kind: The same on every rank. Passes of one kind are expected to call the same modules.
+            pass_type: The same on every rank. Passes of one type are expected to call the same modules.
             forward: Returns a result, and the loss if a backward pass is to follow. It may be called twice.
 
         Raises:
@@ -51,15 +57,15 @@ class Lockstep:
         returned: tuple[Result, Tensor | None] | None
         if self._stage < 3:
             returned = forward()
-        elif kind in self._routes:
-            returned = self._follow(self._routes[kind], forward)
+        elif pass_type in self._routes:
+            returned = self._follow(self._routes[pass_type], forward)
         else:
-            returned = self._explore(kind, forward)
+            returned = self._explore(pass_type, forward)
         orders = self._roll_call(self._gradient_order(returned[1]) if returned else None)
         complete = [order for order in orders if order is not None]
         if returned is None or len(complete) < len(orders):
-            del returned, self._routes[kind]
-            return self.run(kind, forward)
+            del returned, self._routes[pass_type]
+            return self.run(pass_type, forward)
         if any(order != complete[0] for order in complete):
             raise self._error(_first_difference(complete))
         return returned
@@ -70,7 +76,11 @@ class Lockstep:
 
         def check(fetch: internals.Fetch) -> None:
             nonlocal done
-            if done == len(route) or fetch.action != route[done].action or fetch.of is not route[done].of:
+            if (
+                done == len(route)
+                or fetch.action != route[done].action
+                or fetch.target is not route[done].target
+            ):
                 raise _LeftRouteError
             done += 1
 
@@ -84,7 +94,7 @@ class Lockstep:
         internals.repeat_fetches(self._engine, route[done:])
         return None
 
-    def _explore(self, kind: Hashable, forward: Callable[[], Result]) -> Result:
+    def _explore(self, pass_type: Hashable, forward: Callable[[], Result]) -> Result:
         """Run the pass, comparing with the other ranks before each gather, and remember its route."""
         route = []
 
@@ -94,14 +104,14 @@ class Lockstep:
                 raise self._error([name for action, name in places if action != "leave"])
 
         def check(fetch: internals.Fetch) -> None:
-            compare(fetch.action, self._names[fetch.of])
+            compare(fetch.action, self._names[fetch.target])
             if fetch.action != "borrow":  # From then on, entering the module fetches that parameter too.
                 route.append(fetch)
 
         with internals.reporting_fetches(self._engine, check):
             result = forward()
         compare("leave", "losses")
-        self._routes[kind] = route
+        self._routes[pass_type] = route
         return result
 
     def _gradient_order(self, loss: Tensor | None) -> list[str]:
@@ -116,9 +126,9 @@ class Lockstep:
         seen = {None}
         while waiting:
             node = waiting.pop()
-            for place, (source, _) in enumerate(node.next_functions):
+            for input_index, (source, _) in enumerate(node.next_functions):
                 if type(source) is _ACCUMULATE_GRAD:
-                    use = (-node._sequence_nr(), place)
+                    use = (-node._sequence_nr(), input_index)
                     first_use[source] = max(use, first_use.get(source, use))
                 elif source not in seen:
                     seen.add(source)
@@ -127,6 +137,7 @@ class Lockstep:
         return [self._names[leaf] for leaf in leaves if leaf in self._ordered]
 
     def _error(self, names: Sequence[str]) -> UserError:
+        """Make the error for ranks that parted at these modules or parameters."""
         return UserError(
             f"ranks took different paths through the model, at {' and '.join(sorted(set(names)))}. "
             f"ZeRO-{self._stage} with these settings needs every micro-batch to use the same modules and "

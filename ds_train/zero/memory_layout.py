@@ -24,6 +24,7 @@ def keep_channels_last(model: nn.Module) -> None:
 
 
 def _to_channels_last(module: Any, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Convert a convolution's input to channels_last, if it has a batch dimension."""
     if not inputs or inputs[0].ndim != len(module.kernel_size) + 2:
         return inputs
     return (inputs[0].contiguous(memory_format=_FORMATS[inputs[0].ndim]), *inputs[1:])

@@ -63,12 +63,18 @@ def group_parameters(
 
 
 class Optimizer:
-    """Sets rates from the step alone, and can hold groups or single parameters still while the rest move."""
+    """AdamW with a schedule that depends only on the step, which can hold groups or single parameters still.
+
+    Args:
+        group_of: Gives the group for a parameter's name.
+        total: The number of steps in the run.
+    """
 
     def __init__(
         self, model: nn.Module, group_of: Callable[[str], ParameterGroup], config: Optim, total: int
     ) -> None:
-        self.config, self.total = config, total
+        self.config = config
+        self.total = total
         members = group_parameters(model, group_of, config.no_decay)
         if not members:
             raise UserError("the model has no parameter that requires a gradient, so nothing would train")
@@ -78,10 +84,10 @@ class Optimizer:
             [
                 {
                     "params": list(members[group].values()),
-                    "weight_decay": config.weight_decay * group.decay,
-                    "id": at,
+                    "weight_decay": config.weight_decay if group.decay else 0.0,
+                    "id": index,
                 }
-                for at, group in enumerate(self.groups)
+                for index, group in enumerate(self.groups)
             ],
             lr=config.lr,
             betas=config.betas,
@@ -90,6 +96,7 @@ class Optimizer:
         )
         # Called as AdamW is about to step, which ZeRO has it do once for each group.
         self.before_step: Callable[[], object] = lambda: None
+        # The indices of the groups that must not move in this step.
         self._held: set[int] = set()
         # The groups that some step of this run has trained, and the loss terms that this job has counted.
         self.trained: set[int] = set()
@@ -97,6 +104,7 @@ class Optimizer:
         self._steps_done = 0
         # For each tensor that AdamW steps, in order. Under ZeRO one tensor holds many parameters.
         self.stretches: dict[Tensor, list[Stretch]] = {}
+        # The names of the parameters that got no gradient in this step.
         self._idle: Collection[str] = ()
         # For each group, how many of its steps each parameter sat out.
         self.missed_steps = [Counter[str]() for _ in self.groups]
@@ -106,12 +114,13 @@ class Optimizer:
         self.adamw.register_step_post_hook(self._restore_held)
 
     def set_rates(self, done: int) -> dict[str, float]:
+        """Set the learning rate and weight decay that follow `done` steps. Return the rates by group name."""
         self._steps_done = done
         rates = {}
         decay = weight_decay(self.config, done, self.total)
         for group, options in zip(self.groups, self.adamw.param_groups, strict=True):
             rates[group.name] = options["lr"] = learning_rate(self.config, done, self.total, group.lr_scale)
-            options["weight_decay"] = decay * group.decay
+            options["weight_decay"] = decay if group.decay else 0.0
         return rates
 
     def move_only(self, terms: Collection[str]) -> None:
@@ -120,7 +129,9 @@ class Optimizer:
         ZeRO gives such a group zero gradients, and AdamW would still decay it and apply its momentum.
         """
         self._held = {
-            at for at, group in enumerate(self.groups) if not set(group.terms or terms).intersection(terms)
+            index
+            for index, group in enumerate(self.groups)
+            if not set(group.terms or terms).intersection(terms)
         }
         self.trained |= set(range(len(self.groups))) - self._held
         self._counted_terms.update(terms)
@@ -149,20 +160,21 @@ class Optimizer:
         self._idle = names
 
     def count_missed_steps(self) -> None:
-        """Call this after each step that was applied."""
-        for at, names in enumerate(self.names if self._idle else ()):
-            if at not in self._held:
-                self.missed_steps[at].update(name for name in names if name in self._idle)
+        """Count the step as missed by each parameter that was left alone. Call this after an applied step."""
+        for index, names in enumerate(self.names):
+            if self._idle and index not in self._held:
+                self.missed_steps[index].update(name for name in names if name in self._idle)
 
     def _hide_held(self, adamw: torch.optim.Optimizer, *_: Any) -> None:
+        """Just before AdamW steps, take whatever must not move out of its parameter groups."""
         self.before_step()
         self._hidden = [(group, group["params"]) for group in adamw.param_groups]
         for group, tensors in self._hidden:
-            at = group["id"]  # ZeRO steps one group at a time, so its position says nothing.
-            if at in self._held:
+            index = group["id"]  # ZeRO steps one group at a time, so its position says nothing.
+            if index in self._held:
                 group["params"] = []
-            elif self._idle or self.missed_steps[at]:
-                group["params"] = [part for one in tensors for part in self._moving_parts(one, at)]
+            elif self._idle or self.missed_steps[index]:
+                group["params"] = [part for tensor in tensors for part in self._moving_parts(tensor, index)]
 
     def _moving_parts(self, tensor: Tensor, group: int) -> Iterator[Tensor]:
         """Yield views of the tensor's parameters that have a gradient, each with its own count of steps."""
@@ -188,6 +200,7 @@ class Optimizer:
         state["step"] += 1
 
     def _restore_held(self, *_: Any) -> None:
+        """Just after AdamW has stepped, undo `_hide_held`."""
         for group, tensors in self._hidden:
             group["params"] = tensors
         while self._views:

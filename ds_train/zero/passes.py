@@ -25,7 +25,9 @@ class GradientWatch:
     """Notes which parameters get a gradient. Make it before DeepSpeed adds hooks that take gradients away."""
 
     def __init__(self, model: nn.Module) -> None:
-        self.names = {one: name for name, one in model.named_parameters() if one.requires_grad}
+        self.names = {
+            parameter: name for name, parameter in model.named_parameters() if parameter.requires_grad
+        }
         self.reached: set[Tensor] = set()
         for parameter in self.names:
             parameter.register_post_accumulate_grad_hook(self._note)
@@ -39,7 +41,10 @@ class GradientWatch:
 
 
 class Passes:
-    """Within `step`, call `forward` and `backward` for each micro-batch. Then call `finish`."""
+    """Runs a step's passes through DeepSpeed's `engine`, and watches for what ZeRO would get wrong.
+
+    Within `step`, call `forward` and `backward` for each micro-batch. Then call `finish`.
+    """
 
     def __init__(self, engine: Any, gradients: GradientWatch, train: Train, ranks: Ranks) -> None:
         self._engine = engine
@@ -112,6 +117,7 @@ class Passes:
         return result, loss
 
     def backward(self, loss: Tensor, is_counted: bool) -> None:
+        """Backpropagate a micro-batch's scaled loss, and note which parameters a counted one reaches."""
         self._gradients.reached.clear()
         with self._buffers.backward():
             self._backward(loss)
@@ -131,8 +137,11 @@ class Passes:
             UserError: On every rank, if any has seen something that would make the update wrong.
         """
         has_one_copy = self._stage == 0 and self._ranks.world == 1
-        problem = self._weights.problem(self._written, allows_writes=has_one_copy) or self._buffers.problem
-        problem = problem or self._check_extra_state()
+        problem = (
+            self._weights.problem(self._written, allows_writes=has_one_copy)
+            or self._buffers.problem
+            or self._check_extra_state()
+        )
         shapes = sorted((name, tuple(value.shape)) for name, value in statistics.items())
         unused = [name for parameter, name in self._gradients.names.items() if parameter not in self._used]
         try:
@@ -148,7 +157,9 @@ class Passes:
         return set(unused).intersection(*all_unused), self._buffers.merge()
 
     def _check_extra_state(self) -> str | None:
-        before, self._first_extra_state = self._first_extra_state, {}
+        """Describe the problem if the first step changed a module's extra state. Otherwise return None."""
+        before = self._first_extra_state
+        self._first_extra_state = {}
         after = read_extra_state(self._engine.module) if before else {}
         for name in before:
             if repr(before[name]) != repr(after[name]):
@@ -184,6 +195,7 @@ class Passes:
 
 
 def _require_same_shapes(shapes_by_rank: tuple[list[tuple[str, tuple[int, ...]]], ...]) -> None:
+    """Refuse statistics that cannot be summed, given each rank's (name, shape) pairs."""
     sets = list(map(set, shapes_by_rank))
     uneven = sorted({name for name, _ in set.union(*sets) - set.intersection(*sets)})
     if uneven:

@@ -46,6 +46,7 @@ class RunningStatistics:
         self._calls: list[Tensor] = []
 
     def begin_step(self) -> None:
+        """Remember the statistics as they are, and forget the last step's records."""
         self._start_values, self._start_counts = self._read()
         self._changes.clear()
         self._calls.clear()
@@ -87,6 +88,7 @@ class RunningStatistics:
         return [self._own_counters.get(layer, layer.num_batches_tracked) for layer in self.layers]
 
     def _read(self) -> tuple[Tensor, Tensor]:
+        """Return all means and variances as one vector, and the call counts as [layers]."""
         return torch.cat(self._averages()), torch.stack(self._counters())
 
     def _write(self, values: Tensor, counts: Tensor) -> None:

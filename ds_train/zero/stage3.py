@@ -31,10 +31,12 @@ class _Wrapped(list[Any]):
 
 
 def _wrap_output(module: nn.Module, inputs: Any, output: Any) -> Any:
+    """Before DeepSpeed's hooks run, put an output of a type that they do not know into a list."""
     return output if isinstance(output, Tensor | tuple | list | dict | None) else _Wrapped([output])
 
 
 def _unwrap_output(module: nn.Module, inputs: Any, output: Any) -> Any:
+    """After DeepSpeed's hooks, undo `_wrap_output`, and hook the tensors that they did not find."""
     if isinstance(output, Tensor):
         return output
     output = output[0] if isinstance(output, _Wrapped) else output
@@ -82,7 +84,7 @@ class RefuseEmptyParameters(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        empty = [one for one in tree_leaves((args, kwargs)) if internals.is_partitioned(one)]
+        empty = [argument for argument in tree_leaves((args, kwargs)) if internals.is_partitioned(argument)]
         if not empty:
             return func(*args, **kwargs)
         try:
@@ -104,6 +106,7 @@ class RefuseEmptyParameters(TorchFunctionMode):
 
 
 def _is_called_by_deepspeed() -> bool:
+    """Return whether the nearest caller, apart from torch and our own hooks, is DeepSpeed."""
     frame: FrameType | None = sys._getframe()
     while frame:
         caller = frame.f_globals.get("__name__", "")

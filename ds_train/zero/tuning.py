@@ -15,19 +15,24 @@ _USABLE_SHARE = 0.7
 
 
 def tuned(config: dict[str, Any], trained_sizes: Collection[int], on_gpu: bool) -> dict[str, Any]:
-    """`trained_sizes` has the number of elements in each parameter that trains."""
-    own, total = config["zero_optimization"], sum(trained_sizes)
+    """Return the config with bucket sizes and overlap filled in. Whatever it already sets is kept.
+
+    Args:
+        trained_sizes: The number of elements in each parameter that trains.
+    """
+    given = config["zero_optimization"]
+    total = sum(trained_sizes)
     usual = min(max(total // _BUCKETS, _SMALL_BUCKET), _LARGE_BUCKET, total)
     bucket = (max(usual, *trained_sizes, 0) // _ALIGNMENT + 1) * _ALIGNMENT
     settings: dict[str, Any] = {"reduce_bucket_size": bucket}
-    if own["stage"] == 3:
+    if given["stage"] == 3:
         settings["stage3_prefetch_bucket_size"] = bucket
     # At stage 1, overlapping would send every micro-batch's gradients, and not just their sum.
-    if own["stage"] == 2:
+    if given["stage"] == 2:
         settings["overlap_comm"] = on_gpu
-    if "prefetch_bucket_size" in own:  # DeepSpeed takes either name, but not both.
+    if "prefetch_bucket_size" in given:  # DeepSpeed takes either name, but not both.
         settings.pop("stage3_prefetch_bucket_size", None)
-    return {**config, "zero_optimization": settings | own}
+    return {**config, "zero_optimization": settings | given}
 
 
 def gathered_copy_fits(weight_bytes: int, trained_size: int, world: int, memory: int) -> bool:

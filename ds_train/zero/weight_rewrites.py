@@ -29,6 +29,7 @@ class WeightWatch:
         ]
 
     def begin_step(self) -> None:
+        """Remember each parameter's version counter, which every in-place write raises."""
         self._versions = [parameter._version for *_, parameter in self._places]
 
     def rewritten(self, written: Collection[Tensor]) -> dict[str, nn.Parameter]:
@@ -75,6 +76,7 @@ def writes_through_data(watched: Collection[Tensor]) -> Iterator[set[Tensor]]:
     aliases: list[tuple[Tensor, Tensor]] = []
 
     def is_models_own(tensor: Tensor) -> bool:
+        """Return whether `.data` is being used on a watched tensor, by code other than DeepSpeed's."""
         return tensor in watched and not sys._getframe(2).f_globals.get("__name__", "").startswith(
             "deepspeed"
         )

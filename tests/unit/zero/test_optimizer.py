@@ -11,7 +11,7 @@ from ds_train.zero.optimizer import Optimizer
 
 def take_steps(total, **terms):
     model = torch.nn.Linear(2, 2)
-    optimizer = Optimizer(model, lambda name: ParameterGroup(name, terms=terms[name]), Optim(), total)
+    optimizer = Optimizer(model, lambda name: ParameterGroup(name, terms=terms[name]), Optim(lr=1), total)
     for done in range(total):
         optimizer.set_rates(done)
         optimizer.move_only(["class"])
