@@ -59,11 +59,12 @@ class Workers(ForkContext):
         self._started: list[_Worker] = []
 
     def Process(self, **options: Any) -> _Worker:  # type: ignore[override]
+        """Make a worker process. DataLoader calls this."""
         self._started.append(_Worker(**options))
         return self._started[-1]
 
     def check(self, *_signal: object) -> None:
-        """Raise if a worker has died."""
+        """Raise WorkerDied if a worker has died. This also serves as a signal handler."""
         for worker in self._started:
             status = worker.exitcode
             if status:

@@ -53,6 +53,7 @@ class Job:
         return np.random.default_rng(self.seed_of(pick))
 
     def seed_of(self, pick: Pick) -> int:
+        """Return the seed of one sample's random draws, which differs for each repeat of its dataset."""
         return derive_seed(self.sample_seed + pick.part, pick.row)
 
 

@@ -87,6 +87,7 @@ class Ranks:
 
     @property
     def is_rank_zero(self) -> bool:
+        """Whether this is the rank that writes the run's files and logs."""
         return self.rank == 0
 
     def tensor(self, value: Any) -> Tensor:

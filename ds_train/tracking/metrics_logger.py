@@ -202,12 +202,14 @@ class MetricsLogger:
 
     @contextmanager
     def _deferring_errors(self) -> Iterator[None]:
+        """Keep an error in this block for `raise_failure`, instead of raising it."""
         try:
             yield
         except Exception as error:
             self._failure = self._failure or error
 
     def close(self) -> None:
+        """Close the file and the display, and wait for the trackers to finish."""
         if self._writes:
             self._display.close()
             self._file.close()

@@ -123,12 +123,15 @@ class Background:
         log.warning("%s %s; training goes on without it, and metrics.jsonl has everything", self._name, cause)
 
     def log(self, step: int, scalars: dict[str, float]) -> None:
+        """Queue a step's scalars, by name."""
         self._put(lambda tracker: tracker.log(step, scalars))
 
     def log_image(self, step: int, name: str, png: Path) -> None:
+        """Queue a PNG file, to be shown under `name`."""
         self._put(lambda tracker: tracker.log_image(step, name, png))
 
     def _put(self, call: Callable[[Tracker], None]) -> None:
+        """Queue a call, unless the tracker has been given up on or is too far behind."""
         if not self._given_up and self._calls.qsize() >= _BACKLOG:
             self._give_up("is not keeping up")
         if not self._given_up:

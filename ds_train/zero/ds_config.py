@@ -147,6 +147,7 @@ class _Config:
         self.conflicts: list[str] = []
 
     def get(self, key: str) -> Any:
+        """Return the value at a dotted key, or None if it is not set."""
         value: Any = self.tree
         for name in key.split("."):
             if not isinstance(value, dict | None):
@@ -155,6 +156,7 @@ class _Config:
         return value
 
     def set(self, key: str, value: Any) -> None:
+        """Set the value at a dotted key, creating its sections if need be."""
         *sections, name = key.split(".")
         tree = self.tree
         for section in sections:

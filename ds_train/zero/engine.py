@@ -242,6 +242,7 @@ class ZeroEngine:
         return internals.capture_checkpoint(self.model, {"parameter_names": self.optimizer.names})
 
     def close(self) -> None:
+        """Remove DeepSpeed's hooks, and free its memory."""
         self.model.destroy()
 
 

@@ -280,6 +280,7 @@ class LossScale:
 
     @property
     def value(self) -> float:
+        """The loss scale as the run logs it, which is the same on any number of ranks."""
         return self._scaler.cur_scale / self._factor
 
     @property
