@@ -11,6 +11,7 @@ What happens to a gradient, in order:
    0, `ZeroEngine` clips instead.
 """
 
+import ctypes
 import io
 import logging
 import math
@@ -91,6 +92,7 @@ class ZeroEngine:
             self.model = deepspeed.initialize(
                 model=self.module, optimizer=self.optimizer.adamw, config=config
             )[0]
+        _trim_heap()
         # Losses carry a factor of the world size. Taking it out of the scale makes fp16 gradients, and so
         # the steps that overflow, the same on any number of ranks.
         factor = self._recipe.train.micro_batches / ranks.world
@@ -101,6 +103,7 @@ class ZeroEngine:
             self.optimizer.adamw.state[tensor] = {"step": torch.zeros((), device=tensor.device), **moments}
             self.optimizer.stretches[tensor] = []
         self._load_weights(first)
+        _trim_heap()
         if first.summary:
             log.info("first weights: %s", first.summary)
         self.passes = Passes(self.model, gradients, self._recipe.train, ranks)
@@ -254,6 +257,13 @@ def _read_and_decide(
         [sums, torch.as_tensor(norm).view(1).to(sums, non_blocking=True)]
     ).tolist()
     return norm_value, decide(values)
+
+
+def _trim_heap() -> None:
+    """Hand freed host memory back to the system. glibc would keep the partitions that DeepSpeed flattened."""
+    libc = ctypes.CDLL(None)
+    if hasattr(libc, "malloc_trim"):
+        libc.malloc_trim(0)
 
 
 def conversion_script() -> Path:

@@ -79,10 +79,11 @@ def test_the_order_never_changes():
     ]
 
 
-def test_a_source_sorted_by_class_mixes_as_under_a_full_shuffle(tmp_path):
+def test_a_source_sorted_by_class_mixes_as_under_a_full_shuffle(tmp_path, tmp_path_factory):
+    packed = tmp_path_factory.mktemp("order") / "packed"
     source = table.source(sorted_table(tmp_path, 4000, 20))
-    write_dataset(source, tmp_path / "packed", PackOptions())
-    labels = epoch_labels(Dataset(tmp_path / "packed"), batch=64, lanes=2)
+    write_dataset(source, packed, PackOptions())
+    labels = epoch_labels(Dataset(packed), batch=64, lanes=2)
     assert [clumping(labels, size) for size in (32, 64, 640)] == pytest.approx([1, 1, 1], abs=0.05)
     assert clumping(np.sort(labels), 64) > 15
 
