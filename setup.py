@@ -65,6 +65,7 @@ setup(
             "mypy>=1.15",
             "peft>=0.18,<1",
             "pytest>=8",
+            "pytest-xdist>=3.8",
             "ruff>=0.12",
             "types-PyYAML",
             "webdataset>=1.0,<2",

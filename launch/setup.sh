@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
 # Create .venv and install ds-train into it, unless that is already done. Arguments name extras, such as dev.
+# PRECOMPILE=no leaves each module to be compiled when it is first imported.
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 
@@ -24,6 +25,8 @@ if ! { install torch && install --editable ".${extras:+[$extras]}"; } >.venv/ins
     tail -n 30 .venv/install.log >&2
     exit 1
 fi
-# pip would compile on one core. Some packages hold files that are not meant to compile.
-.venv/bin/python -m compileall -qq -j 0 -x '/tests?/' .venv/lib >/dev/null 2>&1 || true
+if [[ ${PRECOMPILE:-yes} != no ]]; then
+    # pip would compile on one core. Some packages hold files that are not meant to compile.
+    .venv/bin/python -m compileall -qq -j 0 -x '/tests?/' .venv/lib >/dev/null 2>&1 || true
+fi
 echo "$wanted" >"$stamp"

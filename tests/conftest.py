@@ -6,7 +6,7 @@ from hypothesis import HealthCheck, settings
 
 from data_tools.generators import buildings, labelled_shapes, moving_shapes, presses, referred_shapes
 from data_tools.packing.writer import PackOptions, write_dataset
-from tests.support.helpers import GENERATED, SHARED
+from tests.support.helpers import GENERATED, ROOT, SHARED
 from tests.support.servers import s3_server
 
 # Tests reach no tracking service and no cloud metadata server.
@@ -32,7 +32,16 @@ def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="also run long matrices and learning runs")
 
 
+def worker_group(item):
+    """Tests that share a costly fixture run in one process: those of a file, or of an integration subfolder."""
+    path = item.path.parent if item.path.parent.parent.name == "integration" else item.path
+    return path.relative_to(ROOT).as_posix()
+
+
+@pytest.hookimpl(tryfirst=True)  # Before pytest-xdist reads the groups.
 def pytest_collection_modifyitems(config, items):
+    for item in items:
+        item.add_marker(pytest.mark.xdist_group(worker_group(item)))
     if not config.getoption("--full"):
         config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("full")])
         items[:] = [item for item in items if not item.get_closest_marker("full")]

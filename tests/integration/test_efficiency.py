@@ -164,4 +164,5 @@ def test_a_step_waits_for_the_device_once(layouts, data_of, tmp_path):
         )
         for preset, precision in map(str.split, layouts)
     ]
-    assert on_each(at_most(2), reads_in_steps, recipes) == [["_read", "_read"]] * len(layouts)
+    for places in on_each(at_most(2), reads_in_steps, recipes):
+        assert len(places) == 2 and len(set(places)) == 1, places  # One in each of the two steps.

@@ -14,6 +14,7 @@ from tests.support.toy_config import toy_recipe
 
 RANKS = at_most(2)
 IN_STEP = {"deepspeed": "zero3", "eval": {"every": 4, "gather": False}}
+DIVERGING = {"run": {"max_nonfinite_steps": 2}}
 # Each fault's settings, the words of its error, and the step that must be saved.
 FAULTS = {
     "collate": ({"deepspeed": "zero3"}, "ZeroDivisionError: a bug in collate", STEP - 1),
@@ -26,6 +27,7 @@ FAULTS = {
     "evaluation": ({"deepspeed": "zero3"}, "the model objects", 4),
     "evaluation.in-step": (IN_STEP, "the model objects", 4),
     "preview": ({}, "no picture", 4),
+    "diverged": (DIVERGING, "2 steps in a row had a non-finite loss", STEP + 1),
 }
 pytestmark = pytest.mark.skipif(RANKS < 2, reason="needs two ranks")
 
@@ -60,6 +62,10 @@ def runs(clips, tmp_path_factory):
         plan += [partial(note_saved, root / name), partial(mend, root / name)]
         if name in ("inside", "forward", "preview"):
             add(name, **settings)
+    add("log")
+    plan += [partial(note_saved, root / "log"), partial(mend, root / "log")]
+    add("log")
+    add("five-steps", run={"stop_after": STEP - 1})
     add("stuck")
     add("absorb")
     add("empty", train={"steps": 2})
@@ -95,6 +101,22 @@ def test_a_fault_on_one_rank_costs_no_step(runs, name):
         np.testing.assert_allclose(tensors(run)["mean"], tensors(whole)["mean"], rtol=1e-6)
 
 
+def test_a_diverged_run_saves_the_weights_of_its_last_good_step(runs):
+    run, _ = runs["diverged"]
+    assert [row["step"] for row in rows_of(run, "skipped")] == [STEP, STEP + 1]
+    assert SavedModel.find(run).header["state"]["nonfinite_in_a_row"] == 2
+    np.testing.assert_equal(tensors(run), tensors(runs["five-steps"][0]))
+
+
+def test_a_log_that_cannot_be_written_costs_its_row_and_no_step(runs):
+    run, (failed, again) = runs["log"]
+    whole = runs["whole"][0]
+    assert "metrics.jsonl" in failed["error"] and "No space left on device" in failed["error"]
+    assert json.loads(run.with_name("log.left").read_text()) == [[STEP], STEP - 1]
+    assert again["done"] and curve(run) == curve(whole)[: STEP - 1] + curve(whole)[STEP:]
+    np.testing.assert_equal(tensors(run), tensors(whole))
+
+
 def test_a_stop_breaks_off_one_ranks_wait_for_data_and_saves(runs):
     run, (report,) = runs["stuck"]
     assert not report["done"] and "stopped by the stop file" in report["messages"]
@@ -110,13 +132,13 @@ def test_a_half_made_update_is_not_saved(runs):
 def test_a_run_that_counts_nothing_fails_however_short(runs):
     run, (report,) = runs["empty"]
     assert "nothing was counted in 2 steps" in report["error"]
-    assert curve(run) == saved_checkpoints(run / "checkpoints") == []
+    assert rows_of(run) == saved_checkpoints(run / "checkpoints") == []
 
 
 def test_a_step_or_evaluation_that_counts_nothing_logs_no_loss(runs):
     run, (report,) = runs["gap"]
     assert report["done"] and [row["step"] for row in rows_of(run)] == [1, 3]
-    assert curve(run, "eval/val/loss") == [] and curve(run, "eval/val/samples") == [22]
+    assert rows_of(run, "eval/val/loss") == [] and curve(run, "eval/val/samples") == [22]
 
 
 def test_a_short_run_on_mostly_corrupt_data_fails(runs):

@@ -101,7 +101,11 @@ def test_a_lost_rank_is_named_and_ends_the_job(clips, tmp_path, mishap, launcher
     need_ranks(1 if kind in ("hang", "crash") else 2)
     # The evaluation at step 10 takes one rank twice as long as a training step may.
     mishaps = [f"{mishap} {LAST}", *(["dawdle 0 0"] if mishap == "hang 12" else [])]
-    limits = {"run": {"hang_seconds": 3}, "eval": {"hang_seconds": 20 if mishap == "hang 0" else 600}}
+    limits = {
+        # A dead rank is noticed without a limit, and a short one could pass on a busy machine.
+        "run": {"hang_seconds": 600 if kind == "die" else 3},
+        "eval": {"hang_seconds": 20 if mishap == "hang 0" else 600},
+    }
     recipe = toy_recipe(
         clips, tmp_path / "run", mishaps=mishaps, checkpoint={"every": 4}, data={"workers": 1}, **limits
     )
@@ -112,7 +116,7 @@ def test_a_lost_rank_is_named_and_ends_the_job(clips, tmp_path, mishap, launcher
         ]
         assert kind == "freeze" or re.search(rf'mishaps\.py", line \d+, in {kind}\n', job.output)
         assert job.output.count("Traceback") == (kind == "crash")
-    assert len(curve(job.folder, "eval/val/loss")) == (mishap != "hang 0")
+    assert len(rows_of(job.folder, "eval/val/loss")) == (mishap != "hang 0")
     # Only ranks that are all alive can save the last step.
     assert SavedModel.find(job.folder).header["step"] == (11 if kind == "crash" else 8)
 

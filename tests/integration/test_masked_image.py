@@ -152,7 +152,9 @@ def test_phase_two_moves_only_the_masked_branch(runs):
     first, second = tensors(runs.folder / "next-scale"), tensors(runs.folder / "masked")
     weights = [name for name in first if ":" not in name]
     assert all(np.array_equal(first[name], second[name]) for name in weights)
-    for name in (name for name in weights if name.startswith("next_scale.")):
+    copied = [name for name in weights if name.startswith("next_scale.")]
+    assert copied
+    for name in copied:
         assert not np.array_equal(first[name], second[name.replace("next_scale", "masked")]), name
 
 

@@ -25,7 +25,9 @@ class Runs(TaskRuns):
     def check(self, run):
         super().check(run)
         ours, theirs = tensors(run), tensors(self.reference)
-        for name in [name for name in theirs if "running" in name]:
+        statistics = [name for name in theirs if "running" in name]
+        assert statistics
+        for name in statistics:
             np.testing.assert_allclose(ours[name], theirs[name], rtol=1e-4, atol=1e-4, err_msg=name)
 
 

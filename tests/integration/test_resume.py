@@ -87,7 +87,7 @@ def everything(clips, tmp_path_factory):
 def assert_same_run(root, precision, before, after):
     whole = root / name_of("whole", precision, before)
     resumed = root / name_of("resumed", precision, before, after)
-    for key in ("step", "lr/rare", "loss_scale"):
+    for key in ("step", "lr/rare", "loss_scale") if precision == "fp16" else ("step", "lr/rare"):
         assert curve(resumed, key) == curve(whole, key), key
     keys = ("loss", "grad_norm", "epoch_mean/loss", "eval/val/loss")
     if before == after:

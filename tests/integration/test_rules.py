@@ -13,15 +13,26 @@ from ds_train.distributed.ranks import Ranks
 from ds_train.modeling.first_weights import whole_model
 from ds_train.recipe.schedule import learning_rate
 from ds_train.run.folder import Run
-from ds_train.zero import ds_config
-from tests.support.helpers import DEVICE, at_most, command, curve, rows_of, tensors
+from tests.support.helpers import DEVICE, at_most, curve, rows_of, tensors
 from tests.support.many_runs import train_all
+from tests.support.other_writers import ds_ckpt
+from tests.support.precision import assert_follows_fp32, with_fp16
 from tests.support.toy import ToyEngine
 from tests.support.toy_config import toy_recipe
 
 PRESETS = ["zero0", "zero1", "zero2", "zero3", "zero2-offload", "zero3-offload"]
 LAYOUTS = list(itertools.product(PRESETS, ["fp32", "bf16", "fp16"]))
 HALF_LAYOUTS = [layout for layout in LAYOUTS if layout[1] != "fp32"]
+# Without --full: each stage in fp32, and each 16-bit precision with ZeRO-2, with ZeRO-3 and with offload.
+QUICK = [
+    *((preset, "fp32") for preset in PRESETS[:4]),
+    ("zero2", "bf16"),
+    ("zero3-offload", "bf16"),
+    ("zero2-offload", "fp16"),
+    ("zero3", "fp16"),
+]
+# What the other 16-bit runs are compared with.
+HALF_REFERENCE = {"bf16": "zero2", "fp16": "zero2-offload"}
 MOVES = [("zero0", "zero3"), ("zero3", "zero1"), ("zero2", "zero0"), ("zero3-offload", "zero2-offload")]
 # ZeRO options that change how parameters are laid out in the optimizer.
 OWN_JSON = {
@@ -38,6 +49,11 @@ OWN_JSON = {
 ACCUMULATION = {"steps": 1, "global_batch": 32, "micro_batch": 1}
 
 
+def each_layout(layouts):
+    cases = [pytest.param(one, marks=() if one in QUICK else pytest.mark.full) for one in layouts]
+    return pytest.mark.parametrize("layout", cases, ids="-".join)
+
+
 def step_rows(recipe, step):
     stream, stream_step = Mixture(recipe, Run(recipe).train).draw(step)
     return [
@@ -46,21 +62,20 @@ def step_rows(recipe, step):
 
 
 @pytest.fixture(scope="module")
-def runs(clips, tmp_path_factory):
+def runs(request, clips, tmp_path_factory):
     """Maps a scenario's name to its recipe and report."""
     root, plan = tmp_path_factory.mktemp("rules"), []
 
     def add(*name, **changes):
         plan.append((name, toy_recipe(clips, root / "_".join(name), **changes)))
 
-    def with_fp16(preset, **fp16):
-        path = root / f"{preset}-{len(plan)}.json"
-        path.write_text(json.dumps({**json.loads(ds_config.PRESETS[preset].read_text()), "fp16": fp16}))
-        return str(path)
+    def scaled(preset, **fp16):
+        return with_fp16(preset, root / f"{preset}-{len(plan)}.json", **fp16)
 
+    layouts = LAYOUTS if request.config.getoption("--full") else QUICK
     base = toy_recipe(clips, root)
     rows = {step: step_rows(base, step) for step in range(1, 9)}
-    for preset, precision in LAYOUTS:
+    for preset, precision in layouts:
         layout = {"deepspeed": preset, "precision": precision}
         add("whole", preset, precision, **layout)
         add("resumed", preset, precision, **layout, run={"stop_after": 7})
@@ -68,7 +83,7 @@ def runs(clips, tmp_path_factory):
         # Micro-batch 1 runs on the second rank, and the first must hear of it.
         add(
             *("poisoned", preset, precision),
-            deepspeed=with_fp16(preset, loss_scale=8),
+            deepspeed=scaled(preset, loss_scale=8),
             precision=precision,
             infinite_loss=rows[3][1][:1],
             nan_gradient=rows[5][1][:1],
@@ -76,8 +91,8 @@ def runs(clips, tmp_path_factory):
             checkpoint={"every": 1, "keep": 9},
         )
     heavy = step_rows(toy_recipe(clips, root, train=ACCUMULATION), 1)[0][0]
-    for preset, precision in HALF_LAYOUTS:
-        deepspeed = with_fp16(preset, loss_scale=1)
+    for preset, precision in (one for one in layouts if one in HALF_LAYOUTS):
+        deepspeed = scaled(preset, loss_scale=1)
         add(
             "sum",
             preset,
@@ -101,13 +116,13 @@ def runs(clips, tmp_path_factory):
     add("typo", deepspeed=str(root / "typo.json"))
     streak = [rows[step][0][0] for step in (2, 4, 5, 6)]
     add("diverged", nan_gradient=streak, run={"max_nonfinite_steps": 3})
-    at_floor = with_fp16("zero2", initial_scale_power=2, hysteresis=1)
+    at_floor = scaled("zero2", initial_scale_power=2, hysteresis=1)
     everything = list(range(200))
     add(
         "floor", deepspeed=at_floor, precision="fp16", nan_gradient=everything, run={"max_nonfinite_steps": 3}
     )
-    add("no-overflow", deepspeed=with_fp16("zero2", initial_scale_power=8), precision="fp16")
-    too_high = with_fp16("zero2", initial_scale_power=20, hysteresis=1)
+    add("no-overflow", deepspeed=scaled("zero2", initial_scale_power=8), precision="fp16")
+    too_high = scaled("zero2", initial_scale_power=20, hysteresis=1)
     add("overflow", deepspeed=too_high, precision="fp16", run={"max_nonfinite_steps": 1})
     add("overflow-moved", deepspeed=too_high, precision="fp16", run={"stop_after": 2})
     bad = [*rows[2][1], rows[4][0][0]]
@@ -115,6 +130,7 @@ def runs(clips, tmp_path_factory):
         add("bad", preset, deepspeed=preset, undecodable=bad)
     add("over-budget", undecodable=bad, data={"max_bad_samples": 4, "val": None})
     add("in-step", deepspeed="zero3", eval={"gather": False}, train={"checkpoint_activations": True})
+    add("decay", optim={"final_weight_decay": 2.0})
     add("changed", run={"stop_after": 2})
     add("changed", optim={"lr": 0.5})
 
@@ -139,7 +155,7 @@ def plain_loop(recipe):
         {
             "params": [weight],
             "scale": 2 if "rare" in name else 1,
-            "weight_decay": 0.1 * (name == "rare.bias" or "bias" not in name),
+            "decays": name == "rare.bias" or "bias" not in name,
         }
         for name, weight in model.named_parameters()
         if weight.requires_grad
@@ -160,7 +176,10 @@ def plain_loop(recipe):
         adamw.zero_grad()
         loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        final_decay = recipe.optim.final_weight_decay or 0.1
+        decay = final_decay + (0.1 - final_decay) * (1 + np.cos(np.pi * done / 19)) / 2
         for group in adamw.param_groups:
+            group["weight_decay"] = decay if group["decays"] else 0
             group["lr"] = learning_rate(recipe.optim, done, 20, group["scale"])
         adamw.step()
         model.mean.lerp_(inputs.mean(0), 0.1)
@@ -171,11 +190,13 @@ def plain_loop(recipe):
 @pytest.mark.parametrize(
     "name",
     [
-        *(("whole", preset, "fp32") for preset in PRESETS),
+        *(("whole", preset, "fp32") for preset in PRESETS[:4]),
+        *(pytest.param(("whole", preset, "fp32"), marks=pytest.mark.full) for preset in PRESETS[4:]),
         *(("moved", *move) for move in MOVES),
         *((scenario, preset) for scenario in ("world", "bad") for preset in ("zero0", "zero3")),
         *(("own", name) for name in OWN_JSON),
         ("in-step",),
+        ("decay",),
     ],
     ids="-".join,
 )
@@ -187,7 +208,7 @@ def test_losses_and_weights_match_a_plain_loop(runs, name):
         np.testing.assert_allclose(saved[key], weight.cpu(), atol=1e-5, err_msg=key)
 
 
-@pytest.mark.parametrize("layout", LAYOUTS, ids="-".join)
+@each_layout(LAYOUTS)
 def test_an_idle_head_is_held_still(runs, layout):
     run = folder(runs, "whole", *layout)
     applied = [row for row in rows_of(run) if "skipped" not in row]
@@ -197,33 +218,35 @@ def test_an_idle_head_is_held_still(runs, layout):
     assert tensors(run)["main.weight:step"] == len(applied)
 
 
-@pytest.mark.parametrize("layout", LAYOUTS, ids="-".join)
+@each_layout(LAYOUTS)
 def test_resuming_on_the_same_layout_is_bit_identical(runs, layout):
     whole, resumed = folder(runs, "whole", *layout), folder(runs, "resumed", *layout)
-    for key in ("loss", "step", "grad_norm", "loss_scale", "epoch_mean/loss", "eval/val/loss"):
+    scale = ["loss_scale"] if layout[1] == "fp16" else []
+    for key in ("loss", "step", "grad_norm", "epoch_mean/loss", "eval/val/loss", *scale):
         assert curve(resumed, key) == curve(whole, key)
     np.testing.assert_equal(tensors(resumed), tensors(whole))
 
 
-@pytest.mark.parametrize("layout", HALF_LAYOUTS, ids="-".join)
+@each_layout([layout for layout in HALF_LAYOUTS if layout[0] != HALF_REFERENCE[layout[1]]])
 def test_16_bit_runs_agree_between_stages(runs, layout):
-    reference = curve(folder(runs, "whole", "zero2", layout[1]))
+    reference = curve(folder(runs, "whole", HALF_REFERENCE[layout[1]], layout[1]))
     assert curve(folder(runs, "whole", *layout)) == pytest.approx(reference, rel=1e-3)
 
 
-@pytest.mark.parametrize(("name", "gap"), [(("whole", "zero2", "bf16"), 0.05), (("no-overflow",), 0.01)])
+@pytest.mark.parametrize(("name", "gap"), [(("whole", "zero2", "bf16"), 0.03), (("no-overflow",), 0.003)])
 def test_16_bit_runs_follow_fp32(runs, name, gap):
-    exact = curve(folder(runs, "whole", "zero0", "fp32"))
-    assert curve(folder(runs, *name)) == pytest.approx(exact, rel=gap)
+    start = folder(runs, "poisoned", "zero0", "fp32") / "checkpoints" / "step-00000001"
+    exact = folder(runs, "whole", "zero0", "fp32")
+    assert_follows_fp32(folder(runs, *name), exact, start, loss=gap, gradient=gap, update=gap)
 
 
-@pytest.mark.parametrize("layout", HALF_LAYOUTS, ids="-".join)
+@each_layout(HALF_LAYOUTS)
 def test_gradients_accumulate_in_fp32(runs, layout):
     # In 16 bits, adding 1 to 4096 changes nothing.
     assert curve(folder(runs, "sum", *layout), "grad_norm") == pytest.approx([(4096 + 31) / 32], rel=1e-6)
 
 
-@pytest.mark.parametrize("layout", LAYOUTS, ids="-".join)
+@each_layout(LAYOUTS)
 def test_a_non_finite_step_changes_nothing_and_names_its_samples(runs, layout):
     run, recipe = folder(runs, "poisoned", *layout), runs["poisoned", *layout][0]
     after = {step: tensors(run / "checkpoints" / f"step-{step:08d}") for step in range(1, 7)}
@@ -317,13 +340,13 @@ def test_only_the_latest_checkpoints_are_kept(runs):
     assert (checkpoints / "latest").read_text() == "step-00000020"
 
 
-@pytest.mark.parametrize("layout", [("zero2", "fp16"), ("zero3", "bf16")], ids="-".join)
+@pytest.mark.parametrize("layout", [("zero2", "bf16"), ("zero3", "fp16")], ids="-".join)
 def test_exports_equal_deepspeeds_own_conversion(runs, layout, tmp_path):
     from deepspeed.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint
     from safetensors.torch import load_file
 
     run = folder(runs, "whole", *layout)
-    command("ds-ckpt", "export", run, tmp_path / "export")
+    assert ds_ckpt("export", run, tmp_path / "export") == 0
     theirs = get_fp32_state_dict_from_zero_checkpoint(run / "checkpoints")
     ours = load_file(tmp_path / "export" / "model.safetensors")
     torch.testing.assert_close(

@@ -1,4 +1,4 @@
-"""The video-text task under the real launcher, with dropout and augmentation on."""
+"""The video-text task on real ranks, with dropout and augmentation on."""
 
 import json
 import shlex
@@ -20,6 +20,7 @@ from ds_train.run.folder import Run
 from tests.support.helpers import DEVICE, SMALL, at_most, command, curve, launch, rows_of
 from tests.support.jobs import check_killed_run_resumes
 from tests.support.many_runs import TaskRuns, train_all, train_layouts
+from tests.support.ranks import on_ranks
 
 TWENTY_STEPS = [
     "train.steps=20",
@@ -114,9 +115,10 @@ def test_a_killed_run_resumes_bit_for_bit(settings, reference, tmp_path):
     check_killed_run_resumes(arguments, tmp_path, reference)
 
 
-def test_an_export_evaluates_and_predicts_like_its_run(reference, clips, tmp_path):
+@pytest.mark.parametrize("start", [on_ranks, pytest.param(launch, marks=pytest.mark.full)])
+def test_an_export_evaluates_and_predicts_like_its_run(reference, clips, tmp_path, start):
     command("ds-ckpt", "export", reference, tmp_path / "export")
-    launch(at_most(2), "ds_train", "eval", tmp_path / "export", "--out", tmp_path / "metrics.json")
+    start(at_most(2), "ds_train", "eval", tmp_path / "export", "--out", tmp_path / "metrics.json")
     logged = {
         key.removeprefix("eval/val/"): value for key, value in rows_of(reference, "eval/val/loss")[-1].items()
     }

@@ -6,6 +6,7 @@ import signal
 from dataclasses import replace
 
 import numpy as np
+import psutil
 import torch
 
 from data_tools.errors import UserError
@@ -22,6 +23,14 @@ def is_last_rank():
 
 def object_to_it(*_):
     raise UserError("a block objects")
+
+
+def fill_disk_under(path):
+    """Point this process's open file at /dev/full, where every write fails as on a full disk."""
+    for file in psutil.Process().open_files():
+        if file.path == str(path):
+            with open("/dev/full", "wb") as full:  # noqa: PTH123
+                os.dup2(full.fileno(), file.fd)
 
 
 class FaultyEngine(ToyEngine):
@@ -69,6 +78,10 @@ class FaultyEngine(ToyEngine):
             batch["rows"].tolist()  # This ends a dry run.
             model.module.blocks[1][1].register_forward_hook(object_to_it)
         outcome = super().losses(model, batch)
+        if self.is_armed("log") and step == STEP:
+            fill_disk_under(self.recipe.run.dir / "metrics.jsonl")
+        if self.strikes("diverged", min(step, STEP)):
+            return replace(outcome, sums={**outcome.sums, "main": outcome.sums["main"] * float("nan")})
         if self.strikes("forward", step) or self.strikes("evaluation", step, at=0):
             raise UserError("the model objects")
         if self.strikes("keys", step):

@@ -134,7 +134,10 @@ def rows_of(run, having="loss"):
 
 
 def curve(run, key="loss"):
-    return [row[key] for row in rows_of(run, key)]
+    """Every logged value of a key. There must be some, or two runs would agree on a misspelt key."""
+    values = [row[key] for row in rows_of(run, key)]
+    assert values, f"{run} logged no {key!r}"
+    return values
 
 
 def picture(seed, size=(40, 32), kind="JPEG"):

@@ -12,17 +12,10 @@ from multiprocessing.connection import wait
 import torch
 
 from ds_train.distributed.launch import free_port
-from ds_train.recipe.registry import task_names
 from tests.support.helpers import DEVICE, launch, need_ranks
 
 FORKS = multiprocessing.get_context("forkserver")
-FORKS.set_forkserver_preload(
-    [
-        "ds_train.trainer",
-        "tests.support.ranks",
-        *(f"ds_train.engines.{task.replace('-', '_')}.engine" for task in task_names()),
-    ]
-)
+FORKS.set_forkserver_preload(["tests.support.warm"])
 
 
 def on_ranks(world, module, *arguments, site=None):
