@@ -33,7 +33,7 @@ def pytest_addoption(parser):
 
 
 def worker_group(item):
-    """Tests that share a costly fixture run in one process: those of a file, or of an integration subfolder."""
+    """Name the tests that share fixtures, and so a process: a file, or an integration subfolder."""
     path = item.path.parent if item.path.parent.parent.name == "integration" else item.path
     return path.relative_to(ROOT).as_posix()
 

@@ -17,6 +17,7 @@ check_source() {
     ruff format --check . || status=$?
     mypy || status=$?
     lint-imports || status=$?
+    mkdocs build --strict --site-dir "$scratch/site" || status=$?
     return "$status"
 }
 
