@@ -61,6 +61,7 @@ def adopt(
 
 
 def _refuse_compressed(tar: Location) -> None:
+    """Refuse a compressed tar, whose members cannot be read by offset."""
     compression = compression_of(tar)
     if compression:
         raise UserError(

@@ -21,6 +21,7 @@ from data_tools.util.parallel import tick
 
 log = logging.getLogger(__name__)
 
+# How much of the first tar is read to detect the format.
 _PROBED_MEMBERS, _PROBED_BYTES = 512, 64 << 20
 
 

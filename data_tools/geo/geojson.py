@@ -97,13 +97,12 @@ def _read_file(file: Path) -> Generator[Skip, None, tuple[list[Polygon], Any]]:
     with sections(file) as found:
         for section in found:
             if section.name == "crs":
-                stated = _crs_name(dict(section.entries).get("properties")) or stated
-            elif section.name == "features":
+                stated = _crs_name(dict(section.entries).get("properties"))
+            elif section.name in ("features", "geometry"):
                 has_features = True
-                polygons += yield from _read_features(file, section.entries)
-            elif section.name == "geometry":  # The file is a single feature.
-                has_features = True
-                polygons += yield from _read_features(file, [(0, {"geometry": dict(section.entries)})])
+                is_list = section.name == "features"  # Otherwise the file is a single feature.
+                features = section.entries if is_list else [(0, {"geometry": dict(section.entries)})]
+                polygons += yield from _read_features(file, features)
     if not has_features:
         raise UserError(f"{file}: has no 'features', so it is not a GeoJSON file")
     return polygons, stated

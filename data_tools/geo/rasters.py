@@ -25,7 +25,8 @@ EXTENSIONS = ("tif", "tiff", "png", "jpg", "jpeg")
 _DRIVERS = ["GTiff", "PNG", "JPEG"]
 _CACHE_BYTES = 64 << 20
 # Pixels of over 8 bits are stretched between these percentiles, measured on an overview of this side.
-_PERCENTILES, _SURVEY_SIDE = (2, 98), 1024
+_PERCENTILES = (2, 98)
+_SURVEY_SIDE = 1024
 _COLOURS = (ColorInterp.red, ColorInterp.green, ColorInterp.blue)
 GDAL_ERRORS = (RasterioError, CPLE_BaseError)
 

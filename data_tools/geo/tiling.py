@@ -183,6 +183,7 @@ class Tiling:
 
 
 def _check_mask(path: Path, raster: rasters.Raster) -> None:
+    """Refuse a mask whose size is not its raster's."""
     with rasters.opened(path) as mask:
         if (mask.width, mask.height) != (raster.width, raster.height):
             raise BadSample(

@@ -43,6 +43,7 @@ def refuse_output_among_images(source: Source[Any], outputs: Sequence[Location])
 
     @lru_cache(1024)
     def check(folder: str) -> None:
+        """Refuse a folder of images that holds an output."""
         out = above_outputs.get(Path(os.path.realpath(folder)))
         if out and not any(lies_in(home, Path(folder)) for home in exempt):
             raise UserError(

@@ -10,7 +10,7 @@ from data_tools.shards import index, manifest
 from data_tools.shards.manifest import UNFINISHED, Manifest
 from data_tools.shards.pending import PENDING, Pending
 from data_tools.storage.location import Location, names_in
-from data_tools.util.files import naming, sync
+from data_tools.util.files import sync, write_atomically
 
 SKIPPED = "skipped.jsonl"
 _SHARD = re.compile(r"shard-\d{6,}\.tar")
@@ -39,7 +39,7 @@ def replace_together(datasets: Sequence[tuple[Location, Manifest]]) -> None:
     marker = parent / f".committed-{uuid.uuid4().hex}" if len(datasets) > 1 else None
     for folder, new_manifest in datasets:
         pending = Pending(new_manifest, _path_from(folder, marker) if marker else "")
-        _write_whole(folder / UNFINISHED / PENDING, pending.text(), folder / UNFINISHED)
+        _write_whole(folder / UNFINISHED / PENDING, pending.text())
     if marker:
         marker.write_bytes(b"")
         _sync(parent)
@@ -79,7 +79,7 @@ def _install(folder: Location, new_manifest: Manifest) -> None:
     for name in sorted(kept.intersection(names_in(work))):
         (work / name).replace(folder / name)  # type: ignore[arg-type]
     _sync(folder)
-    _write_whole(folder / manifest.NAME, new_manifest.text(), work)
+    _write_whole(folder / manifest.NAME, new_manifest.text())
     (work / PENDING).unlink()
     _sync(work)
 
@@ -91,17 +91,12 @@ def _path_from(folder: Location, marker: Location) -> str:
     return f"../{marker.name}"
 
 
-def _write_whole(path: Location, text: str, work: Location) -> None:
-    """Write a file atomically, with any partial copy in the work folder."""
-    if not isinstance(path, Path):
+def _write_whole(path: Location, text: str) -> None:
+    """Write a file that appears whole or not at all, as any upload to an object store does."""
+    if isinstance(path, Path):
+        write_atomically(path, text)
+    else:
         path.write_bytes(text.encode())
-        return
-    partial = Path(str(work), "partial")
-    with naming(path):
-        partial.write_text(text, encoding="utf-8")
-    sync(partial)
-    partial.replace(path)
-    sync(path.parent)
 
 
 def _sync(folder: Location) -> None:

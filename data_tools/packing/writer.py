@@ -134,6 +134,7 @@ def _write_shard(
     written = 0
 
     def write() -> Contents:
+        """Load and write each record. Bad ones are left out, within the budget."""
         nonlocal written
         with output.create(name) as file, closing(threaded_map(load, job.items, threads)) as records:
             writer = ShardWriter(file)

@@ -52,6 +52,7 @@ def source(
     tars = find_tars(shards)
 
     def entries(resources: Resources) -> Iterator[Entry[Ticket] | Skip]:
+        """Detect the format from the first tar, and then list the tars in parallel."""
         with _plain_copy(tars[0], resources.scratch)[0].open("rb") as first:
             tar_format = TarFormat.detect(Checksummed(first), tars[0], fields or [], optional or [], key_ends)
         scan = partial(_entries, tar_format, resources.scratch, drawn_on)

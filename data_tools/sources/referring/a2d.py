@@ -74,31 +74,26 @@ def _entries(root: Path, only: Split | None, window: int) -> Iterator[Entry[_Tic
         split = splits.get(name)
         if name in missed:
             yield Skip(f"listed in {exclusions.name}", place)
-            continue
-        if split is None:
+        elif split is None:
             yield Skip(BAD_ROW, f"{place}: videoset.csv does not give {name[:60]!r} a split of 0 or 1")
-            continue
-        if only and split != only:
-            continue
-        sentences = []
-        for row_place, row in rows:
-            if row["instance"].isdecimal() and len(row["instance"]) < 10:
-                sentences.append((int(row["instance"]), row["sentence"]))
-            else:
-                cause = "a copy" if row["instance"].endswith("(copy)") else BAD_ROW
-                yield Skip(cause, f"{row_place}: the instance {row['instance'][:40]!r} is not a number")
-        try:
-            ticket = _ticket(root, name, sentences, window)
-        except BadSample as error:
-            yield Skip(BAD_ROW, at_place(place, error))
-            continue
-        if sentences:
-            size = stored_size([_FRAME_BYTES] * window * len(ticket.masks))
-            yield Entry(name, place, ticket, size, {"id": name}, "" if only else split)
+        elif only in (None, split):
+            try:
+                yield from _video_entry(root, name, rows, "" if only else split, window)
+            except BadSample as error:
+                yield Skip(BAD_ROW, at_place(place, error))
 
 
-def _ticket(root: Path, name: str, sentences: list[tuple[int, str]], window: int) -> _Ticket:
-    """Find a video's file and its masks' files, which are named by frame number from 1."""
+def _video_entry(
+    root: Path, name: str, rows: list[tuple[str, dict[str, str]]], split: str, window: int
+) -> Iterator[Entry[_Ticket] | Skip]:
+    """List one video, given its sentences' rows. Its masks' files are named by frame number, from 1."""
+    sentences = []
+    for place, row in rows:
+        if row["instance"].isdecimal() and len(row["instance"]) < 10:
+            sentences.append((int(row["instance"]), row["sentence"]))
+        else:
+            cause = "a copy" if row["instance"].endswith("(copy)") else BAD_ROW
+            yield Skip(cause, f"{place}: the instance {row['instance'][:40]!r} is not a number")
     folder = root / "text_annotations" / "a2d_annotation_with_instances" / name
     masks = sorted(
         (int(file.stem) - 1, str(file)) for file in folder.glob("*.[hH]5") if file.stem.isdecimal()
@@ -107,7 +102,10 @@ def _ticket(root: Path, name: str, sentences: list[tuple[int, str]], window: int
         raise BadSample(f"{folder}: holds no masks, such as 00030.h5")
     paths = [f"{root}/Release/clips320H/{name}.mp4", *(path for _, path in masks)]
     found = [media_files.find(path)[0] for path in paths]
-    return _Ticket(name, found[0][0], masks, sentences, window, [stamp for _, stamp in found])
+    if sentences:
+        ticket = _Ticket(name, found[0][0], masks, sentences, window, [stamp for _, stamp in found])
+        size = stored_size([_FRAME_BYTES] * window * len(masks))
+        yield Entry(name, rows[0][0], ticket, size, {"id": name}, split)
 
 
 def _identify(ticket: _Ticket) -> list[bytes]:
@@ -147,7 +145,7 @@ def _masks(path: str, size: pictures.Size) -> dict[int, np.ndarray]:
     import h5py  # Only when it is needed, so that ds-shard starts at once.
 
     def array(file: Any, name: str) -> np.ndarray:
-        # HDF5 can point into other files, in three ways.
+        """Read a numeric array, refusing links and external or virtual storage, which open other files."""
         found = file[name] if isinstance(file.get(name, getlink=True), h5py.HardLink) else None
         if (
             not isinstance(found, h5py.Dataset)

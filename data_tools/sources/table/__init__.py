@@ -78,8 +78,6 @@ class _Reader:
         self._columns: set[str] = set()
         self._filled: set[str] = set()
 
-    """Turn a table's rows into records. `renames` maps a field to the column that `--field` gave it."""
-
     def entries(self, columns: list[str], classes: Path | None) -> Iterator[Entry[Files] | Skip]:
         """Read every row, so that all the classes are known, and then list the records."""
         records = Groups()
@@ -94,9 +92,7 @@ class _Reader:
             except BadSample as error:
                 yield Skip(BAD_ROW, f"{self.path}, row {number}: {error}")
         check_renamed_columns(self.path, self.renames.values(), self._columns)
-        names = self._labels.settle(classes)
-        if names:
-            self.attributes["classes"] = names
+        self.attributes.update(self._labels.settle(classes))
         for rows in records.drain():
             yield from self._record(rows)
 
@@ -114,7 +110,7 @@ class _Reader:
         caption = fields.get("caption")
         if isinstance(caption, str | int | float):
             fields["caption"] = str(caption).strip()
-        elif caption is not None and not _is_list_of_texts(caption):
+        elif isinstance(caption, dict) or not all(isinstance(text, str) for text in caption or ()):
             raise BadSample("a caption must be text, or a list of texts")
         self._labels.note(fields)
         self._filled.update(fields)
@@ -137,17 +133,7 @@ class _Reader:
         if not samples:
             return
         number, _, media, masks = rows[0]
-        shared, own = samples[0], []
-        if len(samples) > 1:
-            shared = {
-                name: value
-                for name, value in shared.items()
-                if all(sample.get(name) == value for sample in samples)
-            }
-            shared.pop("annotations", None)  # The record's own list takes this name.
-            own = [
-                {name: value for name, value in sample.items() if name not in shared} for sample in samples
-            ]
+        shared, own = _share_fields(samples) if len(samples) > 1 else (samples[0], [])
         entry = media_files.entry(
             shared["id"],
             f"{self.path}, row {number} (id {shared['id'][:60]!r})",
@@ -183,10 +169,19 @@ class _Reader:
         return [fields]
 
 
+def _share_fields(samples: list[dict[str, Any]]) -> tuple[dict[str, Any], list[dict[str, Any]]]:
+    """Return the fields on which all of a record's samples agree, and each sample's other fields."""
+    shared = {
+        name: value
+        for name, value in samples[0].items()
+        # The record's own list of its samples takes the name "annotations".
+        if name != "annotations" and all(sample.get(name) == value for sample in samples)
+    }
+    return shared, [
+        {name: value for name, value in sample.items() if name not in shared} for sample in samples
+    ]
+
+
 def _pop_paths(fields: dict[str, Any], columns: tuple[str, ...]) -> list[str]:
     """Remove from a row the first of these columns that it has, and return that column's paths."""
     return media_files.path_list(next((fields.pop(name) for name in columns if name in fields), []))
-
-
-def _is_list_of_texts(value: Any) -> bool:
-    return isinstance(value, list) and all(isinstance(text, str) for text in value)

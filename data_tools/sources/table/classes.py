@@ -31,8 +31,8 @@ class Labels:
                         f"{self._table}: over {MAX_CLASSES:,} classes; rename with --field NAME={column}"
                     )
 
-    def settle(self, listed: Path | None) -> list[str]:
-        """Decide whether the labels are numbers or names, and return the class names, if there are any.
+    def settle(self, listed: Path | None) -> dict[str, list[str]]:
+        """Decide whether the labels are numbers or names. For names, return the `classes` attribute.
 
         Args:
             listed: A file or dataset that gives the classes' order, from `--classes`.
@@ -42,7 +42,7 @@ class Labels:
         # Were one mistyped number to turn them all into names, every label would change.
         self._are_numbers = 2 * sum(bool(_NUMBER.fullmatch(text)) for text in given) >= len(given) > 0
         self._labels = class_labels([] if self._are_numbers else self._found[self._column], listed)
-        return list(self._labels)
+        return {"classes": list(self._labels)} if self._labels else {}
 
     def apply(self, fields: dict[str, Any]) -> dict[str, Any]:
         """Return a row's fields with `label` as a number, and with `class` if the labels are names."""

@@ -2,6 +2,7 @@
 
 import csv
 import re
+import sys
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import chain, dropwhile, islice, tee, zip_longest
 from pathlib import Path
@@ -15,6 +16,8 @@ from data_tools.util.files import open_text, parse_json
 MAX_TITLE_LINES = 20
 # The header decides among these. `csv.Sniffer` fails on a title, on a single column and on a short row.
 _SEPARATORS = "\t,;|"
+# Rows have their own limits, and `csv`'s limit for a cell is less than one base64 frame.
+csv.field_size_limit(sys.maxsize)
 
 # A line's number, from 1, and its text.
 Line = tuple[int, str]
@@ -54,6 +57,14 @@ def read_rows(
     return _csv_rows(chain(head[position + 1 :], rest), separator, names)
 
 
+def quoted_cells(line: str, separator: str) -> list[str]:
+    """Split one line as CSV. A line that is not valid CSV is one cell."""
+    try:
+        return next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
+    except csv.Error:
+        return [line]
+
+
 def check_renamed_columns(path: Path, renamed: Iterable[str], seen: Collection[str]) -> None:
     """Refuse a `--field` that names a column which no row of the table had."""
     for column in renamed:
@@ -71,6 +82,7 @@ def _lines(path: Path) -> Iterator[Line]:
 
 
 def _json_row(text: str) -> dict[str, Any] | BadSample:
+    """Parse one line of JSON Lines, or return the reason why it is not a row."""
     try:
         row = parse_json(text.lstrip("\ufeff"), "its line")
     except UserError as error:
@@ -83,12 +95,7 @@ def _json_row(text: str) -> dict[str, Any] | BadSample:
 
 def _header_cells(text: str, separator: str) -> list[str]:
     """Read a line as if it were the header."""
-    try:
-        return list(
-            map(column_name, next(csv.reader([text], delimiter=separator, skipinitialspace=True), []))
-        )
-    except csv.Error:
-        return []
+    return list(map(column_name, quoted_cells(text, separator)))
 
 
 def _find_header(path: Path, head: list[Line], known: Sequence[str], role: str) -> tuple[int, str, list[str]]:
@@ -136,7 +143,6 @@ def _split_rows(lines: Iterator[Line], separator: str, width: int) -> Iterator[t
     One `csv.reader` over the whole file would let a stray quote, which scripts write as plain text, swallow
     the rows after it. So it reads ahead for one row at a time, and a row that it refuses is split plainly.
     """
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_FIELD_BYTES))
     while line := next(lines, None):
         number, text = line
         cells = text.split(separator)

@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -142,13 +142,9 @@ class Index:
     @cached_property
     def _text_folders(self) -> list[Path]:
         """The folders that may hold captions: in and at `--texts`, or else near the index file."""
-        bases = (
-            [self.given_texts]
-            if self.given_texts
-            else [Path(self.root), self.folder, self.folder.absolute().parent]
-        )
-        found = [base / name for base in bases for name in ("text", "text_tacquad") if (base / name).is_dir()]
-        found += [self.given_texts] if self.given_texts else []
+        if self.given_texts:
+            return [*_text_folders_in(self.given_texts), self.given_texts]
+        found = _text_folders_in(Path(self.root), self.folder, self.folder.absolute().parent)
         if not found:
             log.warning(
                 "%s: no folder of texts is nearby, so it has no captions; --texts names one", self.path
@@ -170,6 +166,13 @@ class Layout(NamedTuple):
         if path.is_dir():
             return bool(self.folder_with and any(path.glob(self.folder_with)))
         return bool(self.named and re.fullmatch(self.named, path.name.lower()))
+
+
+def for_each_row(
+    *columns: str,
+) -> Callable[[Callable[[Index, str, dict[str, str]], Listed]], Callable[[Index], Listed]]:
+    """Decorate a function that lists one row, to list a whole index file with these columns."""
+    return lambda read: lambda index: index.rows(columns, partial(read, index))
 
 
 def still_and_clip(frames: Sequence[Frame]) -> list[list[Frame]]:
@@ -204,6 +207,10 @@ def whole_number(text: Any, what: str) -> int:
     if not found:
         raise BadSample(f"its {what}, {str(text)[:60]!r}, is not a whole number")
     return int(found[1])
+
+
+def _text_folders_in(*bases: Path) -> list[Path]:
+    return [base / name for base in bases for name in ("text", "text_tacquad") if (base / name).is_dir()]
 
 
 def _if_present(what: str, file: str | None, place: str) -> Generator[Skip, None, str | None]:

@@ -8,7 +8,7 @@ from pathlib import Path
 from data_tools.errors import BadSample, UserError
 from data_tools.packing.media_files import image_names
 from data_tools.packing.values import id_text
-from data_tools.sources.touch.moments import Index, Listed, each_row, whole_number
+from data_tools.sources.touch.moments import Index, Listed, each_row, for_each_row, whole_number
 from data_tools.util import sensors
 from data_tools.util.files import read_settings
 
@@ -27,66 +27,56 @@ def _above(name: str, folders: int) -> str:
     return "/".join(re.split(r"[/\\]", name)[:-folders]) or "."
 
 
-def touch_and_go(index: Index) -> Listed:
+@for_each_row("folder", "frame", "text", "test")
+def touch_and_go(index: Index, place: str, row: dict[str, str]) -> Listed:
     """List Touch and Go. The captions of rows that are flagged as test rows are withheld."""
-
-    def read(place: str, row: dict[str, str]) -> Listed:
-        folder = row["folder"]
-        file = f"{whole_number(row['frame'].removesuffix('.jpg'), 'frame'):010d}.jpg"
-        withheld = whole_number(row["test"] or 0, "test flag")
-        text = None if withheld else _text("tag", row["text"])
-        return index.moment(
-            place,
-            f"{folder}/gelsight_frame/{file}",
-            sensors.GELSIGHT,
-            item=folder,
-            photo=f"{folder}/video_frame/{file}",
-            text=text,
-        )
-
-    return index.rows(["folder", "frame", "text", "test"], read)
-
-
-def objectfolder_real(index: Index) -> Listed:
-    """List ObjectFolder Real, whose rows name a frame, its photo and its caption's number."""
-
-    def read(place: str, row: dict[str, str]) -> Listed:
-        touch = row["touch"]
-        return index.moment(
-            place,
-            touch,
-            sensors.OBJECTFOLDER,
-            _above(touch, 2),
-            photo=row["photo"],
-            text=_text("obj", row["text"]),
-        )
-
-    return index.rows(["touch", "photo", "text"], read)
-
-
-def visgel(index: Index) -> Listed:
-    """List VisGel, where a frame's photo has the same name under `images/vision`."""
-
-    def read(place: str, row: dict[str, str]) -> Listed:
-        name = re.sub(r"^[/\\]*(images[/\\]touch[/\\])?", "", row["touch"])
-        return index.moment(
-            place, f"images/touch/{name}", sensors.GELSIGHT, _above(name, 1), photo=f"images/vision/{name}"
-        )
-
-    return index.rows(["touch"], read)
-
-
-def cloth(index: Index) -> Listed:
-    """List the Cloth dataset, which has neither photos nor captions."""
-    return index.rows(
-        ["touch"],
-        lambda place, row: index.moment(place, row["touch"], sensors.GELSIGHT, _above(row["touch"], 2)),
+    folder = row["folder"]
+    file = f"{whole_number(row['frame'].removesuffix('.jpg'), 'frame'):010d}.jpg"
+    withheld = whole_number(row["test"] or 0, "test flag")
+    text = None if withheld else _text("tag", row["text"])
+    return index.moment(
+        place,
+        f"{folder}/gelsight_frame/{file}",
+        sensors.GELSIGHT,
+        item=folder,
+        photo=f"{folder}/video_frame/{file}",
+        text=text,
     )
 
 
-def tvl(index: Index) -> Listed:
+@for_each_row("touch", "photo", "text")
+def objectfolder_real(index: Index, place: str, row: dict[str, str]) -> Listed:
+    """List ObjectFolder Real, whose rows name a frame, its photo and its caption's number."""
+    touch = row["touch"]
+    return index.moment(
+        place,
+        touch,
+        sensors.OBJECTFOLDER,
+        _above(touch, 2),
+        photo=row["photo"],
+        text=_text("obj", row["text"]),
+    )
+
+
+@for_each_row("touch")
+def visgel(index: Index, place: str, row: dict[str, str]) -> Listed:
+    """List VisGel, where a frame's photo has the same name under `images/vision`."""
+    name = re.sub(r"^[/\\]*(images[/\\]touch[/\\])?", "", row["touch"])
+    return index.moment(
+        place, f"images/touch/{name}", sensors.GELSIGHT, _above(name, 1), photo=f"images/vision/{name}"
+    )
+
+
+@for_each_row("touch")
+def cloth(index: Index, place: str, row: dict[str, str]) -> Listed:
+    """List the Cloth dataset, which has neither photos nor captions."""
+    return index.moment(place, row["touch"], sensors.GELSIGHT, _above(row["touch"], 2))
+
+
+@for_each_row("touch", "text")
+def tvl(index: Index, place: str, row: dict[str, str]) -> Listed:
     """List TVL from the index file that has its captions' numbers."""
-    return index.rows(["touch", "text"], lambda place, row: _tvl(index, place, row["touch"], row["text"]))
+    return _tvl(index, place, row["touch"], row["text"])
 
 
 def tvl_contacts(index: Index) -> Listed:
@@ -141,47 +131,37 @@ def ycb_slide(index: Index) -> Listed:
         yield from each_row(path, enumerate(image_names(path), 1), partial(read, folder))
 
 
-def octopi(index: Index) -> Listed:
+@for_each_row("touch", "text")
+def octopi(index: Index, place: str, row: dict[str, str]) -> Listed:
     """List Octopi, which has captions but no photos."""
-
-    def read(place: str, row: dict[str, str]) -> Listed:
-        touch = row["touch"]
-        return index.moment(
-            place, touch, sensors.GELSIGHT_MINI, _above(touch, 1), text=_text("octopi", row["text"])
-        )
-
-    return index.rows(["touch", "text"], read)
+    touch = row["touch"]
+    return index.moment(
+        place, touch, sensors.GELSIGHT_MINI, _above(touch, 1), text=_text("octopi", row["text"])
+    )
 
 
-def tacquad(index: Index) -> Listed:
+@for_each_row("item", *(f"{folder} {end}" for folder in _TACQUAD for end in ("first", "last")))
+def tacquad(index: Index, place: str, row: dict[str, str]) -> Listed:
     """List TacQuad, whose rows give an item's first and last contact frame for each sensor.
 
     Clips stay inside a contact, so its first three frames give stills only.
     """
     where = "outdoor" if "outdoor" in index.path.name.lower() else "indoor"
-
-    def read(place: str, row: dict[str, str]) -> Listed:
-        item = f"data_{where}/{row['item']}"
-        text = f"tacquad_{where}_{row['position']}"
-        used = [folder for folder in _TACQUAD if row[f"{folder} first"] or row[f"{folder} last"]]
-        if not used:
-            raise BadSample("has no contact frames. A title would shift every text, which go by row number")
-        for folder in used:
-            first, last = (
-                whole_number(row[f"{folder} {end}"], f"{end} {folder} frame") for end in ("first", "last")
-            )
-            frames = index.numbered(index.file(item, folder))
-            photos = index.numbered(index.file(item, f"img_{folder}"))
-            for number in range(first, last + 1):
-                if number not in frames:
-                    raise BadSample(f"{index.file(item, folder)} has no frame {number}")
-                seen = number * len(photos) // len(frames)  # The camera has a frame rate of its own.
-                photo = f"{item}/img_{folder}/{photos.get(seen, f'{seen}.png')}"
-                touch = f"{item}/{folder}/{frames[number]}"
-                yield from index.moment(
-                    place, touch, _TACQUAD[folder], item, photo=photo, text=text, first=first
-                )
-
-    return index.rows(
-        ["item", *(f"{folder} {end}" for folder in _TACQUAD for end in ("first", "last"))], read
-    )
+    item = f"data_{where}/{row['item']}"
+    text = f"tacquad_{where}_{row['position']}"
+    used = [folder for folder in _TACQUAD if row[f"{folder} first"] or row[f"{folder} last"]]
+    if not used:
+        raise BadSample("has no contact frames. A title would shift every text, which go by row number")
+    for folder in used:
+        first, last = (
+            whole_number(row[f"{folder} {end}"], f"{end} {folder} frame") for end in ("first", "last")
+        )
+        frames = index.numbered(index.file(item, folder))
+        photos = index.numbered(index.file(item, f"img_{folder}"))
+        for number in range(first, last + 1):
+            if number not in frames:
+                raise BadSample(f"{index.file(item, folder)} has no frame {number}")
+            seen = number * len(photos) // len(frames)  # The camera has a frame rate of its own.
+            photo = f"{item}/img_{folder}/{photos.get(seen, f'{seen}.png')}"
+            touch = f"{item}/{folder}/{frames[number]}"
+            yield from index.moment(place, touch, _TACQUAD[folder], item, photo=photo, text=text, first=first)

@@ -1,5 +1,6 @@
 """List the moments of the published labelled touch datasets, which linear probes use."""
 
+import io
 import posixpath
 from functools import partial
 from pathlib import Path
@@ -10,24 +11,21 @@ import numpy as np
 from data_tools.errors import BadSample, UserError
 from data_tools.packing.values import id_text
 from data_tools.shards.record import Skip
-from data_tools.sources.touch.moments import Index, Listed, Moment, each_row, whole_number
+from data_tools.sources.touch.moments import Index, Listed, Moment, each_row, for_each_row, whole_number
 from data_tools.util import pickles, sensors
-from data_tools.util.files import MAX_SETTINGS_BYTES, read_settings, too_large
+from data_tools.util.files import MAX_SETTINGS_BYTES, read_limited, read_settings
 
 _UNLABELLED = -1
 _LAST_OF_VERSION_1 = 100
 
 
-def touch_and_go(index: Index) -> Listed:
+@for_each_row("touch", "label")
+def touch_and_go(index: Index, place: str, row: dict[str, str]) -> Listed:
     """List Touch and Go's labels. Unlabelled frames are kept, because stage 1 also trains on `label.txt`."""
-
-    def read(place: str, row: dict[str, str]) -> Listed:
-        folder, file = posixpath.split(row["touch"].replace("\\", "/"))
-        label = whole_number(row["label"], "label")
-        fields: dict[str, Any] = {} if label == _UNLABELLED else {"label": label}
-        return index.moment(place, f"{folder}/gelsight_frame/{file}", sensors.GELSIGHT, folder, **fields)
-
-    return index.rows(["touch", "label"], read)
+    folder, file = posixpath.split(row["touch"].replace("\\", "/"))
+    label = whole_number(row["label"], "label")
+    fields: dict[str, Any] = {} if label == _UNLABELLED else {"label": label}
+    return index.moment(place, f"{folder}/gelsight_frame/{file}", sensors.GELSIGHT, folder, **fields)
 
 
 def feel(index: Index) -> Listed:
@@ -62,16 +60,14 @@ def feel(index: Index) -> Listed:
 def feel_splits(index: Index) -> dict[str, list[str]]:
     """Read the objects of each split. NumPy saved them as a pickle, which is read without running it."""
     path = index.folder / "split_3.npy"
-    if path.stat().st_size > MAX_SETTINGS_BYTES:
-        raise too_large(path, MAX_SETTINGS_BYTES)
-    with path.open("rb") as file:
-        try:
-            np.lib.format.read_magic(file)
-            np.lib.format.read_array_header_1_0(file)
-            (splits,) = pickles.load(file, path).state[-1]
-            return {_split_name(split, path): _names(names) for split, names in splits.items()}
-        except (ValueError, TypeError, AttributeError, LookupError):
-            raise UserError(f"{path}: expected a dictionary from each split to its objects' names") from None
+    file = io.BytesIO(read_limited(path, MAX_SETTINGS_BYTES))
+    try:
+        np.lib.format.read_magic(file)
+        np.lib.format.read_array_header_1_0(file)
+        (splits,) = pickles.load(file, path).state[-1]
+        return {_split_name(split, path): _names(names) for split, names in splits.items()}
+    except (ValueError, TypeError, AttributeError, LookupError):
+        raise UserError(f"{path}: expected a dictionary from each split to its objects' names") from None
 
 
 def _names(value: Any) -> list[str]:

@@ -57,10 +57,7 @@ def entries(
         sensors.add(moment.sensor)
         key = repr((moment.split, moment.item, moment.sensor, moment.recording))
         recordings.add(key, tuple(moment._replace(fields=fields)))
-    attributes["sensors"] = sorted(sensors)
-    names = labels.settle(classes)
-    if names:
-        attributes["classes"] = names
+    attributes.update(sensors=sorted(sensors), **labels.settle(classes))
     for rows in recordings.drain():
         yield from _recording(sorted(map(Moment._make, rows), key=lambda moment: moment.order), labels)
 

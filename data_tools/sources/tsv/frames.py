@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 from data_tools.errors import BadSample, UserError, placed
 from data_tools.media import pictures
 from data_tools.shards.record import Encoded, Record
-from data_tools.sources.tsv.rows import MAX_ID_BYTES, quoted_cells, read_line, separator_of
+from data_tools.sources.table.rows import quoted_cells
+from data_tools.sources.tsv.rows import MAX_ID_BYTES, read_line, separator_of
 from data_tools.storage.location import stamp_of
 from data_tools.util.files import parse_json
 
@@ -94,6 +95,7 @@ def _is_image(column: bytes) -> bool:
 
 
 def _frame(column: bytes, place: str) -> Encoded:
+    """Decode one base64 column, and check that it is an image."""
     with placed(place):
         try:
             return pictures.checked(binascii.a2b_base64(column.strip(b'" '), strict_mode=True))

@@ -1,7 +1,6 @@
 """Find where each row of a TSV starts, from its line index or by reading it."""
 
 import codecs
-import csv
 import os
 import re
 from collections.abc import Iterator
@@ -93,15 +92,6 @@ def separator_of(line: bytes) -> bytes:
     head = line[: MAX_ID_BYTES + 1]
     other = None if b"\t" in head else re.search(rb"[,;]", head)
     return other[0] if other else b"\t"
-
-
-def quoted_cells(line: str, separator: str) -> list[str]:
-    """Split one line as CSV. A line that is not valid CSV is one cell."""
-    csv.field_size_limit(MAX_ROW_BYTES)
-    try:
-        return next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
-    except csv.Error:
-        return [line]
 
 
 def _row_id(head: bytes) -> str:

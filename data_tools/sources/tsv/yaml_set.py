@@ -8,9 +8,10 @@ from typing import Any
 
 from data_tools.errors import UserError
 from data_tools.packing.values import id_text
+from data_tools.sources.table.rows import quoted_cells
 from data_tools.sources.tsv.caption_json import caption_text
 from data_tools.sources.tsv.catalog import Catalog, position_key
-from data_tools.sources.tsv.rows import MAX_ROW_BYTES, quoted_cells, separator_of
+from data_tools.sources.tsv.rows import MAX_ROW_BYTES, separator_of
 from data_tools.util.files import parse_json, read_settings, text_lines
 from data_tools.util.json_stream import sections
 

@@ -13,6 +13,11 @@ from data_tools.reader import Dataset
 from tests.support.datasets import by_id, pack, shard, write
 
 
+@pytest.fixture(autouse=True)
+def in_tmp_path(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
 def check(folder, samples):
     assert json.loads(shard("info", folder, "--json", "--sample=20"))["samples"] == samples
     assert "and decode" in shard("verify", folder, "--decode")
