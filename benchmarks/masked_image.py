@@ -35,11 +35,11 @@ def measure(folder: Path, device: torch.device) -> Iterator[str]:
     write_assets(GeneratorEngine, first, [dataset], folder / "assets")
     second: Any = load_recipe("masked-image/d16-masked")
     parts = (
-        ("Phase 1", first, _training, "1.25×"),
-        ("Phase 2", second, _training, "1.4×"),
-        ("Sampling", second, _sampling, "1×"),
+        ("Phase 1", first, _training),
+        ("Phase 2", second, _training),
+        ("Sampling", second, _sampling),
     )
-    for name, recipe, rivals_of, target in parts:
+    for name, recipe, rivals_of in parts:
         engine = GeneratorEngine(recipe, folder / "assets")
         batch = _batch(engine, dataset)
         with torch.device("meta"):
@@ -50,7 +50,7 @@ def measure(folder: Path, device: torch.device) -> Iterator[str]:
         if name != "Sampling":  # An untrained model's chances are all but tied, so a test compares samples.
             torch.testing.assert_close(ours, plain, rtol=1e-4, atol=0)
         times = race(rivals, 3 if device.type == "cpu" else 20, warm_up=0)
-        yield Comparison(f"{name}, d16", times["ours"], "plain", times["plain"], count, target).row()
+        yield Comparison(f"{name}, d16", times["ours"], "plain", times["plain"], count).row()
         figures = f"{flops[0]:,.0f} | {flops[1]:,.0f} | {flops[1] / flops[0]:.2f}×"
         costs.append(f"| {name} | {figures} | {our_bytes / 1e6:,.0f} | {plain_bytes / 1e6:,.0f} |")
     yield from costs

@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ds_train.engines.masked_image.data import to_images
 from ds_train.engines.masked_image.generator_engine import GeneratorEngine
+from ds_train.engines.masked_image.model import hidden_flags
+from ds_train.engines.masked_image.networks.transformer import modulate
 from ds_train.engines.masked_image.sampling import Sampler
-from ds_train.engines.masked_image.tokenizer import to_images
-from ds_train.engines.masked_image.transformer import hidden_flags, modulate
 from ds_train.task import Batch
 
 

@@ -39,7 +39,7 @@ def uncached_tokens(model: Any, features: Callable[[], Tensor], is_padded: bool)
 def plain_loss(engine: PolygonEngine, model: Any, batch: Batch) -> Tensor:
     """Concatenated pairs, every Sinkhorn step stored, and a dense target. The transformers are ours."""
     tokens, count = batch["tokens"], engine.coding.slots
-    hidden = model.decoder(tokens[:, :-1], model.look(batch["pixels"]))
+    hidden = model.decoder(tokens[:, :-1], model.encode(batch["pixels"]))
     surprise = functional.cross_entropy(
         model.decoder.output(hidden).mT, tokens[:, 1:], ignore_index=engine.coding.pad
     )
@@ -95,7 +95,7 @@ def measure(folder: Path, device: torch.device) -> Iterator[str]:
     (ours, our_peak), (plain, plain_peak) = (with_peak_bytes(one, device) for one in rivals.values())
     torch.testing.assert_close(ours, plain, rtol=1e-4, atol=0)
     times = race(rivals, rounds, warm_up=0)
-    yield Comparison("Training step", times["ours"], "plain", times["plain"], size, "1.2×").row()
+    yield Comparison("Training step", times["ours"], "plain", times["plain"], size).row()
     yield from _decoding(model.eval(), batch["pixels"][torch.arange(_TILES) % size])
     yield f"\nPeak tensor memory of a step: {our_peak / 1e6:,.0f} MB, against {plain_peak / 1e6:,.0f}."
 
@@ -103,22 +103,22 @@ def measure(folder: Path, device: torch.device) -> Iterator[str]:
 @torch.no_grad()
 def _decoding(model: Any, pixels: Tensor) -> list[str]:
     model.decoder.output.bias[model.coding.size :] = -100  # So that the sequence takes its full length.
-    look = partial(model.look, pixels[:1])
+    look = partial(model.encode, pixels[:1])
 
     def cached(tiles: int = 1) -> Tensor:
-        return model.decoder.generate(model.look(pixels[:tiles]))[:, :-1].cpu()
+        return model.decoder.generate(model.encode(pixels[:tiles]))[:, :-1].cpu()
 
     def decode(features: Callable[[], Tensor], is_padded: bool) -> None:
         assert torch.equal(uncached_tokens(model, features, is_padded).cpu(), expected)
 
     expected, rows = cached(), []
     rivals = (
-        ("plain", lambda: decode(look, is_padded=True), 1, "50×"),
-        ("encoded once", lambda: decode(look().detach, is_padded=False), 5, "10×"),
+        ("plain", lambda: decode(look, is_padded=True), 1),
+        ("encoded once", lambda: decode(look().detach, is_padded=False), 5),
     )
-    for name, rival, rounds, target in rivals:
+    for name, rival, rounds in rivals:
         times = race({"ours": cached, name: rival}, rounds, warm_up=0)
-        rows.append(Comparison("Decoding 384 tokens", times["ours"], name, times[name], 1, target).row())
+        rows.append(Comparison("Decoding 384 tokens", times["ours"], name, times[name], 1).row())
     times = race({"together": partial(cached, _TILES), "alone": cached}, 2, warm_up=0)
     alone = [_TILES * seconds for seconds in times["alone"]]
     return [

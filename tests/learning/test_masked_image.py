@@ -13,8 +13,8 @@ from data_tools.generators import labelled_shapes
 from data_tools.media import pictures
 from data_tools.reader import Dataset
 from ds_train.data.transforms import resized_crop
+from ds_train.engines.masked_image.data import to_images
 from ds_train.engines.masked_image.scales import Scales
-from ds_train.engines.masked_image.tokenizer import to_images
 from ds_train.recipe.loading import load_recipe
 from tests.support.datasets import write
 from tests.support.helpers import command, curve, rows_of

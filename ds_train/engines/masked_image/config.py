@@ -32,7 +32,8 @@ _PUBLISHED_SIDES = {256: (1, 2, 3, 4, 5, 6, 8, 10, 13, 16), 512: (1, 2, 3, 4, 6,
 _WEIGHTINGS = ("log-normal", "tokens", "equal")
 
 
-def _scale_weights(value: Any) -> str | tuple[float, ...] | None:
+def _parse_scale_weights(value: Any) -> str | tuple[float, ...] | None:
+    """Read `objective.scale_weights` as the name of a weighting, or as one number per scale."""
     if value is None or str(value).strip().lower() in _WEIGHTINGS:
         return value and value.strip().lower()
     try:
@@ -44,7 +45,8 @@ def _scale_weights(value: Any) -> str | tuple[float, ...] | None:
     return weights
 
 
-def _refinement(value: Any) -> str | int | tuple[tuple[int, ...], ...]:
+def _parse_refinement(value: Any) -> str | int | tuple[tuple[int, ...], ...]:
+    """Read `sampling.refine` as "auto", a number of passes, or lists of tokens per pass."""
     text = re.sub(r"\s", "", str(value).lower()).replace("(", "[").replace(")", "]")
     if text == "auto":
         return text
@@ -54,15 +56,17 @@ def _refinement(value: Any) -> str | int | tuple[tuple[int, ...], ...]:
         return int(text)
     counts = r"\[[1-9]\d{0,5}(,[1-9]\d{0,5})*,?\]"
     if re.fullmatch(rf"{counts}|\[{counts}(,{counts})*,?\]", text):
-        return tuple(tuple(map(int, re.findall(r"\d+", one[0]))) for one in re.finditer(counts, text))
+        return tuple(tuple(map(int, re.findall(r"\d+", match[0]))) for match in re.finditer(counts, text))
     raise ValueError("must be auto, a number of passes, or tokens per pass such as [[1,3],[1,1,2,5]]")
 
 
-Refinement = Annotated[Any, PlainValidator(_refinement)]
+Refinement = Annotated[Any, PlainValidator(_parse_refinement)]
 TopP = Annotated[float, Field(gt=0, le=1)]
 
 
 class Inputs(Section):
+    """The `inputs` keys: how images are cropped, and the sides of their token grids."""
+
     size: PositiveInt = 256
     margin: float = Field(default=1.125, ge=1, le=4)
     scales: Annotated[tuple[PositiveInt, ...] | None, Listed] = None
@@ -72,20 +76,28 @@ class Inputs(Section):
     def _check(self) -> Self:
         if self.scales is None and self.size not in _PUBLISHED_SIDES:
             raise ValueError(f"inputs.size={self.size} needs inputs.scales; only 256 and 512 have defaults")
-        if len(self.sides) < 2 or self.sides[0] != 1 or any(a >= b for a, b in pairwise(self.sides)):
+        if (
+            len(self.sides) < 2
+            or self.sides[0] != 1
+            or any(coarser >= finer for coarser, finer in pairwise(self.sides))
+        ):
             raise ValueError(f"inputs.scales must start at 1 and rise, which {list(self.sides)} does not")
         return self
 
     @property
     def sides(self) -> tuple[int, ...]:
+        """The side of each token grid: `scales`, or by default the published ones for this size."""
         return _PUBLISHED_SIDES[self.size] if self.scales is None else self.scales
 
     @property
     def short_side(self) -> int:
+        """The length to which an image's shorter side is resized before it is cropped."""
         return round(self.size * self.margin)
 
 
 class TokenizerSizes(Section):
+    """The keys that decide the shapes of a tokenizer's weights."""
+
     widths: Annotated[tuple[PositiveInt, ...], Listed, Field(min_length=1)] = (160, 160, 320, 320, 640)
     blocks: PositiveInt = 2
     channels: PositiveInt = 32
@@ -93,10 +105,13 @@ class TokenizerSizes(Section):
 
     @property
     def stride(self) -> int:
+        """The number of pixels along the side of one latent cell."""
         return 1 << (len(self.widths) - 1)
 
 
 class Tokenizer(TokenizerSizes):
+    """The `tokenizer` keys: its sizes, a generator's frozen tokenizer, and the settings of its training."""
+
     weights: LocalPath | None = None
     commitment: NonNegativeFloat = 0.25
     decay: Probability = 0.99
@@ -104,10 +119,13 @@ class Tokenizer(TokenizerSizes):
 
     @property
     def sizes(self) -> TokenizerSizes:
+        """The sizes alone, as they are saved among the assets."""
         return TokenizerSizes(**self.model_dump(include=set(TokenizerSizes.model_fields)))
 
 
 class Model(Section):
+    """The `model` keys: the generator's sizes, classes and published weights."""
+
     depth: PositiveInt = 16
     heads: PositiveInt | None = None
     branch_blocks: PositiveInt = 8
@@ -126,17 +144,22 @@ class Model(Section):
 
     @property
     def width(self) -> int:
+        """The transformer's width. By default it has as many heads as blocks."""
         return HEAD_WIDTH * (self.heads or self.depth)
 
 
 class Objective(Section):
+    """The `objective` keys: the phase that is trained, and the generator's loss."""
+
     phase: Literal["tokenizer", "next-scale", "masked"] = "next-scale"
     label_smoothing: Probability = 0.0
     label_dropout: Probability = 0.1
-    scale_weights: Annotated[Any, PlainValidator(_scale_weights)] = None
+    scale_weights: Annotated[Any, PlainValidator(_parse_scale_weights)] = None
 
 
 class Sampling(Section):
+    """The `sampling` keys: guidance, filtering and refinement."""
+
     guidance: NonNegativeFloat = 1.7
     top_k: NonNegativeInt = 1000
     top_p: TopP = 0.99
@@ -146,12 +169,16 @@ class Sampling(Section):
 
 
 class Quality(Section):
+    """The `quality` keys: how generated images are compared with real ones."""
+
     features: str = Field(default=DEFAULT_FEATURES, min_length=1)
     samples: NonNegativeInt = 50_000
     in_training: bool = False
 
 
 class MaskedImageRecipe(Recipe):
+    """The recipe of all three phases: the tokenizer, next-scale prediction and masked refinement."""
+
     free_keys: ClassVar[tuple[str, ...]] = (*Recipe.free_keys, "sampling", "quality")
     published_key: ClassVar[str] = "model.weights"
 
@@ -164,8 +191,11 @@ class MaskedImageRecipe(Recipe):
 
     @model_validator(mode="after")
     def _check_phase(self) -> Self:
-        phase, weights, scales = self.objective.phase, self.objective.scale_weights, len(self.inputs.sides)
-        if isinstance(weights, tuple) and (len(weights) != scales or not any(weights[phase == "masked" :])):
+        phase = self.objective.phase
+        weights = self.objective.scale_weights
+        scales = len(self.inputs.sides)
+        first_trained = 1 if phase == "masked" else 0
+        if isinstance(weights, tuple) and (len(weights) != scales or not any(weights[first_trained:])):
             raise ValueError(f"objective.scale_weights needs {scales} numbers, and a trained scale above 0")
         if phase == "tokenizer" and self.tokenizer.weights:
             raise ValueError(
@@ -188,11 +218,13 @@ class MaskedImageRecipe(Recipe):
 
 
 class PredictOptions(Section):
+    """The keys of `ds-train predict`: which samples to generate, and where to write them."""
+
     out: LocalPath = Field(default="samples.png")  # type: ignore[assignment]
     classes: Annotated[tuple[str | int, ...], OneOrMore, Listed] = ()
     per_class: PositiveInt = 8
     overwrite: bool = False
-    # Each of these stands in for its `sampling` key.
+    # Each of these overrides the `sampling` key of the same name.
     guidance: NonNegativeFloat | None = None
     top_k: NonNegativeInt | None = None
     top_p: TopP | None = None
@@ -201,6 +233,7 @@ class PredictOptions(Section):
     batch: PositiveInt | None = None
 
     def applied_to(self, sampling: Sampling) -> Sampling:
+        """Return `sampling`, overridden by the options that the user gave."""
         given = self.model_fields_set & Sampling.model_fields.keys()
         return sampling.model_copy(
             update={key: value for key, value in self if key in given and value is not None}

@@ -1,11 +1,11 @@
-"""Give published weights this task's names. Tensors that already have them keep them."""
+"""Rename published weights to this task's parameter names. Tensors that already have them are unchanged."""
 
 import re
 from collections.abc import Mapping
 
 import numpy as np
 
-from ds_train.tensors.stored import StoredTensor, in_memory, renamed
+from ds_train.toolkit.weight_files import StoredTensor, in_memory, renamed
 
 _VQVAE = (
     (r"^quant_conv\.", "encoder.latent."),
@@ -47,25 +47,35 @@ _GENERATOR = (
     (r"\.ffn\.fc1\.", ".mlp.0."),
     (r"\.ffn\.fc2\.", ".mlp.2."),
 )
-_BUFFERS = ("ema_vocab_hit_SV", "lvl_1L", "attn_bias_for_masking", "zero_k_bias")
+_UNUSED_BUFFERS = ("ema_vocab_hit_SV", "lvl_1L", "attn_bias_for_masking", "zero_k_bias")
 
 
 def from_vqvae(tensors: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:
-    named = renamed(tensors, _VQVAE, _BUFFERS)
-    if codebook := named.get("quantizer.codebook"):  # If it is trained further, every code starts alive.
-        named.setdefault("quantizer.usage", in_memory(np.ones(codebook.shape[:1], np.float32)))
-    return named
+    """Convert the published tokenizer's tensors."""
+    converted = renamed(tensors, _VQVAE, _UNUSED_BUFFERS)
+    codebook = converted.get("quantizer.codebook")
+    if codebook:  # If it is trained further, every code starts alive.
+        converted.setdefault("quantizer.usage", in_memory(np.ones(codebook.shape[:1], np.float32)))
+    return converted
 
 
 def from_generator(tensors: Mapping[str, StoredTensor], shared_blocks: int) -> dict[str, StoredTensor]:
-    """A combined file, or one from phase 1 or VAR, which keep all their blocks in one list."""
-    named = {}
-    for name, tensor in renamed(tensors, _GENERATOR, _BUFFERS).items():
-        if block := re.fullmatch(r"blocks\.(\d+)(\..*)", name):
-            at = int(block[1])
-            place = f"shared.{at}" if at < shared_blocks else f"next_scale.blocks.{at - shared_blocks}"
-            name = place + block[2]
+    """Convert a published generator's tensors.
+
+    Args:
+        shared_blocks: How many blocks the two branches share. Files from phase 1 and from VAR keep all their
+            blocks in one list, which is split here.
+    """
+    converted = {}
+    for name, tensor in renamed(tensors, _GENERATOR, _UNUSED_BUFFERS).items():
+        block = re.fullmatch(r"blocks\.(\d+)(\..*)", name)
+        if block:
+            index = int(block[1])
+            prefix = (
+                f"shared.{index}" if index < shared_blocks else f"next_scale.blocks.{index - shared_blocks}"
+            )
+            name = prefix + block[2]
         if name.endswith(("start", "mask_vector", "log_sharpness")):
             tensor = tensor.reshape(tensor.size)
-        named[name] = tensor.reshape(*tensor.shape[-2:]) if name == "positions" else tensor
-    return named
+        converted[name] = tensor.reshape(*tensor.shape[-2:]) if name == "positions" else tensor
+    return converted

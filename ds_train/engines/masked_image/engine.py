@@ -7,6 +7,7 @@ from ds_train.task import Engine
 
 
 def engine_for(recipe: MaskedImageRecipe) -> type[Engine[MaskedImageRecipe]]:
+    """Choose the engine by `objective.phase`."""
     return TokenizerEngine if recipe.objective.phase == "tokenizer" else GeneratorEngine
 
 

@@ -12,15 +12,16 @@ from torch import Tensor
 
 from data_tools.errors import UserError
 from data_tools.reader import Dataset, Sample
-from ds_train.engines.masked_image import assets, convert_weights, crops, quality, token_cache, transformer
+from ds_train.engines.masked_image import assets, convert_weights, data, metrics, token_cache
 from ds_train.engines.masked_image.classes import Classes, check_labelled
-from ds_train.engines.masked_image.config import MaskedImageRecipe, PredictOptions, Sampling
+from ds_train.engines.masked_image.config import MaskedImageRecipe, Objective, PredictOptions, Sampling
 from ds_train.engines.masked_image.losses import token_outcome
-from ds_train.engines.masked_image.outputs import Wanted, write_samples
-from ds_train.engines.masked_image.sampling import Sampler
+from ds_train.engines.masked_image.model import Generator, hidden_flags, initialize_generator
+from ds_train.engines.masked_image.networks.vqvae import FrozenTokenizer
+from ds_train.engines.masked_image.predict import write_samples
+from ds_train.engines.masked_image.previews import generator_previews
+from ds_train.engines.masked_image.sampling import SampleIds, Sampler
 from ds_train.engines.masked_image.scales import Scales
-from ds_train.engines.masked_image.tokenizer import FrozenTokenizer, to_images, to_pixels
-from ds_train.engines.masked_image.transformer import Generator, hidden_flags
 from ds_train.frozen import Frozen
 from ds_train.task import (
     Batch,
@@ -36,36 +37,44 @@ from ds_train.task import (
     Team,
     WeightFile,
 )
-from ds_train.tensors.stored import StoredTensor, in_memory
 from ds_train.toolkit.previews import preview_sheet
+from ds_train.toolkit.weight_files import StoredTensor, in_memory
 
-_VALIDATION_RATIO = 0.5
-_UNDECAYED = ("bias", "log_sharpness", "start", "positions", "levels")
+_VALIDATION_MASK_RATIO = 0.5
+_VALIDATION_OBJECTIVE = Objective(scale_weights="tokens", label_smoothing=0)
+_NO_DECAY = ("bias", "log_sharpness", "start", "positions", "levels")
 
 
 class Example(NamedTuple):
-    # "pixels" or "tokens", and those.
-    kind: str
+    """One prepared sample."""
+
+    # The batch's key for `content`: "pixels", or "tokens" if it comes from a token cache.
+    key: str
     content: Tensor
     label: int
-    # In each scale, the positions with the lowest lots are hidden.
-    lots: np.ndarray
+    # A uniform random number for each position, which decides the tokens that the masked phase hides.
+    noise: np.ndarray
 
 
 class GeneratorEngine(Engine[MaskedImageRecipe]):
+    """Trains the generator: next-scale prediction in phase 1, and masked refinement in phase 2."""
+
     predict_options = PredictOptions
 
     def __init__(self, recipe: MaskedImageRecipe, folder: Path) -> None:
         super().__init__(recipe, folder)
         self.is_masked = recipe.objective.phase == "masked"
-        self.scales, self.classes = Scales(recipe.inputs.sides), Classes.read(folder)
-        self.sizes, self.fingerprint = assets.read_sizes(folder), assets.read_fingerprint(folder)
+        self.scales = Scales(recipe.inputs.sides)
+        self.classes = Classes.read(folder)
+        self.sizes = assets.tokenizer_sizes(folder)
+        self.fingerprint = assets.read_fingerprint(folder)
         self.tokenizer = FrozenTokenizer(folder / assets.WEIGHTS, self.sizes, self.scales)
 
     @classmethod
     def write_assets(cls, recipe: MaskedImageRecipe, origins: Origins, folder: Path) -> None:
-        has_start = recipe.init.weights or recipe.model.weights or origins.shapes_only
-        if recipe.objective.phase == "masked" and not has_start:
+        """Save the frozen tokenizer and the class table."""
+        has_first_weights = recipe.init.weights or recipe.model.weights or origins.shapes_only
+        if recipe.objective.phase == "masked" and not has_first_weights:
             raise UserError(
                 "the masked phase starts from phase 1: pass init.weights=RUN or model.weights=FILE"
             )
@@ -75,22 +84,36 @@ class GeneratorEngine(Engine[MaskedImageRecipe]):
     # The model
 
     def build_model(self) -> Generator:
-        config, sizes = self.recipe.model, self.sizes
-        return Generator(config, self.scales, self.classes.count, sizes.codes, sizes.channels, self.is_masked)
+        """Build the generator, with its masked branch in the masked phase."""
+        return Generator(
+            self.recipe.model,
+            self.scales,
+            self.classes.count,
+            self.sizes.codes,
+            self.sizes.channels,
+            masked=self.is_masked,
+        )
 
     def initialize(self, name: str, tensor: Tensor, generator: torch.Generator) -> None:
-        transformer.initialize(self.recipe.model, name, tensor, generator)
+        """Give a parameter its first values."""
+        initialize_generator(self.recipe.model, name, tensor, generator)
 
     def pretrained(self) -> list[WeightFile]:
+        """Name the published weights in `model.weights`, if that is set."""
         model = self.recipe.model
         convert = partial(convert_weights.from_generator, shared_blocks=model.depth - model.branch_blocks)
         return [WeightFile("model.weights", model.weights, ("",), convert)] if model.weights else []
 
     def adapt(self, tensors: dict[str, StoredTensor], read: Reader) -> dict[str, StoredTensor]:
+        """Add what the starting weights lack: a table for new classes, or a masked branch.
+
+        The masked branch starts as a copy of the next-scale one.
+        """
         tensors = dict(tensors)
-        if self.recipe.model.new_classes and (table := tensors.get("classes.weight")):
+        if self.recipe.model.new_classes and "classes.weight" in tensors:
             # Every class starts as "no class", so fine-tuning starts from the unconditional model.
-            tensors["classes.weight"] = in_memory(table.whole()[-1:].repeat(self.classes.count + 1, axis=0))
+            no_class = tensors["classes.weight"].whole()[-1:]
+            tensors["classes.weight"] = in_memory(no_class.repeat(self.classes.count + 1, axis=0))
         if self.is_masked and "mask_vector" not in tensors:
             copied = [name for name in tensors if name.startswith("next_scale.")]
             tensors |= {name.replace("next_scale.", "masked."): tensors[name] for name in copied}
@@ -98,74 +121,93 @@ class GeneratorEngine(Engine[MaskedImageRecipe]):
         return tensors
 
     def parameter_group(self, name: str) -> ParameterGroup:
-        return ParameterGroup("generator", decay=not name.endswith(_UNDECAYED))
+        """Put every parameter in one group, and spare biases and position embeddings from weight decay."""
+        return ParameterGroup("generator", decay=not name.endswith(_NO_DECAY))
 
     def frozen(self) -> Iterable[Frozen]:
+        """Return the tokenizer's encoder, quantizer and decoder."""
         return self.tokenizer.parts.values()
 
     # The data
 
     def check_dataset(self, dataset: Dataset) -> None:
+        """Refuse a dataset that is not labelled images or a matching token cache."""
         if token_cache.is_cache(dataset):
             token_cache.check(dataset, self.recipe.inputs, self.fingerprint)
         else:
-            crops.check_pictures(dataset)
+            data.check_images(dataset)
         self.classes.check(dataset)
 
     def cacher(self, dataset: Dataset, count: int) -> Cacher:
+        """Return what tokenizes `count` crops of each image for `ds-train cache`."""
         if token_cache.is_cache(dataset):
             raise UserError(f"{dataset.path}: is a token cache already")
-        crops.check_pictures(dataset)
+        data.check_images(dataset)
         check_labelled(dataset)
         return token_cache.TokenCacher(dataset, self.tokenizer, self.fingerprint, self.recipe.inputs, count)
 
     def prepare(self, sample: Sample, rng: np.random.Generator, context: Context) -> Example:
-        kind, read = (
-            ("tokens", token_cache.read) if token_cache.is_cache(sample.dataset) else ("pixels", crops.crop)
-        )
-        content = read(sample, self.recipe.inputs, rng.random(2), context.training)
+        """Load one crop or its tokens. In training, sometimes drop the label, for guidance."""
+        is_cached = token_cache.is_cache(sample.dataset)
+        read = token_cache.read if is_cached else data.load_crop
+        content = read(sample, self.recipe.inputs, rng.random(2), training=context.training)
         label = self.classes.row_of(sample)
         if context.training and rng.random() < self.recipe.objective.label_dropout:
             label = self.classes.count
-        return Example(kind, content, label, rng.random(self.scales.length * self.is_masked))
+        noise = rng.random(self.scales.length if self.is_masked else 0)
+        return Example("tokens" if is_cached else "pixels", content, label, noise)
 
     def collate(self, examples: list[Example], rng: np.random.Generator, context: Context) -> Batch:
+        """Stack samples and, in the masked phase, choose the batch's mask ratio.
+
+        Returns:
+            "pixels" [batch, size, size, 3] or "tokens" [batch, positions]; "labels" [batch]; "predicted", the
+            number of tokens to predict in each scale; and in the masked phase "hidden" [batch, count].
+        """
         batch: Batch = {
-            examples[0].kind: torch.stack([example.content for example in examples]),
+            examples[0].key: torch.stack([example.content for example in examples]),
             "labels": torch.tensor([example.label for example in examples]),
             "predicted": self.scales.sizes,
             "training": context.training,
         }
-        if not self.is_masked:
-            return batch
-        counts = self.scales.hidden_counts(1 - rng.random() if context.training else _VALIDATION_RATIO)
-        lots = np.stack([example.lots for example in examples])
-        hidden = [
-            span.start + lots[:, span].argsort()[:, :count]
-            for span, count in zip(self.scales.spans, counts, strict=True)
-        ]
-        return batch | {"hidden": torch.from_numpy(np.sort(np.hstack(hidden))), "predicted": counts}
+        if self.is_masked:
+            mask_ratio = 1 - rng.random() if context.training else _VALIDATION_MASK_RATIO
+            batch["predicted"] = self.scales.hidden_counts(mask_ratio)
+            noise = np.stack([example.noise for example in examples])
+            batch["hidden"] = data.hidden_positions(noise, self.scales, batch["predicted"])
+        return batch
 
     # The objective
 
     def weights(self, context: Context) -> dict[str, float]:
+        """Give the single loss term a weight of 1."""
         return {"tokens": 1.0}
 
     def counts(self, batch: Batch) -> dict[str, float]:
-        """Images and not tokens, so that every mask ratio weighs the same."""
+        """Count images and not tokens, so that every mask ratio weighs the same."""
         return {"tokens": len(batch["labels"])}
 
     def losses(self, model: Callable[..., Any], batch: Batch) -> Outcome:
-        tokens, hidden = self.tokens_of(batch), batch.get("hidden")
+        """Predict a micro-batch's tokens, or only its hidden ones, and score them."""
+        tokens = self.tokens_of(batch)
+        hidden = batch.get("hidden")
         logits = self.logits(model, batch["labels"], tokens, hidden)
         return self.score(logits, tokens if hidden is None else tokens.gather(1, hidden), batch)
 
     def tokens_of(self, batch: Batch) -> Tensor:
-        return batch["tokens"] if "tokens" in batch else self.tokenizer.encode(to_images(batch["pixels"]))
+        """Return a batch's tokens [batch, positions], encoding its pixels unless they come from a cache."""
+        return (
+            batch["tokens"] if "tokens" in batch else self.tokenizer.encode(data.to_images(batch["pixels"]))
+        )
 
     def logits(
         self, model: Callable[..., Any], labels: Tensor, tokens: Tensor, hidden: Tensor | None
     ) -> Tensor:
+        """Run the model with teacher forcing on tokens [batch, positions].
+
+        Returns:
+            Logits [batch, positions, codes] or, given `hidden` [batch, count], [batch, count, codes].
+        """
         quantizer = self.tokenizer.quantizer(tokens.device)
         if hidden is None:
             return model(labels, quantizer.coarser_inputs(tokens))
@@ -173,12 +215,13 @@ class GeneratorEngine(Engine[MaskedImageRecipe]):
         return model(labels, quantizer.coarser_inputs(tokens), quantizer.own_inputs(tokens, left_out), hidden)
 
     def score(self, logits: Tensor, targets: Tensor, batch: Batch) -> Outcome:
-        """Validation is neither weighted nor smoothed."""
-        objective, counts, weighting, smoothing = self.recipe.objective, batch["predicted"], "tokens", 0.0
-        if batch["training"]:
-            weighting = objective.scale_weights or ("tokens" if self.is_masked else "log-normal")
-            smoothing = objective.label_smoothing
-        outcome = token_outcome(logits, targets, counts, self.scales.weights(weighting, counts), smoothing)
+        """Compute the loss and the logged measures. Validation is neither weighted by scale nor smoothed."""
+        objective = self.recipe.objective if batch["training"] else _VALIDATION_OBJECTIVE
+        weighting = objective.scale_weights or ("tokens" if self.is_masked else "log-normal")
+        counts = batch["predicted"]
+        outcome = token_outcome(
+            logits, targets, counts, self.scales.weights(weighting, counts), objective.label_smoothing
+        )
         if self.is_masked:
             outcome.measures["mask_ratio"] = (
                 torch.tensor(targets.numel()),
@@ -188,57 +231,46 @@ class GeneratorEngine(Engine[MaskedImageRecipe]):
 
     # Using the model
 
-    def painter(self, model: Generator, config: Sampling) -> Callable[[Wanted], Tensor]:
-        """Makes uint8 pictures of the classes and numbers that it is given."""
+    def image_sampler(self, model: Generator, config: Sampling) -> Callable[[SampleIds], Tensor]:
+        """Return a function that generates uint8 images [batch, size, size, 3] for sample ids."""
         quantizer = self.tokenizer.quantizer(model.start.device)
-        sampler = Sampler(model, quantizer, config, self.recipe.model.seal_hidden)
-        return lambda wanted: to_pixels(self.tokenizer.decode(sampler(wanted)))
+        sampler = Sampler(model, quantizer, config, seal_hidden=self.recipe.model.seal_hidden)
+        return lambda sample_ids: data.to_pixels(self.tokenizer.decode(sampler(sample_ids)))
 
     def evaluate(self, model: Any, evaluation: Evaluation) -> dict[str, float]:
-        """Each real picture is matched by one sample of its class."""
-        metrics = dict(sorted(evaluation.losses().items(), key=lambda item: "scale_" in item[0]))
-        rows = quality.reference_rows(self.recipe.quality, evaluation)
-        if not rows or not (features := quality.open_features(self.recipe.quality, model.start.device)):
-            return metrics
-        paint, size = self.painter(model, self.recipe.sampling), self.recipe.sampling.batch
-        parts = evaluation.map(lambda batch: (features(batch["pixels"]), batch["labels"].tolist()), rows)
-        shares = Counter(label for _, (_, labels) in parts for label in labels)
-        wanted = [(label, number) for label, count in sorted(shares.items()) for number in range(count)]
-        return metrics | evaluation.team.collect(
+        """Report the losses, and compare real images with as many samples of the same classes."""
+        # The overall values come before those of each scale.
+        losses = dict(sorted(evaluation.losses().items(), key=lambda item: "scale_" in item[0]))
+        rows = metrics.reference_rows(self.recipe.quality, evaluation)
+        extractor = metrics.open_extractor(self.recipe.quality, model.start.device) if rows else None
+        if not extractor:
+            return losses
+        generate = self.image_sampler(model, self.recipe.sampling)
+        real = evaluation.map(lambda batch: (extractor(batch["pixels"]), batch["labels"].tolist()), rows)
+        class_sizes = Counter(label for _, (_, labels) in real for label in labels)
+        sample_ids = [
+            (label, number) for label in sorted(class_sizes) for number in range(class_sizes[label])
+        ]
+        size = self.recipe.sampling.batch
+        return losses | evaluation.team.collect(
             "Sampling",
-            lambda some: features(paint(some)),
-            [wanted[at : at + size] for at in range(0, len(wanted), size)],
-            partial(features.compare, [real for _, (real, _) in parts]),
+            lambda batch_ids: extractor(generate(batch_ids)),
+            [sample_ids[start : start + size] for start in range(0, len(sample_ids), size)],
+            partial(extractor.compare, [features for _, (features, _) in real]),
         )
 
     def preview(self, model: Any, evaluation: Evaluation, count: int) -> np.ndarray | None:
-        return preview_sheet(evaluation.map(partial(self._pictures, model), evaluation.dataset.spread(count)))
-
-    def _pictures(self, model: Generator, batch: Batch) -> Batch:
-        """Predictions are the likeliest tokens, given the true ones of every coarser scale."""
-        labels, tokens, hidden = batch["labels"], self.tokens_of(batch), batch.get("hidden")
-        decode = self.tokenizer.decode
-        images = {"reconstruction": decode(tokens)}
-        if hidden is not None:
-            flags, side = hidden_flags(hidden, self.scales.length), self.scales.sides[-1]
-            cells = flags[:, self.scales.spans[-1]].view(-1, 1, side, side)
-            covered = cells.repeat_interleave(self.sizes.stride, 2).repeat_interleave(self.sizes.stride, 3)
-            images["masked input"] = decode(tokens, flags).masked_fill(covered, 0)
-        images["next-scale prediction"] = decode(self.logits(model, labels, tokens, None).argmax(-1))
-        if hidden is not None:
-            guesses = self.logits(model, labels, tokens, hidden).argmax(-1)
-            images["masked prediction"] = decode(tokens.scatter(1, hidden, guesses))
-        pictures = {"original": batch["pixels"]} if "pixels" in batch else {}
-        pictures |= {name: to_pixels(image) for name, image in images.items()}
-        wanted = [(label, number) for number, label in enumerate(labels.tolist())]
-        pictures["sample of the class"] = self.painter(model, self.recipe.sampling)(wanted)
-        return {name: pixels.cpu().numpy() for name, pixels in pictures.items()}
+        """Draw validation images beside the model's predictions and samples."""
+        return preview_sheet(
+            evaluation.map(partial(generator_previews, self, model), evaluation.dataset.spread(count))
+        )
 
     def predict(
         self, model: Any, options: PredictOptions, open_data: OpenData, team: Team
     ) -> Iterable[dict[str, Any]]:
+        """Generate samples, and write them to `options.out`."""
         config = options.applied_to(self.recipe.sampling)
-        paint = self.painter(model, config)
+        generate = self.image_sampler(model, config)
         yield write_samples(
-            lambda wanted: paint(wanted).cpu().numpy(), self.classes, options, config.batch, team
+            lambda sample_ids: generate(sample_ids).cpu().numpy(), self.classes, options, config.batch, team
         )

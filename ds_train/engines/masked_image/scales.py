@@ -1,4 +1,4 @@
-"""The token grids, coarse to fine: where each lies in a sequence, how it is resized, and what it weighs."""
+"""The token grids, from coarse to fine: their places in a sequence, their resizing and their loss weights."""
 
 import math
 from collections.abc import Sequence
@@ -11,6 +11,17 @@ from torch.nn import functional
 
 
 class Scales:
+    """The square token grids of an image, laid end to end in one sequence.
+
+    A grid of vectors has the shape [batch, side², channels], row by row.
+
+    Attributes:
+        sides: The side of each grid.
+        sizes: The number of tokens in each.
+        spans: Each one's slice of the sequence.
+        length: The number of tokens in all.
+    """
+
     def __init__(self, sides: Sequence[int]) -> None:
         self.sides = tuple(sides)
         self.sizes = [side * side for side in sides]
@@ -21,39 +32,48 @@ class Scales:
         return len(self.sides)
 
     def shrink(self, full: Tensor, scale: int) -> Tensor:
-        """Average pooling. Grids here are [batch, cells, channels], row by row."""
+        """Average-pool a grid of the finest size down to the size of `scale`."""
         return _resize(full, self.sides[-1], self.sides[scale])
 
     def enlarge(self, grid: Tensor, scale: int) -> Tensor:
+        """Interpolate a grid of the size of `scale` bicubically up to the finest size."""
         return _resize(grid, self.sides[scale], self.sides[-1])
 
     def hidden_counts(self, ratio: float) -> list[int]:
-        """The first scale is never hidden."""
+        """Return how many tokens each scale hides at a mask ratio. The first hides none."""
         return [0, *(math.ceil(ratio * size) for size in self.sizes[1:])]
 
     def weights(self, weighting: str | Sequence[float], counts: Sequence[int]) -> Tensor:
-        """Of each scale's mean loss, given how many tokens it predicts. They add up to one."""
+        """Return the weight of each scale's mean loss. The weights add up to 1.
+
+        Args:
+            weighting: "log-normal", "tokens", "equal", or a number for each scale.
+            counts: How many tokens each scale predicts. One that predicts none has no weight.
+        """
         if weighting == "log-normal":
             sides = torch.tensor(self.sides, dtype=torch.float64)
             weighting = (-((sides.flip(0) - sides.mean()) / sides.std()).square() / 2).exp().tolist()
         elif isinstance(weighting, str):
             weighting = counts if weighting == "tokens" else [1] * len(self)
         weights = torch.tensor(
-            [weight * (count > 0) for weight, count in zip(weighting, counts, strict=True)]
+            [weight if count else 0.0 for weight, count in zip(weighting, counts, strict=True)]
         )
         return weights / weights.sum()
 
 
 def _resize(grid: Tensor, side: int, new_side: int) -> Tensor:
-    return grid if side == new_side else _resizing(side, new_side, grid.device) @ grid
+    return grid if side == new_side else _resize_matrix(side, new_side, grid.device) @ grid
 
 
 @cache
-def _resizing(side: int, new_side: int, device: torch.device) -> Tensor:
-    """As a matrix, because on a GPU neither operation has a deterministic gradient."""
-    rows = torch.eye(side, dtype=torch.float64)[None, None]
+def _resize_matrix(side: int, new_side: int, device: torch.device) -> Tensor:
+    """Express pooling or interpolation as a matrix [new_side², side²].
+
+    On a GPU, the gradient of a matrix product is deterministic, and those of the two operations are not.
+    """
+    identity = torch.eye(side, dtype=torch.float64)[None, None]
     if new_side < side:
-        along = functional.adaptive_avg_pool2d(rows, (new_side, side))[0, 0]
+        one_axis = functional.adaptive_avg_pool2d(identity, (new_side, side))[0, 0]
     else:
-        along = functional.interpolate(rows, (new_side, side), mode="bicubic")[0, 0]
-    return torch.kron(along, along).float().to(device)
+        one_axis = functional.interpolate(identity, (new_side, side), mode="bicubic")[0, 0]
+    return torch.kron(one_axis, one_axis).float().to(device)

@@ -1,4 +1,4 @@
-"""Datasets of tokens: each sample's fixed crops, as little-endian uint16 [crops, positions]."""
+"""Token caches: datasets of each sample's tokenized crops, as little-endian uint16 [crops, positions]."""
 
 from typing import Any
 
@@ -9,76 +9,89 @@ from torch import Tensor
 from data_tools.errors import BadSample, UserError
 from data_tools.reader import Dataset, Sample
 from data_tools.shards.record import Record
-from ds_train.engines.masked_image import crops
 from ds_train.engines.masked_image.config import Inputs
-from ds_train.engines.masked_image.tokenizer import FrozenTokenizer, to_images
+from ds_train.engines.masked_image.data import choose_crop, fixed_crop, to_images
+from ds_train.engines.masked_image.networks.vqvae import FrozenTokenizer
 from ds_train.task import UNUSABLE, Batch, Cacher, Context
 
 VERSION = 1
-_ATTRIBUTE, _MEMBER, _DTYPE = "tokens", "tokens.u16", "<u2"
+_ATTRIBUTE = "tokens"
+_MEMBER = "tokens.u16"
+_DTYPE = "<u2"
 
 
 def is_cache(dataset: Dataset) -> bool:
+    """Return whether a dataset holds tokens instead of images."""
     return _ATTRIBUTE in dataset.manifest.attributes
 
 
-def _making(inputs: Inputs) -> dict[str, Any]:
+def _input_settings(inputs: Inputs) -> dict[str, Any]:
+    """Return the `inputs` keys that the tokens depend on."""
     return {"size": inputs.size, "margin": inputs.margin, "scales": list(inputs.sides)}
 
 
 def check(dataset: Dataset, inputs: Inputs, fingerprint: str) -> None:
-    made = dataset.manifest.attributes[_ATTRIBUTE]
-    if made["version"] > VERSION:
+    """Raise UserError unless the cache was made with this tokenizer and these `inputs`."""
+    settings = dataset.manifest.attributes[_ATTRIBUTE]
+    if settings["version"] > VERSION:
         raise UserError(
-            f"{dataset.path}: its tokens have the newer version {made['version']}; upgrade ds-train"
+            f"{dataset.path}: its tokens have the newer version {settings['version']}; upgrade ds-train"
         )
     problems = [
-        f"it was made with inputs.{key}={made[key]}, not {value}"
-        for key, value in _making(inputs).items()
-        if made[key] != value
+        f"it was made with inputs.{key}={settings[key]}, not {value}"
+        for key, value in _input_settings(inputs).items()
+        if settings[key] != value
     ]
-    if made["tokenizer"] != fingerprint:
-        problems.insert(0, f"it was made by another tokenizer ({made['tokenizer']}, not {fingerprint})")
-    if made["crops"] < (inputs.crops or 1):
-        problems.append(f"it has {made['crops']} crops, and inputs.crops is {inputs.crops}")
+    if settings["tokenizer"] != fingerprint:
+        problems.insert(0, f"it was made by another tokenizer ({settings['tokenizer']}, not {fingerprint})")
+    if settings["crops"] < (inputs.crops or 1):
+        problems.append(f"it has {settings['crops']} crops, and inputs.crops is {inputs.crops}")
     if problems:
         raise UserError(f"{dataset.path}: {problems[0]}. Encode the pictures again with `ds-train cache`")
 
 
-def read(sample: Sample, inputs: Inputs, draw: np.ndarray, training: bool) -> Tensor:
+def read(sample: Sample, inputs: Inputs, draw: np.ndarray, *, training: bool) -> Tensor:
+    """Return the tokens [positions] of the crop that `data.load_crop` would choose for the same `draw`."""
     if _MEMBER not in sample.members:
         raise BadSample(sample.fields.get(UNUSABLE, "it has no tokens"))
     count = sample.dataset.manifest.attributes[_ATTRIBUTE]["crops"]
     stored = np.frombuffer(sample.read([_MEMBER])[0], _DTYPE).reshape(count, -1)
-    return torch.from_numpy(stored[crops.choose_crop(draw, inputs.crops or count, training)].astype(np.int64))
+    return torch.from_numpy(
+        stored[choose_crop(draw, inputs.crops or count, training=training)].astype(np.int64)
+    )
 
 
 class TokenCacher(Cacher):
+    """Tokenizes `count` fixed crops of each image, for `ds-train cache`."""
+
     def __init__(
         self, dataset: Dataset, tokenizer: FrozenTokenizer, fingerprint: str, inputs: Inputs, count: int
     ) -> None:
-        self._tokenizer, self._inputs, self._count = tokenizer, inputs, count
-        made = {"version": VERSION, "tokenizer": fingerprint, "crops": count, **_making(inputs)}
-        self.attributes = {**dataset.manifest.attributes, _ATTRIBUTE: made}
+        self._tokenizer = tokenizer
+        self._inputs = inputs
+        self._count = count
+        settings = {"version": VERSION, "tokenizer": fingerprint, "crops": count, **_input_settings(inputs)}
+        self.attributes = {**dataset.manifest.attributes, _ATTRIBUTE: settings}
 
     def prepare(
         self, sample: Sample, rng: np.random.Generator, context: Context
     ) -> tuple[Tensor, dict[str, Any]]:
+        """Return a sample's crops as uint8 [crops, size, size, 3], and its fields."""
         (pixels,) = sample.pictures([0])
-        squares = [
-            crops.fixed_crop(pixels, self._inputs, sample.row, number) for number in range(self._count)
-        ]
-        return torch.stack(squares), sample.fields
+        crops = [fixed_crop(pixels, self._inputs, sample.row, number) for number in range(self._count)]
+        return torch.stack(crops), sample.fields
 
     def collate(self, examples: list[Any], rng: np.random.Generator, context: Context) -> Batch:
-        squares, fields = zip(*examples, strict=True)
-        return {"pixels": torch.stack(squares, dim=1), "fields": fields}
+        """Stack the samples as [crops, batch, size, size, 3]."""
+        crops, fields = zip(*examples, strict=True)
+        return {"pixels": torch.stack(crops, dim=1), "fields": fields}
 
     def records(self, batch: Batch) -> list[Record]:
-        # One crop of each at a time, so that memory is that of a micro-batch.
+        """Encode a micro-batch, and return a record for each sample."""
+        # One crop of each sample at a time, so that this needs only the memory of a micro-batch.
         encoded = [self._tokenizer.encode(to_images(pixels)) for pixels in batch["pixels"]]
         tokens = torch.stack(encoded, dim=1).cpu().numpy().astype(_DTYPE)
         return [
-            Record(fields, [], extras={_MEMBER: own.tobytes()})
-            for fields, own in zip(batch["fields"], tokens, strict=True)
+            Record(fields, [], extras={_MEMBER: sample_tokens.tobytes()})
+            for fields, sample_tokens in zip(batch["fields"], tokens, strict=True)
         ]

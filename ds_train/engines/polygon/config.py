@@ -19,10 +19,12 @@ from ds_train.config import (
 
 
 class Encoder(Section):
+    """The `model.encoder` keys: the ViT that reads a tile."""
+
     pretrained: str | None = "facebook/dino-vits8"
     lr_scale: NonNegativeFloat = 1.0
     normalize: bool = False
-    # These size a ViT that is not pretrained.
+    # The sizes of a ViT that is not pretrained.
     width: PositiveInt = 384
     layers: PositiveInt = 12
     heads: PositiveInt = 6
@@ -30,6 +32,8 @@ class Encoder(Section):
 
 
 class Model(Section):
+    """The `model` keys: the decoder's sizes, the most corners in a tile (`slots`), and the first weights."""
+
     encoder: Encoder = Encoder()
     weights: LocalPath | None = None
     slots: int | None = Field(default=None, ge=3, le=1024)
@@ -48,6 +52,8 @@ class Model(Section):
 
 
 class Inputs(Section):
+    """The `inputs` keys: the size of a tile, its augmentation, and the order of its buildings."""
+
     size: int = Field(default=224, ge=16, le=4096)
     rotate: Annotated[float, Field(ge=0, le=1)] = 0.8
     quarter_turns: bool = True
@@ -56,6 +62,8 @@ class Inputs(Section):
 
 
 class Objective(Section):
+    """The `objective` keys: the weights and settings of the token and matching losses."""
+
     tokens: NonNegativeFloat = 1.0
     matching: NonNegativeFloat = 10.0
     matching_from_epoch: NonNegativeFloat = 0
@@ -64,11 +72,15 @@ class Objective(Section):
 
 
 class Inference(Section):
+    """The `inference` keys: which polygons are kept, and how they are scored."""
+
     min_area: NonNegativeFloat = 50
     definitions: Literal["corrected", "original"] = "corrected"
 
 
 class PolygonRecipe(Recipe):
+    """The recipe of the polygon task."""
+
     free_keys: ClassVar[tuple[str, ...]] = (*Recipe.free_keys, "inference")
     published_key: ClassVar[str] = "model.weights"
 
@@ -86,6 +98,8 @@ class PolygonRecipe(Recipe):
 
 
 class PredictOptions(Section):
+    """The keys of `ds-train predict`, which reads either rasters or a dataset of tiles."""
+
     raster: LocalPath | None = None
     data: DatasetPath | None = None
     out: LocalPath = Path("buildings")

@@ -1,4 +1,4 @@
-"""Give the published model's weights, and a transformers ViT's, this task's names."""
+"""Rename the weights of the published model, or of a transformers ViT, to this task's parameter names."""
 
 import math
 from collections.abc import Mapping
@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import torch
 from torch.nn import functional
 
-from ds_train.tensors.stored import StoredTensor, in_memory, renamed
+from ds_train.toolkit.weight_files import StoredTensor, in_memory, renamed
 
 _POSITIONS = "encoder.embeddings.position_embeddings"
 _PIX2POLY = (
@@ -40,34 +40,37 @@ _VIT = (
 
 
 def from_pix2poly(tensors: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:
-    named = {}
+    """Convert a Pix2Poly checkpoint: split its fused projections, and flatten its 1×1 convolutions."""
+    converted = {}
     for name, tensor in renamed(tensors, _PIX2POLY, ("num_batches_tracked",)).items():
         if "fused_proj" in name:
             third = tensor.size // 3
-            for at, part in enumerate("qkv"):
+            for index, part in enumerate("qkv"):
                 shape = (tensor.shape[0] // 3, *tensor.shape[1:])
-                named[name.replace("fused", part)] = tensor.part(at * third, third).reshape(*shape)
+                converted[name.replace("fused", part)] = tensor.part(index * third, third).reshape(*shape)
         elif name.startswith("scorers.") and tensor.shape[2:] == (1, 1):
-            named[name] = tensor.reshape(*tensor.shape[:2])
+            converted[name] = tensor.reshape(*tensor.shape[:2])
         else:
-            named[name] = tensor.reshape(tensor.size) if name == "dustbin" else tensor
-    return named
+            converted[name] = tensor.reshape(tensor.size) if name == "dustbin" else tensor
+    return converted
 
 
 def slots_in(tensors: Mapping[str, StoredTensor]) -> int | None:
+    """Return a checkpoint's number of slots, or None if it has no table of token positions."""
     positions = from_pix2poly(tensors).get("decoder.token_positions.table")
     return positions.shape[1] // 2 if positions and len(positions.shape) == 3 else None
 
 
 def from_vit(tensors: Mapping[str, StoredTensor], grid: int) -> dict[str, StoredTensor]:
-    """Positions are resized to `grid` patches a side."""
-    named = {
-        name: one
-        for name, one in renamed(tensors, _VIT, ("mask_token",)).items()
+    """Convert a ViT to the encoder, and resize its position embeddings to `grid` patches a side."""
+    converted = {
+        name: tensor
+        for name, tensor in renamed(tensors, _VIT, ("mask_token",)).items()
         if name.startswith("encoder.")
     }
-    if _POSITIONS in named and (side := math.isqrt(named[_POSITIONS].shape[1] - 1)) != grid:
-        first, patches = torch.tensor(named[_POSITIONS].whole()).tensor_split([1], dim=1)
+    side = math.isqrt(converted[_POSITIONS].shape[1] - 1) if _POSITIONS in converted else grid
+    if side != grid:
+        class_token, patches = torch.tensor(converted[_POSITIONS].whole()).tensor_split([1], dim=1)
         resized = functional.interpolate(patches.mT.unflatten(-1, (side, side)), (grid, grid), mode="bicubic")
-        named[_POSITIONS] = in_memory(torch.cat([first, resized.flatten(2).mT], dim=1).numpy())
-    return named
+        converted[_POSITIONS] = in_memory(torch.cat([class_token, resized.flatten(2).mT], dim=1).numpy())
+    return converted

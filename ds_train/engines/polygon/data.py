@@ -1,10 +1,11 @@
-"""Samples to batches of pixels, tokens and successors."""
+"""Turn samples into batches of pixels, corner tokens and successors."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from shapely import Polygon
 
 from data_tools.errors import BadSample
 from data_tools.geo import outlines
@@ -17,7 +18,7 @@ from ds_train.task import Batch
 
 
 class Tile(NamedTuple):
-    """A sample as it is stored, for scoring."""
+    """A sample's size and buildings as they are stored, which predictions are scored against."""
 
     row: int
     name: Any
@@ -26,48 +27,69 @@ class Tile(NamedTuple):
     buildings: list[Building]
 
 
+class Prediction(NamedTuple):
+    """A tile's predicted and true buildings, both in the pixels of the stored tile."""
+
+    tile: Tile
+    predicted: list[Polygon]
+    true: list[Polygon]
+
+
 class Example(NamedTuple):
+    """One prepared sample, whose pixels are uint8 [size, size, 3]."""
+
     pixels: np.ndarray
     target: Target
     tile: Tile
 
 
 def load_example(sample: Sample, inputs: Inputs, coding: Coding, rng: np.random.Generator | None) -> Example:
-    """Without `rng`, it is only resized."""
+    """Decode a tile, augment it if `rng` is given, resize it, and encode its outlines."""
     if sample.frame_count != 1:
         raise BadSample("the sample is not one picture")
     (stored,) = sample.pictures([0])
     size = stored.shape[1], stored.shape[0]
-    tile = Tile(sample.row, sample.fields.get("id"), size, list(_buildings(sample.fields, size)))
-    pixels, matrix = augment.turned(
-        stored, inputs.size, *(augment.random_turn(inputs, rng) if rng else (0, 0))
-    )
+    tile = Tile(sample.row, sample.fields.get("id"), size, list(_read_buildings(sample.fields, size)))
+    angle, quarter_turns = augment.random_rotation(inputs, rng) if rng else (0, 0)
+    pixels, matrix = augment.rotate(stored, inputs.size, angle, quarter_turns)
     if rng and inputs.recolour:
-        pixels = augment.recoloured(pixels, rng)
-    moved: list[Building] = [
-        [(ring - np.divide(size, 2)) @ matrix + inputs.size / 2 for ring in rounded]
-        for rings in tile.buildings
-        if (rounded := _usable([ring.round() for ring in rings]))
+        pixels = augment.jitter_colours(pixels, rng)
+    rounded = (_valid_rings([ring.round() for ring in rings]) for rings in tile.buildings)
+    buildings: list[Building] = [
+        [(ring - np.divide(size, 2)) @ matrix + inputs.size / 2 for ring in rings]
+        for rings in rounded
+        if rings
     ]
-    return Example(
-        pixels, coding.target(in_reading_order(moved) if inputs.order == "sorted" else moved), tile
-    )
+    if inputs.order == "sorted":
+        buildings = in_reading_order(buildings)
+    return Example(pixels, coding.target(buildings), tile)
 
 
-def _buildings(fields: dict[str, Any], size: tuple[int, int]) -> Iterator[Building]:
+def _read_buildings(fields: dict[str, Any], size: tuple[int, int]) -> Iterator[Building]:
+    """Yield the rings of each COCO instance, clipped to the tile. A run-length mask is traced first."""
     for instance in labels.instances_of(fields):
-        if isinstance(outline := instance.get("segmentation") or [], dict):
-            shapes = (one.simplify(outlines.TRACED_TOLERANCE) for one in outlines.traced(rle.decode(outline)))
+        outline = instance.get("segmentation") or []
+        if isinstance(outline, dict):
+            shapes = (
+                shape.simplify(outlines.TRACED_TOLERANCE) for shape in outlines.traced(rle.decode(outline))
+            )
             outline = [ring for shape in shapes for ring in outlines.rings_of(shape)]
-        if rings := _usable([np.reshape(ring, (-1, 2)).clip(0, size) for ring in outline]):
+        rings = _valid_rings([np.reshape(ring, (-1, 2)).clip(0, size) for ring in outline])
+        if rings:
             yield rings
 
 
-def _usable(rings: Sequence[np.ndarray]) -> list[outlines.Ring]:
+def _valid_rings(rings: Sequence[np.ndarray]) -> list[outlines.Ring]:
+    """Remove repeated closing points, and the rings that are left with under three corners."""
     return [ring for ring in map(outlines.open_ring, rings) if len(ring) >= 3]
 
 
 def stack(examples: Sequence[Example]) -> Batch:
-    pixels, targets, tiles = zip(*examples, strict=True)
-    arrays = {"pixels": pixels} | dict(zip(Target._fields, zip(*targets, strict=True), strict=True))
-    return {name: torch.from_numpy(np.stack(values)) for name, values in arrays.items()} | {"tiles": tiles}
+    """Make a batch of "pixels", the stacked fields of `Target`, and the "tiles" for scoring."""
+    return {
+        "pixels": torch.from_numpy(np.stack([example.pixels for example in examples])),
+        "tokens": torch.from_numpy(np.stack([example.target.tokens for example in examples])),
+        "successors": torch.from_numpy(np.stack([example.target.successors for example in examples])),
+        "dropped": torch.tensor([example.target.dropped for example in examples]),
+        "tiles": [example.tile for example in examples],
+    }

@@ -13,12 +13,14 @@ from torch import Tensor
 from data_tools.errors import UserError
 from data_tools.geo import rasters
 from data_tools.reader import Dataset, Sample
-from ds_train.engines.polygon import answers, convert_weights, data, losses, metrics, sizes, starts
+from ds_train.engines.polygon import coco, convert_weights, data, losses, metrics
+from ds_train.engines.polygon.assets import ENCODER_KEY, Sizes, write_sizes
 from ds_train.engines.polygon.config import PolygonRecipe, PredictOptions
-from ds_train.engines.polygon.footprints import Mapper
+from ds_train.engines.polygon.initialization import initialize, make_smooth
 from ds_train.engines.polygon.model import PolygonNet
+from ds_train.engines.polygon.predict import RasterMapper, predict_tiles
+from ds_train.engines.polygon.previews import tile_previews
 from ds_train.engines.polygon.sequences import Coding
-from ds_train.modeling.hub import pretrained_weights
 from ds_train.task import (
     Batch,
     Context,
@@ -33,89 +35,101 @@ from ds_train.task import (
 )
 from ds_train.toolkit.outputs import output_folder
 from ds_train.toolkit.previews import preview_sheet
+from ds_train.toolkit.weight_files import pretrained_weights
 
 
 class PolygonEngine(Engine[PolygonRecipe]):
+    """Trains a model to predict the corners of buildings and the order that joins them."""
+
     predict_options = PredictOptions
 
     def __init__(self, recipe: PolygonRecipe, assets: Path) -> None:
         super().__init__(recipe, assets)
-        self.sizes = sizes.Sizes.read(assets)
+        self.sizes = Sizes.read(assets)
         self.coding = Coding(recipe.inputs.size, self.sizes.slots)
 
     @classmethod
     def write_assets(cls, recipe: PolygonRecipe, origins: Origins, folder: Path) -> None:
-        sizes.write_sizes(recipe, origins, folder)
+        """Save the encoder's sizes and the number of slots."""
+        write_sizes(recipe, origins, folder)
 
     def build_model(self) -> PolygonNet:
+        """Build the encoder, the decoder and the scorers."""
         return PolygonNet(self.recipe.model, self.sizes.encoder, self.coding)
 
     def initialize(self, name: str, tensor: Tensor, generator: torch.Generator) -> None:
-        starts.initialize(name, tensor, generator)
+        """Give a parameter its first values."""
+        initialize(name, tensor, generator)
         if self.recipe.model.smooth_start:
-            starts.smoothen(name, tensor)
+            make_smooth(name, tensor)
 
     def pretrained(self) -> list[WeightFile]:
+        """Name a published checkpoint of the whole model, or else a pretrained ViT for the encoder."""
         model = self.recipe.model
         if model.weights:
             return [WeightFile("model.weights", model.weights, ("",), convert_weights.from_pix2poly)]
         if not model.encoder.pretrained:
             return []
         convert = partial(convert_weights.from_vit, grid=self.coding.size // self.sizes.encoder["patch_size"])
-        return [
-            WeightFile(
-                sizes.KEY, pretrained_weights(sizes.KEY, model.encoder.pretrained), ("encoder.",), convert
-            )
-        ]
+        path = pretrained_weights(ENCODER_KEY, model.encoder.pretrained)
+        return [WeightFile(ENCODER_KEY, path, ("encoder.",), convert)]
 
     def parameter_group(self, name: str) -> ParameterGroup:
+        """Give the encoder its own learning rate, and hold the scorers still while matching is off."""
         if name.startswith("encoder."):
             return ParameterGroup("encoder", self.recipe.model.encoder.lr_scale)
-        return (
-            ParameterGroup("decoder")
-            if name.startswith("decoder.")
-            else ParameterGroup("scorers", terms=("matching",))
-        )
+        if name.startswith("decoder."):
+            return ParameterGroup("decoder")
+        return ParameterGroup("scorers", terms=("matching",))
 
     def check_dataset(self, dataset: Dataset) -> None:
+        """Refuse a dataset without outlines."""
         if "instances" not in dataset.manifest.fields:
             raise UserError(
                 f"{dataset.path}: has no outlines; pack it with `ds-shard pack coco` or `pack rasters`"
             )
 
     def prepare(self, sample: Sample, rng: np.random.Generator, context: Context) -> data.Example:
+        """Load one tile, with augmentation in training."""
         return data.load_example(sample, self.recipe.inputs, self.coding, rng if context.training else None)
 
     def collate(self, examples: list[Any], rng: np.random.Generator, context: Context) -> Batch:
+        """Stack the tiles and their targets."""
         return data.stack(examples)
 
     def weights(self, context: Context) -> dict[str, float]:
+        """Return the two losses' weights. Training leaves matching out until `matching_from_epoch`."""
         objective = self.recipe.objective
         is_waiting = context.training and context.epoch < objective.matching_from_epoch
         return {"tokens": objective.tokens, "matching": 0.0 if is_waiting else objective.matching}
 
     def counts(self, batch: Batch) -> dict[str, float]:
+        """Count the tokens that are not padding, and the tiles for the matching loss."""
         return {
             "tokens": int((batch["tokens"][:, 1:] != self.coding.pad).sum()),
             "matching": len(batch["tokens"]),
         }
 
     def losses(self, model: Callable[..., Any], batch: Batch) -> Outcome:
+        """Compute both losses and their accuracies, with teacher forcing."""
         output = model(batch["pixels"], batch["tokens"])
         targets = batch["tokens"][:, 1:]
         successors = batch["successors"]
         objective = self.recipe.objective
-        chances = losses.log_matching(output.scores, output.dustbin, objective.sinkhorn_rounds)
-        is_real, is_used = targets != self.coding.pad, targets[:, 1::2] < self.coding.size
+        matching = losses.log_matching(output.scores, output.dustbin, objective.sinkhorn_rounds)
+        is_token = targets != self.coding.pad
+        is_corner = targets[:, 1::2] < self.coding.size
+        token_losses = losses.token_loss(output.logits, targets, self.coding.size, objective.spread)
         sums = {
-            "tokens": (
-                losses.token_loss(output.logits, targets, self.coding.size, objective.spread) * is_real
-            ).sum(),
-            "matching": losses.matching_loss(chances, successors).sum(),
+            "tokens": (token_losses * is_token).sum(),
+            "matching": losses.matching_loss(matching, successors).sum(),
         }
         measures = {
-            "token_accuracy": (((output.logits.argmax(dim=-1) == targets) & is_real).sum(), is_real.sum()),
-            "successor_accuracy": (((chances.argmax(dim=-1) == successors) & is_used).sum(), is_used.sum()),
+            "token_accuracy": (((output.logits.argmax(dim=-1) == targets) & is_token).sum(), is_token.sum()),
+            "successor_accuracy": (
+                ((matching.argmax(dim=-1) == successors) & is_corner).sum(),
+                is_corner.sum(),
+            ),
             "dropped_buildings": (
                 batch["dropped"].sum(),
                 sum(len(tile.buildings) for tile in batch["tiles"]),
@@ -124,51 +138,56 @@ class PolygonEngine(Engine[PolygonRecipe]):
         return Outcome(sums, measures, {"moments": output.moments})
 
     def absorb(self, model: Any, statistics: dict[str, Tensor]) -> None:
+        """Update the scorers' BatchNorm statistics from the whole step's moments."""
         for scorer, moments in zip(model.scorers, statistics["moments"], strict=True):
             scorer.absorb(moments)
 
     def evaluate(self, model: Any, evaluation: Evaluation) -> dict[str, float]:
-        as_original = self.recipe.inference.definitions == "original"
+        """Report the losses, and score the polygons that the model predicts for every tile."""
+        inference = self.recipe.inference
+        measure = partial(metrics.tile_metrics, as_original=inference.definitions == "original")
 
-        def score(batch: Batch) -> list[tuple[answers.Answer, dict[str, list[float]]]]:
-            found = self._answers(model, batch)
-            return [(one, metrics.measures(one.found, one.true, one.tile.size, as_original)) for one in found]
+        def score(batch: Batch) -> list[tuple[data.Prediction, dict[str, list[float]]]]:
+            return [
+                (prediction, measure(prediction.predicted, prediction.true, prediction.tile.size))
+                for prediction in predict_tiles(model, inference.min_area, batch)
+            ]
 
         scored = [pair for _, part in evaluation.map(score, range(len(evaluation.dataset))) for pair in part]
-        return evaluation.losses() | answers.summary(
-            [one for one, _ in scored], (values for _, values in scored)
-        )
+        predictions = [prediction for prediction, _ in scored]
+        return evaluation.losses() | metrics.dataset_metrics(predictions, (values for _, values in scored))
 
     def preview(self, model: Any, evaluation: Evaluation, count: int) -> np.ndarray | None:
-        rows = range(len(evaluation.dataset))[:count]
-        return preview_sheet(
-            evaluation.map(lambda batch: answers.previews(self._answers(model, batch), batch["pixels"]), rows)
-        )
+        """Draw the true and the predicted outlines of the first tiles."""
 
-    def _answers(self, model: PolygonNet, batch: Batch) -> list[answers.Answer]:
-        return answers.answers(model, self.recipe.inference.min_area, batch)
+        def draw(batch: Batch) -> Batch:
+            predictions = predict_tiles(model, self.recipe.inference.min_area, batch)
+            return tile_previews(predictions, batch["pixels"].cpu().numpy())
+
+        return preview_sheet(evaluation.map(draw, range(len(evaluation.dataset))[:count]))
 
     def predict(
         self, model: Any, options: PredictOptions, open_data: OpenData, team: Team
     ) -> Iterable[dict[str, Any]]:
-        out = options.out
-        with output_folder(out, ".buildings", options.overwrite, team) as scratch:
+        """Write GeoJSON for each raster in `options.raster`, or else COCO files for a dataset."""
+        min_area = self.recipe.inference.min_area
+        with output_folder(options.out, ".buildings", options.overwrite, team) as scratch:
             if options.raster:
-                mapper = Mapper(model, options, self.recipe.inference.min_area)
+                mapper = RasterMapper(model, options, min_area)
                 return [
                     {
                         "raster": str(path),
                         "buildings": mapper.map_raster(path, scratch / name, team),
-                        "geojson": f"{out / name}.geojson",
+                        "geojson": f"{options.out / name}.geojson",
                     }
                     for name, path in rasters.files_in(options.raster).items()
                 ]
             evaluation = open_data(options.data)
-            parts = evaluation.map(partial(self._answers, model), range(len(evaluation.dataset)))
-            truth, results = answers.coco_files([one for _, part in parts for one in part])
-            files = {"truth.json": truth, "results.json": results}
-            team.once(lambda: [(scratch / name).write_text(json.dumps(one)) for name, one in files.items()])
-            return [{"out": str(out), "images": len(truth["images"]), "buildings": len(results)}]
+            parts = evaluation.map(partial(predict_tiles, model, min_area), range(len(evaluation.dataset)))
+            truth, results = coco.truth_and_results([prediction for _, part in parts for prediction in part])
+            team.once(lambda: (scratch / "truth.json").write_text(json.dumps(truth)))
+            team.once(lambda: (scratch / "results.json").write_text(json.dumps(results)))
+            return [{"out": str(options.out), "images": len(truth["images"]), "buildings": len(results)}]
 
 
 ENGINE = PolygonEngine

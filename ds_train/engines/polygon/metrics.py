@@ -1,6 +1,7 @@
-"""Measures of one picture's predicted buildings against its true ones."""
+"""Score predicted buildings against true ones: IoU, corner counts, PoLiS, angle error and COCO's AP."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import shapely
@@ -9,38 +10,77 @@ from shapely import Polygon
 
 from data_tools.geo.outlines import Ring, polygons_in, rings_of
 from ds_train.engines.polygon import coco
+from ds_train.engines.polygon.data import Prediction
+from ds_train.toolkit.coco_scores import mask_precision
 
-_LINE_WIDTH, _LEAST_BOX_IOU, _PIECE_LENGTH, _MOST_STRETCH = 5, 0.5, 2, 2
+# The thickness in pixels of the outlines that the topology metrics compare.
+_LINE_WIDTH = 5
+# PoLiS compares two buildings only if their bounding boxes have a higher IoU.
+_MIN_BOX_IOU = 0.5
+# The angle error cuts outlines into pieces of this many pixels, and projects each onto the truth.
+_PIECE_LENGTH = 2
+# A piece is ignored if its projection is longer or shorter by this factor.
+_MAX_STRETCH = 2
+
 Buildings = Sequence[Polygon]
 
 
-def measures(
-    found: Buildings, true: Buildings, size: tuple[int, int], as_original: bool
+def tile_metrics(
+    predicted: Buildings, true: Buildings, size: tuple[int, int], *, as_original: bool
 ) -> dict[str, list[float]]:
-    """Values to average: mostly one for the picture, or none where a measure does not apply to it."""
+    """Score one tile's predicted buildings against its true ones.
+
+    Args:
+        size: The tile's width and height.
+        as_original: Whether to use Pix2Poly's definitions, for comparison with published figures. They fill
+            holes, count closing points as corners, and skip tiles in which nothing is predicted.
+
+    Returns:
+        For each metric, the values to average over the dataset: usually one, or none if it does not apply.
+    """
     if as_original:
-        if not found:
+        if not predicted:
             return {}
-        found, true = ([Polygon(ring) for one in side for ring in rings_of(one)] for side in (found, true))
-    # The original counts a closing point once in the truth, and twice in a prediction.
+        predicted = list(map(Polygon, _all_rings(predicted)))
+        true = list(map(Polygon, _all_rings(true)))
+    # The original counts a ring's closing point twice in a prediction, and once in the truth.
     closings = (2, 1) if as_original else (0, 0)
-    ours, theirs = (
-        sum(len(ring) + extra for one in side for ring in rings_of(one))
-        for side, extra in zip((found, true), closings, strict=True)
-    )
-    iou = _iou(coco.mask_of(found, size), coco.mask_of(true, size))
-    lines = (_lines(found, size), _lines(true, size))
-    distances = _polis(found, true, closings)
+    predicted_corners = sum(len(ring) + closings[0] for ring in _all_rings(predicted))
+    true_corners = sum(len(ring) + closings[1] for ring in _all_rings(true))
+    iou = _iou(coco.mask_of(predicted, size), coco.mask_of(true, size))
+    outline_masks = (_outline_mask(predicted, size), _outline_mask(true, size))
+    outline_iou = _iou(*outline_masks)
+    distances = _polis(predicted, true, closings)
+    has_polis = any(distances) if as_original else bool(distances)  # The original skips a perfect tile.
     return {
         "iou": [iou],
-        "c_iou": [iou * (1 - abs(ours - theirs) / max(1, ours + theirs))],
-        "n_ratio": [ours / theirs] if theirs else [],
-        "topology/iou": [line_iou := _iou(*lines)],
-        "topology/f1": [2 * line_iou / (1 + line_iou)],
-        "topology/accuracy": [float(np.equal(*lines).mean())],
-        "polis": [float(np.mean(distances))] if distances and (any(distances) or not as_original) else [],
-        "angle_error": _angle_errors(found, true),
+        "c_iou": [
+            iou * (1 - abs(predicted_corners - true_corners) / max(1, predicted_corners + true_corners))
+        ],
+        "n_ratio": [predicted_corners / true_corners] if true_corners else [],
+        "topology/iou": [outline_iou],
+        "topology/f1": [2 * outline_iou / (1 + outline_iou)],
+        "topology/accuracy": [float(np.equal(*outline_masks).mean())],
+        "polis": [float(np.mean(distances))] if has_polis else [],
+        "angle_error": _angle_errors(predicted, true),
     }
+
+
+def dataset_metrics(
+    predictions: Sequence[Prediction], by_tile: Iterable[dict[str, list[float]]]
+) -> dict[str, float]:
+    """Average the results of `tile_metrics`, and add COCO's mask AP and AR."""
+    joined: dict[str, list[float]] = defaultdict(list)
+    for metrics in by_tile:
+        for name, values in metrics.items():
+            joined[name] += values
+    means = {name: float(np.mean(values)) for name, values in joined.items() if values}
+    # The original's IoU has no value until something is predicted, but keeping the best checkpoint needs one.
+    return {"iou": 0.0} | means | mask_precision(*coco.truth_and_results(predictions))
+
+
+def _all_rings(buildings: Buildings) -> list[Ring]:
+    return [ring for building in buildings for ring in rings_of(building)]
 
 
 def _iou(first: np.ndarray, second: np.ndarray) -> float:
@@ -48,38 +88,48 @@ def _iou(first: np.ndarray, second: np.ndarray) -> float:
     return np.count_nonzero(first & second) / union if union else 1.0
 
 
-def _lines(buildings: Buildings, size: tuple[int, int]) -> np.ndarray:
+def _outline_mask(buildings: Buildings, size: tuple[int, int]) -> np.ndarray:
+    """Draw the buildings' outlines as thick lines in a boolean mask."""
     canvas = Image.new("1", size)
-    for ring in (ring for building in buildings for ring in rings_of(building)):
+    for ring in _all_rings(buildings):
         # Going on past the first corner rounds that one too.
         ImageDraw.Draw(canvas).line(np.r_[ring, ring[:2]].round().ravel().tolist(), 1, _LINE_WIDTH, "curve")
     return np.asarray(canvas)
 
 
-def _polis(found: Buildings, true: Buildings, closings: tuple[int, int]) -> list[float]:
-    """For each true building that a prediction's box matches."""
-    distances, boxes = [], shapely.envelope(found)
-    for building in true if found else ():
-        shared = shapely.area(boxes & building.envelope)
-        ious = shared / (shapely.area(boxes) + building.envelope.area - shared)
-        if ious.max() > _LEAST_BOX_IOU:
-            match = found[ious.argmax()]
+def _polis(predicted: Buildings, true: Buildings, closings: tuple[int, int]) -> list[float]:
+    """Return the PoLiS distance of each true building that a prediction's bounding box matches."""
+    distances = []
+    boxes = shapely.envelope(predicted)
+    for building in true if predicted else ():
+        intersections = shapely.area(boxes & building.envelope)
+        ious = intersections / (shapely.area(boxes) + building.envelope.area - intersections)
+        if ious.max() > _MIN_BOX_IOU:
+            match = predicted[ious.argmax()]
             distances.append(
-                (_distance(match, building, closings[0]) + _distance(building, match, closings[1])) / 2
+                (
+                    _mean_corner_distance(match, building, closings[0])
+                    + _mean_corner_distance(building, match, closings[1])
+                )
+                / 2
             )
     return distances
 
 
-def _distance(building: Polygon, other: Polygon, closings: int) -> float:
-    """The mean from its corners to the other's boundary. The last closing point is only in the divisor."""
+def _mean_corner_distance(building: Polygon, other: Polygon, closings: int) -> float:
+    """Return the mean distance from a building's corners to another's boundary.
+
+    Each of the `closings` repeats the first corner, except that the last one adds only to the divisor.
+    """
     lengths = shapely.distance(shapely.points(np.concatenate(rings_of(building))), other.boundary)
     return float(lengths.sum() + max(0, closings - 1) * lengths[0]) / (len(lengths) + closings)
 
 
-def _angle_errors(found: Buildings, true: Buildings) -> list[float]:
-    """For each prediction that lies mostly on the truth, the largest angle to it, in degrees."""
-    truth, errors = shapely.union_all(true), []
-    for building in polygons_in(shapely.union_all(found)):
+def _angle_errors(predicted: Buildings, true: Buildings) -> list[float]:
+    """Return the largest angle to the truth, in degrees, of each prediction that lies mostly on it."""
+    truth = shapely.union_all(true)
+    errors = []
+    for building in polygons_in(shapely.union_all(predicted)):
         if (building & truth).area > building.area / 2:
             angles = np.concatenate([_angles(ring, truth.boundary) for ring in rings_of(building)])
             errors += [float(angles.max())] if len(angles) else []
@@ -87,12 +137,17 @@ def _angle_errors(found: Buildings, true: Buildings) -> list[float]:
 
 
 def _angles(ring: Ring, boundary: shapely.Geometry) -> np.ndarray:
+    """Return the angle in degrees between each short piece of a ring and its projection onto `boundary`."""
     edges = zip(ring, np.roll(ring, -1, axis=0), strict=True)
     points = np.concatenate(
-        [np.linspace(a, b, max(1, round(np.hypot(*b - a) / _PIECE_LENGTH)), endpoint=False) for a, b in edges]
+        [
+            np.linspace(start, end, max(1, round(np.hypot(*(end - start)) / _PIECE_LENGTH)), endpoint=False)
+            for start, end in edges
+        ]
     )
     nearest = shapely.get_coordinates(shapely.shortest_line(shapely.points(points), boundary))[1::2]
-    pieces, projected = ((np.roll(one, -1, axis=0) - one) @ (1, 1j) for one in (points, nearest))
-    kept = (abs(projected) * _MOST_STRETCH > abs(pieces)) & (abs(projected) < _MOST_STRETCH * abs(pieces))
-    turns = projected[kept] / pieces[kept]
-    return np.degrees(np.arctan2(abs(turns.imag), abs(turns.real)))
+    # As complex numbers, two pieces have a ratio whose argument is the angle between them.
+    pieces, projected = ((np.roll(path, -1, axis=0) - path) @ (1, 1j) for path in (points, nearest))
+    kept = (abs(projected) * _MAX_STRETCH > abs(pieces)) & (abs(projected) < _MAX_STRETCH * abs(pieces))
+    ratios = projected[kept] / pieces[kept]
+    return np.degrees(np.arctan2(abs(ratios.imag), abs(ratios.real)))

@@ -1,40 +1,51 @@
-"""From a tile to its corners' tokens, and to scores for which corner follows which."""
+"""The polygon model, which predicts a tile's corners and scores which corner follows which."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from scipy.optimize import linear_sum_assignment
+from shapely import Polygon
 from torch import Tensor, nn
 from torch.nn import functional
 from transformers.initialization import no_init_weights
 from transformers.models.vit.configuration_vit import ViTConfig
 from transformers.models.vit.modeling_vit import ViTModel
 
-from data_tools.geo.outlines import Ring
+from data_tools.geo.outlines import Ring, assembled
 from ds_train.data.transforms import normalize
 from ds_train.engines.polygon.config import Model
-from ds_train.engines.polygon.decoder import CornerDecoder
-from ds_train.engines.polygon.scorer import PairScorer
+from ds_train.engines.polygon.networks.decoder import CornerDecoder
+from ds_train.engines.polygon.networks.scorer import PairScorer
 from ds_train.engines.polygon.sequences import Coding
 
 
 class Output(NamedTuple):
-    # [tiles, tokens, vocabulary]
+    """The results of `PolygonNet.forward`."""
+
+    # [batch, 2·slots + 1, vocabulary], for the token after each one.
     logits: Tensor
-    # [tiles, slots, slots], and the score of having no partner.
+    # [batch, slots, slots], for the column's corner following the row's.
     scores: Tensor
+    # [1], the score of having no partner.
     dustbin: Tensor
-    # For each scorer's `absorb`.
+    # BatchNorm's moments, for each scorer's `absorb`.
     moments: Tensor
 
 
 class PolygonNet(nn.Module):
+    """A ViT encoder, a decoder that writes corner coordinates, and two scorers that join the corners.
+
+    Args:
+        encoder: The arguments of the encoder's ViTConfig.
+    """
+
     def __init__(self, config: Model, encoder: dict[str, Any], coding: Coding) -> None:
         super().__init__()
-        self.coding, self.width, self.normalizes = coding, config.width, config.encoder.normalize
+        self.coding = coding
+        self.config = config
         arguments: Any = encoder | {"image_size": coding.size, "attn_implementation": "sdpa"}
         with no_init_weights():
             self.encoder = ViTModel(ViTConfig(**arguments), add_pooling_layer=False)
@@ -43,36 +54,63 @@ class PolygonNet(nn.Module):
         self.dustbin = nn.Parameter(torch.empty(1))
 
     def forward(self, pixels: Tensor, tokens: Tensor) -> Output:
-        """`tokens` are whole sequences. The decoder reads all but the last."""
-        hidden = self.decoder(tokens[:, :-1], self.look(pixels))
-        logits, (scores, moments) = self.decoder.output(hidden), self.score(hidden)
+        """Run the model with teacher forcing.
+
+        Args:
+            pixels: uint8 [batch, size, size, 3].
+            tokens: Whole sequences [batch, 2·slots + 2], of which the decoder reads all but the last token.
+        """
+        hidden = self.decoder(tokens[:, :-1], self.encode(pixels))
+        logits = self.decoder.output(hidden)
+        scores, moments = self.score(hidden)
         return Output(logits, scores, self.dustbin.float().clone(), moments)
 
-    def look(self, pixels: Tensor) -> Tensor:
-        """[tiles, patches, width], from [tiles, size, size, 3] in uint8, or already scaled."""
+    def encode(self, pixels: Tensor) -> Tensor:
+        """Encode pixels [batch, size, size, 3], in uint8 or already scaled, as [batch, patches, width]."""
         if pixels.dtype == torch.uint8:
-            pixels = normalize(pixels) if self.normalizes else pixels / 255
+            pixels = normalize(pixels) if self.config.encoder.normalize else pixels / 255
         patches = self.encoder(pixels.permute(0, 3, 1, 2).to(self.dustbin.dtype)).last_hidden_state[:, 1:]
-        return patches @ _averaging(patches.shape[-1], self.width, patches.device, patches.dtype)
+        return patches @ _pooling_matrix(patches.shape[-1], self.config.width, patches.device, patches.dtype)
 
     def score(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
+        """Return `Output`'s scores and moments, from the decoder's output [batch, 2·slots + 1, width].
+
+        A slot's feature is the mean of those of its two tokens. Each scorer rates one direction round a ring.
+        """
         slots = hidden[:, 1:].unflatten(1, (-1, 2)).mean(dim=2)
-        (forwards, backwards), moments = zip(*(scorer(slots) for scorer in self.scorers), strict=True)
-        return forwards.float() + backwards.mT, torch.stack(moments)
+        (clockwise, anticlockwise), moments = zip(*(scorer(slots) for scorer in self.scorers), strict=True)
+        return clockwise.float() + anticlockwise.mT, torch.stack(moments)
 
     def trace(self, pixels: Tensor) -> list[list[Ring]]:
-        """Each tile's rings, in its pixels."""
-        features = self.look(pixels)
+        """Predict each tile's rings in the model's pixels: decode greedily, then solve the assignment."""
+        features = self.encode(pixels)
         tokens = self.decoder.generate(features)
         scores = self.score(self.decoder(tokens[:, :-1], features))[0].cpu().numpy()
-        successors = (linear_sum_assignment(np.nan_to_num(one), maximize=True)[1] for one in scores)
+        successors = (linear_sum_assignment(np.nan_to_num(matrix), maximize=True)[1] for matrix in scores)
         return list(map(self.coding.rings, tokens.cpu().numpy(), successors))
 
+    def find_buildings(
+        self, pixels: Tensor, sizes: Iterable[Sequence[int]], min_area: float
+    ) -> list[list[Polygon]]:
+        """Predict each tile's buildings as valid polygons with holes.
+
+        Args:
+            pixels: uint8 [batch, size, size, 3].
+            sizes: Each tile's width and height before it was resized, to which the polygons are scaled.
+            min_area: Rings of at most this area, in the model's pixels, are discarded.
+        """
+        buildings = []
+        for rings, size in zip(self.trace(pixels), sizes, strict=True):
+            scale = np.divide(size, self.coding.size)
+            buildings.append(assembled((ring * scale for ring in rings), min_area * scale.prod()))
+        return buildings
+
     def blocks(self) -> Iterator[nn.Module]:
+        """Yield the modules that are recomputed or compiled one at a time."""
         yield from (*self.encoder.layers, *self.decoder.layers, *self.scorers)
 
 
 @lru_cache(maxsize=8)
-def _averaging(channels: int, width: int, device: torch.device, dtype: torch.dtype) -> Tensor:
-    """Adaptive average pooling as a matrix, whose gradient is deterministic on a GPU too."""
+def _pooling_matrix(channels: int, width: int, device: torch.device, dtype: torch.dtype) -> Tensor:
+    """Express adaptive average pooling as a matrix, whose gradient is deterministic on a GPU too."""
     return functional.adaptive_avg_pool1d(torch.eye(channels, dtype=torch.float32), width).to(device, dtype)

@@ -1,7 +1,6 @@
-"""Rings of corners as one sequence of tokens and each corner's successor, and back."""
+"""Encode a tile's outlines as a sequence of corner tokens and each corner's successor, and decode them."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -13,46 +12,43 @@ Building = Sequence[Ring]
 
 
 class Target(NamedTuple):
+    """What the model should predict for one tile."""
+
+    # [2·slots + 2]: the start token, each corner's y and x, the end token, and padding.
     tokens: np.ndarray
+    # [slots]: the slot of the next corner in the same ring. An unused slot is its own successor.
     successors: np.ndarray
-    # How many buildings found no room.
+    # How many buildings did not fit in the slots.
     dropped: int
 
 
-@dataclass(frozen=True)
 class Coding:
-    """A token below `size` is a coordinate in a picture of that side."""
+    """The vocabulary for tiles of `size` pixels a side, with index most `slots` corners.
 
-    size: int
-    slots: int
+    A token below `size` is a coordinate. The three after those are `start`, `end` and `pad`.
+    """
 
-    @property
-    def start(self) -> int:
-        return self.size
-
-    @property
-    def end(self) -> int:
-        return self.size + 1
-
-    @property
-    def pad(self) -> int:
-        return self.size + 2
-
-    @property
-    def vocabulary(self) -> int:
-        return self.size + 3
+    def __init__(self, size: int, slots: int) -> None:
+        self.size = size
+        self.slots = slots
+        self.vocabulary = size + 3
+        self.start, self.end, self.pad = range(size, self.vocabulary)
 
     def target(self, buildings: Iterable[Building]) -> Target:
-        """A building that does not fit is left out whole, so that successors stay a permutation."""
+        """Encode buildings whose rings are arrays [corners, 2] of (x, y) in pixels.
+
+        A building that does not fit is left out whole, so that the successors stay a permutation.
+        """
         corners: list[np.ndarray] = []
-        successors, dropped = np.arange(self.slots), 0
+        successors = np.arange(self.slots)
+        dropped = 0
         for rings in buildings:
             if len(corners) + sum(map(len, rings)) > self.slots:
                 dropped += 1
                 continue
             for ring in rings:
-                own = slice(len(corners), len(corners) + len(ring))
-                successors[own] = np.roll(successors[own], -1)
+                ring_slots = slice(len(corners), len(corners) + len(ring))
+                successors[ring_slots] = np.roll(successors[ring_slots], -1)
                 corners.extend(ring[:, ::-1])
         coordinates = np.rint(np.ravel(corners).clip(0, self.size) * (self.size - 1) / self.size)
         tokens = np.full(2 * self.slots + 2, self.pad)
@@ -60,33 +56,38 @@ class Coding:
         return Target(tokens, successors, dropped)
 
     def rings(self, tokens: np.ndarray, successors: np.ndarray) -> list[Ring]:
-        """The cycles, each from its lowest slot and without the slots past the end."""
+        """Decode tokens and successors, shaped as in `Target`, into rings of (x, y) in pixels.
+
+        Each cycle of successors is a ring, which starts at its lowest slot. Slots past the end token are
+        skipped, and a cycle of fewer than three corners is dropped.
+        """
         count = int(np.cumprod(tokens[1:] < self.size).sum()) // 2
         corners = tokens[1 : 2 * count + 1].reshape(-1, 2)[:, ::-1] * self.size / (self.size - 1)
-        rings, unvisited = [], set(range(self.slots))
+        rings = []
+        unvisited = set(range(self.slots))
         for slot in range(count):
             cycle = []
             while slot in unvisited:
                 unvisited.remove(slot)
                 cycle.append(slot)
                 slot = successors[slot]
-            rings.append(corners[[at for at in cycle if at < count]])
+            rings.append(corners[[index for index in cycle if index < count]])
         return [ring for ring in rings if len(ring) >= 3]
 
 
 def signed_area(ring: Ring) -> float:
-    """Positive for a ring that runs clockwise in a picture."""
-    (x, y), (next_x, next_y) = ring.T, np.roll(ring, -1, axis=0).T
+    """Return a ring's area, which is positive if it runs clockwise in an image."""
+    x, y = ring.T
+    next_x, next_y = np.roll(ring, -1, axis=0).T
     return float(x @ next_y - y @ next_x) / 2
 
 
 def in_reading_order(buildings: Iterable[Building]) -> list[Building]:
-    """Each ring clockwise from its top corner, and buildings from top to bottom."""
+    """Sort buildings from top to bottom, and make each ring run clockwise from its top corner."""
 
     def from_top(ring: Ring) -> Ring:
         ring = ring if signed_area(ring) > 0 else ring[::-1]
         return np.roll(ring, -np.lexsort(ring.T)[0], axis=0)
 
-    return sorted(
-        (list(map(from_top, rings)) for rings in buildings), key=lambda rings: tuple(rings[0][0, ::-1])
-    )
+    ordered = [list(map(from_top, rings)) for rings in buildings]
+    return sorted(ordered, key=lambda rings: tuple(rings[0][0, ::-1]))  # By the first corner's y, then x.

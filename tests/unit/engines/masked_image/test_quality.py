@@ -9,8 +9,8 @@ import torch
 from data_tools.errors import UserError
 from data_tools.reader import Dataset
 from ds_train.distributed.ranks import Ranks
-from ds_train.engines.masked_image import quality
-from ds_train.engines.masked_image.distances import frechet_distance, share_within
+from ds_train.engines.masked_image import metrics as quality
+from ds_train.engines.masked_image.metrics import frechet_distance, share_within
 from ds_train.training.evaluation import DatasetPass
 from tests.support.engines import lively_model
 

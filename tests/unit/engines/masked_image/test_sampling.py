@@ -12,7 +12,7 @@ from ds_train.distributed.ranks import Ranks
 from ds_train.distributed.team import RankTeam
 from ds_train.engines.masked_image.classes import Classes
 from ds_train.engines.masked_image.config import PredictOptions, Sampling
-from ds_train.engines.masked_image.outputs import write_samples
+from ds_train.engines.masked_image.predict import write_samples
 from ds_train.engines.masked_image.sampling import Sampler, schedule
 from ds_train.engines.masked_image.scales import Scales
 from tests.support.engines import export_of, lively_model
@@ -54,7 +54,7 @@ def test_schedules():
     scales = Scales([1, 2, 4])
 
     def passes(refine, can_refine=True):
-        return schedule(Sampling(refine=refine).refine, scales, can_refine)
+        return schedule(Sampling(refine=refine).refine, scales, can_refine=can_refine)
 
     assert passes("auto") == [(1,), (1, 3), (16,)]
     assert passes("auto", can_refine=False) == passes(None) == passes("Off") == [(1,), (4,), (16,)]

@@ -11,9 +11,8 @@ from torch.nn import functional
 from benchmarks.plain_generator import plain_loss
 from data_tools.errors import UserError
 from data_tools.reader import Dataset
-from ds_train.engines.masked_image import codebook
 from ds_train.engines.masked_image.config import Tokenizer
-from ds_train.engines.masked_image.quantizer import Quantizer, Stage
+from ds_train.engines.masked_image.networks.quantizer import Quantizer, Stage, codebook_statistics
 from ds_train.engines.masked_image.scales import Scales
 from ds_train.modeling.first_weights import whole_model
 from ds_train.modeling.weight_sources import starting_weights
@@ -154,7 +153,7 @@ def test_codes_follow_their_vectors_and_dead_ones_are_revived():
     quantizer.codebook.copy_(torch.tensor([[0.0], [10], [99]]))
     quantizer.usage.copy_(torch.tensor([1, 0.5, 0.01]))
     stage = Stage(torch.tensor([[[1.0], [2], [6]]]), torch.zeros(1, 3, dtype=torch.long), None)
-    codebook.update(quantizer, codebook.statistics([stage], 3, 1), Tokenizer(decay=0.75))
+    quantizer.update_codebook(codebook_statistics([stage], 3, 1), Tokenizer(decay=0.75))
     # Code 0 has three fair shares, with a mean of 3.
     assert quantizer.usage.tolist() == pytest.approx([1.5, 0.375, 1])
     assert quantizer.codebook[:2, 0].tolist() == pytest.approx([1.5, 10])

@@ -72,7 +72,7 @@ def test_cycles_skip_slots_past_the_end_and_short_ones_are_dropped():
 def test_corners_move_exactly_with_the_pixels(angle, quarters):
     y, x = np.mgrid[:90, :120] + 0.5
     spot = (255 * np.exp(-((x - 31) ** 2 + (y - 60) ** 2) / 40)).round().astype(np.uint8)
-    pixels, matrix = augment.turned(np.dstack([spot] * 3), 96, angle, quarters)
+    pixels, matrix = augment.rotate(np.dstack([spot] * 3), 96, angle, quarters)
     centre = [np.average(axis + 0.5, weights=pixels[..., 0]) for axis in np.mgrid[:96, :96][::-1]]
     assert centre == pytest.approx((31 - 60, 60 - 45) @ matrix + 48, abs=0.03)
     assert abs(np.array([(60, 45), (60, -45)]) @ matrix).max(axis=0) == pytest.approx([48, 48])
@@ -95,7 +95,7 @@ def test_augmented_tokens_outline_the_augmented_buildings(tmp_path):
 
 def test_recolouring_follows_the_seed_and_is_grey_four_times_in_ten():
     pixels = np.broadcast_to(np.uint8([200, 90, 40]), (16, 16, 3))
-    results = [augment.recoloured(pixels, np.random.default_rng(seed)) for seed in [*range(300), 0]]
+    results = [augment.jitter_colours(pixels, np.random.default_rng(seed)) for seed in [*range(300), 0]]
     assert np.array_equal(results[0], results[-1])
     assert np.mean([np.ptp(one.mean(axis=(0, 1))) < 3 for one in results]) == pytest.approx(0.4, abs=0.07)
 
@@ -136,7 +136,10 @@ def test_pixels_are_normalised_only_on_request(tmp_path):
         )
         model, white = lively_model(engine), torch.full((1, 32, 32, 3), 255, dtype=torch.uint8)
         torch.testing.assert_close(
-            model.look(white), model.look(torch.ones(white.shape) * torch.tensor(wanted)), atol=1e-3, rtol=0
+            model.encode(white),
+            model.encode(torch.ones(white.shape) * torch.tensor(wanted)),
+            atol=1e-3,
+            rtol=0,
         )
 
 
@@ -151,7 +154,7 @@ def test_matching_waits_for_its_epoch_in_training_only(tmp_path):
 def test_cached_decoding_gives_the_uncached_tokens(engine, tiles, ending):
     model, coding = lively_model(engine), engine.coding
     model.decoder.output.bias[coding.size :] += ending
-    features, steps = model.look(batch_of(engine, tiles / "val", range(8))["pixels"]), []
+    features, steps = model.encode(batch_of(engine, tiles / "val", range(8))["pixels"]), []
     plain = torch.full((8, 1), coding.start)
     for _ in range(2 * coding.slots):
         plain = torch.cat(

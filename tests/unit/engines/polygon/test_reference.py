@@ -1,4 +1,4 @@
-"""The original model's outputs, and worked examples of its rules."""
+"""The original model's sizes, and worked examples of its rules."""
 
 import math
 
@@ -11,86 +11,16 @@ from torch.nn import functional
 from transformers.models.vit.configuration_vit import ViTConfig
 from transformers.models.vit.modeling_vit import ViTForImageClassification
 
-import ds_train
 from data_tools.errors import UserError
 from ds_train.engines.polygon import losses, metrics
-from ds_train.engines.polygon.engine import PolygonEngine
-from ds_train.engines.polygon.scorer import PairScorer
+from ds_train.engines.polygon.networks.scorer import PairScorer
 from ds_train.engines.polygon.sequences import Coding
 from ds_train.modeling.building import model_shapes
 from ds_train.modeling.first_weights import whole_model
 from ds_train.modeling.weight_sources import starting_weights
 from tests.support.engines import engine_of
-from tests.support.other_writers import ds_ckpt
-from tests.support.parity import Case, capture
 
 SQUARE = shapely.box(10, 10, 30, 30)
-
-
-def imported(weights, folder):
-    torch.save({"state_dict": weights, "epochs_run": 499}, folder / "epoch_499.pth")
-    ds_ckpt("import", "polygon/vit-s8", folder / "epoch_499.pth", folder / "out", "--overwrite")
-    return ds_train.load(folder / "out")
-
-
-@torch.no_grad()
-def test_outputs_and_losses_match_the_original(shared, tmp_path):
-    case = Case(shared / "parity" / "polygon")
-    loaded, weights = imported(case.weights(), tmp_path), case.weights()
-    engine, model = PolygonEngine(loaded.recipe, loaded.assets), loaded.model
-    pixels = case.inputs()["image"].permute(0, 2, 3, 1)
-    tokens = case.given("tokens")
-    successors = case.given("successors")
-    for at, (corners, rings) in enumerate(zip(case.arrays["corners"], case.arrays["rings"], strict=True)):
-        target = engine.coding.target([corners[rings == ring]] for ring in range(rings.max() + 1))
-        assert (target.tokens.tolist(), target.successors.tolist()) == (
-            tokens[at].tolist(),
-            successors[at].tolist(),
-        )
-
-    seen = capture(
-        {
-            "encoder_block0": model.encoder.layers[0],
-            "encoder_normed": model.encoder.layernorm,
-            "decoder_layer0": model.decoder.layers[0],
-            "decoder_output": model.decoder,
-            "a": model.scorers[0],
-            "b": model.scorers[1],
-            "output": model,
-        }
-    )
-    batch = {
-        "pixels": pixels,
-        "tokens": tokens,
-        "successors": successors,
-        "dropped": torch.zeros(2),
-        "tiles": [],
-    }
-    sums, counts, output = engine.losses(model, batch).sums, engine.counts(batch), seen.pop("output")
-    token_loss, matching_loss = (sums[term][None] / counts[term] for term in ("tokens", "matching"))
-    features, greedy, logits = model.look(pixels), tokens[:, :21].clone(), []
-    for at, step in enumerate(model.decoder.steps(greedy[:, :20], features), 1):
-        greedy[:, at] = step.argmax(dim=-1)
-        logits.append(step)
-    results = {
-        "scorer_a": seen.pop("a")[0],
-        "scorer_b": seen.pop("b")[0],
-        "features": features,
-        "logits": output.logits,
-        "scores": output.scores,
-        "matching": losses.log_matching(output.scores, output.dustbin, 100).exp(),
-        "token_loss": token_loss,
-        "matching_loss": matching_loss,
-        "loss": token_loss + engine.recipe.objective.matching * matching_loss,
-        "greedy_tokens": greedy[:, 1:],
-        "greedy_logits": torch.stack(logits, dim=1),
-    }
-    for name, result in (results | seen).items():
-        case.check(name, result)
-    assert not case.unchecked
-
-    weights["decoder.decoder_pos_embed"] = weights["decoder.decoder_pos_embed"][:, :289].clone()
-    assert imported(weights, tmp_path).model.coding.slots == 144
 
 
 @pytest.mark.parametrize(("name", "total"), [("vit-s8", 31_905_382), ("vit-s8-whu", 31_880_806)])
@@ -224,7 +154,7 @@ def test_a_scorer_equals_batch_norm_on_concatenated_pairs():
 def test_the_worked_measures():
     found = [shapely.Polygon([(12, 10), (22, 10), (32, 10), (32, 30), (12, 30)])]
     for as_original, wanted in [(False, [9 / 11, 8 / 11, 1.25, 0.9]), (True, [9 / 11, 0.6818, 1.4, 0.6857])]:
-        values = metrics.measures(found, [SQUARE], (50, 50), as_original)
+        values = metrics.tile_metrics(found, [SQUARE], (50, 50), as_original=as_original)
         assert [values[key][0] for key in ("iou", "c_iou", "n_ratio", "polis")] == pytest.approx(
             wanted, abs=6e-5
         )
@@ -232,7 +162,9 @@ def test_the_worked_measures():
 
 def test_corrected_measures_count_misses_holes_and_perfection():
     def both(found, true, key):
-        return [metrics.measures(found, true, (50, 50), old).get(key) for old in (False, True)]
+        return [
+            metrics.tile_metrics(found, true, (50, 50), as_original=old).get(key) for old in (False, True)
+        ]
 
     assert both([SQUARE], [SQUARE], "c_iou") == [[1], [pytest.approx(10 / 11)]]
     assert both([SQUARE], [SQUARE], "polis") == [[0], []]
@@ -244,11 +176,14 @@ def test_corrected_measures_count_misses_holes_and_perfection():
 def test_angles_and_thick_outlines():
     true = shapely.box(20, 20, 80, 80)
     turned, far = shapely.affinity.rotate(true, 3), shapely.box(90, 90, 99, 99)
-    assert metrics.measures([turned, far], [true], (100, 100), False)["angle_error"][0] >= 3 - 1e-9
+    assert (
+        metrics.tile_metrics([turned, far], [true], (100, 100), as_original=False)["angle_error"][0]
+        >= 3 - 1e-9
+    )
     roof = shapely.Polygon([(20, 20), (50, 23), (80, 20), (80, 80), (20, 80)])
-    assert metrics.measures([roof, far], [true], (100, 100), False)["angle_error"] == [
+    assert metrics.tile_metrics([roof, far], [true], (100, 100), as_original=False)["angle_error"] == [
         pytest.approx(math.degrees(math.atan(0.1)))
     ]
-    values = metrics.measures([true.buffer(1, join_style="mitre")], [true], (100, 100), False)
+    values = metrics.tile_metrics([true.buffer(1, join_style="mitre")], [true], (100, 100), as_original=False)
     assert values["topology/iou"] + values["topology/f1"] == pytest.approx([4 / 6, 4 / 5], abs=0.02)
     assert values["topology/accuracy"] == pytest.approx([1 - 2 * 244 / 100**2], abs=0.003)

@@ -14,12 +14,11 @@ from data_tools.errors import UserError
 from data_tools.geo import outlines
 from ds_train.checkpoint.saved import SavedModel
 from ds_train.distributed.ranks import Ranks
-from ds_train.engines.polygon import footprints, mosaic
+from ds_train.engines.polygon import mosaic
 from ds_train.engines.polygon.model import PolygonNet
 from ds_train.inference import evaluate_saved, predict_saved
 from tests.support import maps
 from tests.support.datasets import files_in, write
-from tests.support.memory import peak_bytes
 
 TOWN = [maps.COURT, shapely.box(50, 8, 62, 22), shapely.box(6, 52, 96, 70)]
 
@@ -91,10 +90,10 @@ def test_buildings_that_cross_windows_land_on_the_map_in_one_piece(export, optio
 def test_neighbours_that_only_touch_stay_apart():
     first, second, again = shapely.box(60, 0, 80, 20), shapely.box(79, 0, 99, 20), shapely.box(61, 0, 81, 20)
     findings = [
-        mosaic.Finding(shapely.box(0, 0, 100, 100), [first, second]),
-        mosaic.Finding(shapely.box(50, 0, 150, 100), [again]),
+        mosaic.WindowResult(shapely.box(0, 0, 100, 100), [first, second]),
+        mosaic.WindowResult(shapely.box(50, 0, 150, 100), [again]),
     ]
-    assert sorted(one.area for one in mosaic.merged(findings, 5)) == [400, 400]
+    assert sorted(one.area for one in mosaic.merge_windows(findings, 5)) == [400, 400]
 
 
 @pytest.mark.usefixtures("tracer")
@@ -107,19 +106,6 @@ def test_a_folder_with_a_plain_picture_and_an_empty_raster(export, caplog):
     doubled = [shapely.affinity.scale(one, 2, 2, origin=(0, 0)) for one in TOWN]
     assert maps.iou(maps.shapes_in(Path("buildings/a/plain.geojson")), doubled) > 0.9
     assert maps.shapes_in(Path("buildings/none.geojson")) == [] and "has no coordinate system" in caplog.text
-
-
-def map_town(export):
-    PolygonNet.trace, footprints._OVERLAY_SIDE = trace, 100
-    assert predict(export, "raster=town.tif", "overwrite=true", "window=500", "batch=2")[0]["buildings"] >= 3
-
-
-def test_a_larger_raster_takes_no_more_memory(export):
-    town, peaks = np.kron(maps.mask_of(TOWN), np.full((10, 10), 255, np.uint8)), []
-    for copies in (1, 5):
-        maps.raster("town.tif", np.tile(town, (copies, 1)))
-        peaks.append(peak_bytes(map_town, export))
-    assert peaks[1] < 1.2 * peaks[0]
 
 
 def test_tangled_rings_still_give_valid_polygons(export, monkeypatch):

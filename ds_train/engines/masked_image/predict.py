@@ -5,6 +5,7 @@ import itertools
 import re
 import zipfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,75 +15,94 @@ from PIL import Image
 from data_tools.errors import UserError
 from ds_train.engines.masked_image.classes import Classes
 from ds_train.engines.masked_image.config import PredictOptions
+from ds_train.engines.masked_image.sampling import SampleIds
 from ds_train.task import Team
 from ds_train.toolkit.outputs import check_free, output_file, output_folder
 from ds_train.toolkit.previews import sheet
 
-# A class's row, and a sample's number within the class.
-Wanted = Sequence[tuple[int, int]]
-MAX_GRID, _GRID_CLASSES, _GRID_COLUMNS = 1024, 10, 16
+MAX_GRID = 1024
+_GRID_CLASSES = 10
+_GRID_COLUMNS = 16
 _GRID_FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG"}
 _MARKER = ".samples"
 
 
 def write_samples(
-    draw: Callable[[Wanted], np.ndarray], classes: Classes, options: PredictOptions, batch: int, team: Team
+    generate: Callable[[SampleIds], np.ndarray],
+    classes: Classes,
+    options: PredictOptions,
+    batch_size: int,
+    team: Team,
 ) -> dict[str, Any]:
-    """The kind of output follows the name of `options.out`."""
-    out, suffix = options.out, options.out.suffix.lower()
+    """Generate the samples that `ds-train predict` asks for, in the format that `options.out` implies.
+
+    Args:
+        generate: Returns uint8 images [batch, size, size, 3] for a batch of sample ids.
+
+    Returns:
+        The summary to print.
+    """
+    out = options.out
+    suffix = out.suffix.lower()
     is_grid = suffix in _GRID_FORMATS
     if suffix[1:].isalpha() and not (is_grid or suffix == ".npz" or out.is_dir()):
         raise UserError(f"{out}: name a .png or .jpg for a grid, an .npz, or a folder for single pictures")
-    usual = range(min(classes.count, _GRID_CLASSES) if is_grid else classes.count)
-    labels = list(dict.fromkeys(map(classes.find, options.classes))) or usual
+    default_labels = range(min(classes.count, _GRID_CLASSES) if is_grid else classes.count)
+    labels = list(dict.fromkeys(map(classes.find, options.classes))) or default_labels
     if is_grid and len(labels) * options.per_class > MAX_GRID:
         raise UserError(f"{out}: a grid holds at most {MAX_GRID:,} samples; name a folder or an .npz file")
     if not out.is_dir() or (out / _MARKER).is_file():
         check_free(out, options.overwrite)
 
     # Classes take turns, because the standard evaluator scores consecutive groups of samples.
-    wanted = [(label, number) for number in range(options.per_class) for label in labels]
-    batches = [wanted[at : at + batch] for at in range(0, len(wanted), batch)]
+    sample_ids = [(label, number) for number in range(options.per_class) for label in labels]
+    work = [sample_ids[start : start + batch_size] for start in range(0, len(sample_ids), batch_size)]
     if is_grid:
         names = list(map(classes.name, labels))
-        team.collect("Sampling", draw, batches, lambda parts: _write_grid(out, names, parts))
+        team.collect("Sampling", generate, work, partial(_write_grid, out, names))
     elif suffix == ".npz":
-        team.collect("Sampling", draw, batches, lambda parts: _write_npz(out, wanted, parts))
+        team.collect("Sampling", generate, work, partial(_write_npz, out, sample_ids))
     else:
-        files = (f"{_folder_name(classes, label)}/{number:06d}.png" for label, number in wanted)
+        files = (f"{_folder_name(classes, label)}/{number:06d}.png" for label, number in sample_ids)
         with output_folder(out, _MARKER, options.overwrite, team) as scratch:
             team.collect(
                 "Sampling",
-                lambda some: list(map(_png, draw(some))),
-                batches,
-                lambda parts: _write_files(scratch, files, itertools.chain.from_iterable(parts)),
+                lambda batch_ids: list(map(_encode_png, generate(batch_ids))),
+                work,
+                lambda batches: _write_files(scratch, files, itertools.chain.from_iterable(batches)),
             )
-    return {"out": str(out), "samples": len(wanted), "classes": len(labels)}
+    return {"out": str(out), "samples": len(sample_ids), "classes": len(labels)}
 
 
-def _write_grid(out: Path, names: Sequence[str], parts: Iterator[np.ndarray]) -> None:
+def _write_grid(out: Path, names: Sequence[str], batches: Iterator[np.ndarray]) -> None:
+    """Write one sheet, with each class's samples in rows of their own beside its name."""
     with output_file(out) as file:
-        pictures, rows = np.concatenate(list(parts)), []
-        for at, name in enumerate(names):
-            own = pictures[at :: len(names)]
+        images = np.concatenate(list(batches))
+        rows = []
+        for index, name in enumerate(names):
+            of_class = images[index :: len(names)]
             rows += [
-                (name, own[start : start + _GRID_COLUMNS]) for start in range(0, len(own), _GRID_COLUMNS)
+                (name, of_class[start : start + _GRID_COLUMNS])
+                for start in range(0, len(of_class), _GRID_COLUMNS)
             ]
         Image.fromarray(sheet(rows)).save(file, _GRID_FORMATS[out.suffix.lower()])
 
 
-def _write_npz(out: Path, wanted: Wanted, parts: Iterator[np.ndarray]) -> None:
-    """In a stream, since 50,000 samples are 10 GB."""
+def _write_npz(out: Path, sample_ids: SampleIds, batches: Iterator[np.ndarray]) -> None:
+    """Write the images as `arr_0` and their labels as `arr_1`.
+
+    `np.savez` would need all the images in memory, and 50,000 of them are 10 GB.
+    """
     with output_file(out) as file, zipfile.ZipFile(file, "w") as archive:
         with archive.open("arr_0.npy", "w", force_zip64=True) as member:
-            for at, pictures in enumerate(parts):
-                if not at:
-                    shape = (len(wanted), *pictures.shape[1:])
+            for index, images in enumerate(batches):
+                if index == 0:
+                    shape = (len(sample_ids), *images.shape[1:])
                     header = {"descr": "|u1", "fortran_order": False, "shape": shape}
                     np.lib.format.write_array_header_1_0(member, header)
-                member.write(pictures.tobytes())
+                member.write(images.tobytes())
         with archive.open("arr_1.npy", "w") as member:
-            np.save(member, np.array([label for label, _ in wanted]))
+            np.save(member, np.array([label for label, _ in sample_ids]))
 
 
 def _write_files(folder: Path, names: Iterable[str], contents: Iterable[bytes]) -> None:
@@ -92,12 +112,12 @@ def _write_files(folder: Path, names: Iterable[str], contents: Iterable[bytes]) 
 
 
 def _folder_name(classes: Classes, label: int) -> str:
-    """The number keeps names apart, and in order, whatever is removed from them."""
+    """Name a class's folder. Its number comes first, so that cleaned names stay distinct and sorted."""
     number = f"{label:0{len(str(classes.count - 1))}d}"
     return f"{number}-" + re.sub(r"[^\w-]+", "_", classes.name(label))[:48] if classes.names else number
 
 
-def _png(pixels: np.ndarray) -> bytes:
+def _encode_png(pixels: np.ndarray) -> bytes:
     encoded = io.BytesIO()
     Image.fromarray(pixels).save(encoded, "PNG")
     return encoded.getvalue()

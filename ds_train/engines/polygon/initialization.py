@@ -5,12 +5,13 @@ import math
 import torch
 from torch import Tensor, nn
 
-# The height of the waves in each.
+# The tables that `model.smooth_start` fills with sinusoids, and the amplitude in each.
 _COORDINATE_TABLES = {"decoder.embedding.weight": 0.5, "decoder.output.weight": 0.15}
 _PATCH_TABLES = {"encoder.embeddings.position_embeddings": 0.2, "decoder.patch_positions.table": 1.0}
 
 
 def initialize(name: str, tensor: Tensor, generator: torch.Generator) -> None:
+    """Fill a parameter with its first values, in place."""
     if name.endswith("bias"):
         tensor.zero_()
     elif tensor.ndim == 1:
@@ -21,25 +22,30 @@ def initialize(name: str, tensor: Tensor, generator: torch.Generator) -> None:
         nn.init.xavier_uniform_(tensor, generator=generator)
 
 
-def smoothen(name: str, tensor: Tensor) -> None:
-    """Give neighbouring coordinates and patches similar vectors, which random ones take long to learn."""
+def make_smooth(name: str, tensor: Tensor) -> None:
+    """Give neighbouring coordinates and patches similar embeddings, in place.
+
+    Random embeddings take long to learn that similarity.
+    """
     if name in _COORDINATE_TABLES:
         coordinates = tensor[:-3]
-        coordinates.copy_(_waves(*coordinates.shape) * _COORDINATE_TABLES[name])
+        coordinates.copy_(_sinusoids(*coordinates.shape) * _COORDINATE_TABLES[name])
     elif name in _PATCH_TABLES:
-        side, width = math.isqrt(tensor.shape[1]), tensor.shape[2]
-        down, across = _waves(side, width // 2), _waves(side, width - width // 2)
+        side = math.isqrt(tensor.shape[1])
+        width = tensor.shape[2]
+        down = _sinusoids(side, width // 2)
+        across = _sinusoids(side, width - width // 2)
         grid = torch.cat([down[:, None].expand(-1, side, -1), across.expand(side, -1, -1)], dim=-1)
         tensor[0, -side * side :] = grid.flatten(0, 1) * _PATCH_TABLES[name]
-    # Beside the waves, these would be too faint to tell a y from an x, or the start from the end.
+    # Beside the sinusoids, these would be too faint to tell a y from an x, or the start from the end.
     if name == "decoder.token_positions.table":
         tensor *= 15
     elif name == "decoder.embedding.weight":
         tensor[-3:] *= 3
 
 
-def _waves(length: int, channels: int) -> Tensor:
-    """Sines and cosines along an axis, from half a period to eight."""
+def _sinusoids(length: int, channels: int) -> Tensor:
+    """Return [length, channels] sines and cosines, with from half a period to eight along the length."""
     periods = 2 ** torch.linspace(-1, 3, (channels + 1) // 2)
     angles = math.tau * periods * (torch.arange(length)[:, None] + 0.5) / length
     return torch.stack([angles.sin(), angles.cos()], dim=-1).flatten(1)[:, :channels]

@@ -1,28 +1,39 @@
 """Score each corner as the successor of each other one.
 
-BatchNorm normalises over the micro-batch, and hands its moments to the core, which sums them over the step.
+The BatchNorm layers here normalise over the micro-batch, but leave their running statistics alone. They
+return moments instead, which the core sums over the whole step, so that no layout changes the statistics.
 """
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-_EPSILON, _MOMENTUM = 1e-5, 0.1
+_EPSILON = 1e-5
+_MOMENTUM = 0.1
 
 
 class PairScorer(nn.Module):
+    """A four-layer MLP on every ordered pair of slots. The published model has it as 1×1 convolutions."""
+
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.conv1, self.bn1 = _PairLinear(2 * width, width), _PairNorm(width)
-        self.conv2, self.bn2 = nn.Linear(width, width // 2), _Norm(width // 2)
-        self.conv3, self.bn3 = nn.Linear(width // 2, width // 4), _Norm(width // 4)
+        self.conv1 = _PairLinear(2 * width, width)
+        self.bn1 = _PairBatchNormRelu(width)
+        self.conv2 = nn.Linear(width, width // 2)
+        self.bn2 = _BatchNormRelu(width // 2)
+        self.conv3 = nn.Linear(width // 2, width // 4)
+        self.bn3 = _BatchNormRelu(width // 4)
         self.conv4 = nn.Linear(width // 4, 1)
-        # A norm takes these away again. AdamW would turn the rounding noise in their gradients into steps.
+        # BatchNorm cancels these biases, so their gradients are rounding noise, which AdamW would amplify.
         for layer in (self.conv1, self.conv2, self.conv3):
             layer.bias.requires_grad_(False)
 
     def forward(self, slots: Tensor) -> tuple[Tensor, Tensor]:
-        """[tiles, slots, slots], and the moments for `absorb`."""
+        """Score all pairs of slots [batch, slots, width].
+
+        Returns:
+            The scores [batch, slots, slots], and the moments [3, channels of all norms] for `absorb`.
+        """
         hidden, first = self.bn1(*self.conv1(slots))
         hidden, second = self.bn2(self.conv2(hidden))
         hidden, third = self.bn3(self.conv3(hidden))
@@ -30,7 +41,7 @@ class PairScorer(nn.Module):
         return scores, torch.cat([first, second, third], dim=1) * len(hidden)
 
     def absorb(self, moments: Tensor) -> None:
-        """From the number of pairs, their sums and their sums of squares, for every channel."""
+        """Update the running statistics from each channel's count, sum and sum of squares."""
         norms = (self.bn1, self.bn2, self.bn3)
         parts = moments.split([len(norm.running_mean) for norm in norms], dim=1)
         for norm, (count, total, squares) in zip(norms, parts, strict=True):
@@ -39,27 +50,33 @@ class PairScorer(nn.Module):
 
 
 class _PairLinear(nn.Linear):
+    """A linear layer on every concatenated pair of slots, which never builds the pairs."""
+
     def forward(self, slots: Tensor) -> tuple[Tensor, Tensor]:  # type: ignore[override]
-        """A layer on a concatenated pair is the sum of one part for each slot. These are the parts."""
+        """Return two parts [batch, slots, width]. The output for (i, j) is first[i] + second[j]."""
         first, second = (slots @ half.T for half in self.weight.chunk(2, dim=1))
         return first + self.bias, second
 
 
-class _Affine(nn.Module):
+class _BatchNormState(nn.Module):
+    """BatchNorm's parameters and running statistics."""
+
     running_mean: Tensor
     running_var: Tensor
 
     def __init__(self, channels: int) -> None:
         super().__init__()
-        self.weight, self.bias = nn.Parameter(torch.empty(channels)), nn.Parameter(torch.empty(channels))
+        self.weight = nn.Parameter(torch.empty(channels))
+        self.bias = nn.Parameter(torch.empty(channels))
         self.register_buffer("running_mean", torch.zeros(channels, dtype=torch.float32))
         self.register_buffer("running_var", torch.ones(channels, dtype=torch.float32))
 
 
-class _Norm(_Affine):
-    """BatchNorm and ReLU."""
+class _BatchNormRelu(_BatchNormState):
+    """BatchNorm, and then ReLU."""
 
     def forward(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
+        """Normalise [pairs, channels], and also return its moments [3, channels]."""
         mean, variance = self.running_mean.clone(), self.running_var.clone()
         # A momentum of 1 leaves the batch's own statistics in the copies.
         normed = functional.batch_norm(
@@ -68,11 +85,13 @@ class _Norm(_Affine):
         return normed.relu_(), _moments(mean, variance * (1 - 1 / len(hidden)))
 
 
-class _PairNorm(_Affine):
-    """The same for the sums of all pairs of parts, whose statistics follow from those of the parts."""
+class _PairBatchNormRelu(_BatchNormState):
+    """BatchNorm and ReLU on the output of `_PairLinear`, whose statistics follow from its two parts."""
 
     def forward(self, first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
-        mean, variance, parts = self.running_mean, self.running_var, torch.stack([first, second]).float()
+        """Return the normalised pairs [batch·slots², channels], and their moments [3, channels]."""
+        mean, variance = self.running_mean, self.running_var
+        parts = torch.stack([first, second]).float()
         if self.training:
             within, centres = torch.var_mean(parts, dim=2, correction=0)
             between, mean = torch.var_mean(centres.sum(dim=0), dim=0, correction=0)
@@ -85,4 +104,5 @@ class _PairNorm(_Affine):
 
 @torch.no_grad()
 def _moments(mean: Tensor, variance: Tensor) -> Tensor:
+    """Stack 1, the mean and the mean square, which become sums when multiplied by a count."""
     return torch.stack([torch.ones_like(mean), mean, variance + mean.square()])

@@ -1,0 +1,1 @@
+"""The decoder that writes corners, and the scorer that joins them."""
