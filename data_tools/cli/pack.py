@@ -103,6 +103,7 @@ def pack_command(
     shared = inspect.signature(_shared_options).parameters
 
     def command(**values: Any) -> None:
+        """Open the source with the layout's own options, and pack it with the shared ones."""
         out, options = _shared_options(**{name: values.pop(name) for name in shared})
         source = layout(**values)
         source.inputs = [*source.inputs, *named_inputs(values)]

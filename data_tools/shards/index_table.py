@@ -105,6 +105,7 @@ class Table:
         raise UserError(f"{self._path}: not a ds-shard index")
 
     def _damaged(self) -> UserError:
+        """Build the error for a file that does not match its checksum."""
         return UserError(
             f"{self._path}: damaged index: it does not match its checksum; copy or pack the dataset again"
         )

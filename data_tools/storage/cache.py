@@ -150,6 +150,7 @@ class ShardCache:
                 log.warning("%s: cannot write to the cache (%s); reading on", self._folder, error.strerror)
 
     def _path(self, shard: int) -> Path:
+        """Return a shard's cache file. It is named by its checksum, so datasets can share it."""
         return self._folder / f"{self._shards[shard].xxh128}.shard"
 
     def _admit(self, shard: int) -> bool:

@@ -69,6 +69,7 @@ class Checksummed:
         return StoredFile(name, self._position, self._hash.hexdigest())
 
     def _update(self, data: bytes) -> bytes:
+        """Hash and count `data`, and return it."""
         self._hash.update(data)
         self._position += len(data)
         return data

@@ -27,9 +27,10 @@ log = logging.getLogger(__name__)
 Result = TypeVar("Result")
 
 WEB = ("http", "https")
-# The pauses between tries double, in seconds. Jitter keeps a cluster's ranks from all coming back at once.
-_jitter = random.SystemRandom()  # Not the global generator, which ranks seed alike and samples draw from.
+# The pause between tries doubles from 0.05 s to 10 s.
 _BACKOFF = tenacity.wait_exponential(multiplier=0.05, max=10)
+# Jitter keeps ranks from all coming back at once. tenacity's own would draw from the seeded global generator.
+_jitter = random.SystemRandom()
 _WARN_AFTER_SECONDS = 5.0
 _FIRST_CONTACT_SECONDS = 10.0
 _BUFFER_BYTES = 8 << 20
@@ -136,6 +137,7 @@ class Url:
         """Download the bytes from `start` up to `stop`. A response of another length is tried again."""
 
         def read(store: Any) -> bytes:
+            """Make one request. Raise ValueError if the file is too short, and OSError if the response is."""
             data = store.cat_file(self._address, start=start, end=stop)
             if len(data) != stop - start:
                 if len(data) < stop - start and store.size(self._address) == start + len(data):
@@ -185,6 +187,7 @@ class Url:
 
     @property
     def _lacks_secret(self) -> bool:
+        """Whether the URL has a `***` that this process cannot fill in."""
         parts = secrets.restored(self.text)
         return parts.lacks_login or parts.lacks_query
 

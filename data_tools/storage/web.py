@@ -71,4 +71,5 @@ def web_filesystem(timeout: float) -> HTTPFileSystem:
 
 @cache
 def _warn_of_ignored_ranges(server: str) -> None:
+    """Warn, once for each server, that it sends whole files."""
     log.warning("%s ignores Range, so each read starts at the top of its file, which is slow", server)

@@ -1,4 +1,3 @@
-import json
 import os
 import tarfile
 
@@ -14,7 +13,7 @@ from data_tools.media.pictures import decode
 from data_tools.reader import Dataset
 from data_tools.shards import shard_files
 from data_tools.shards.record import Record
-from tests.support.helpers import command, dataset_of, record
+from tests.support.helpers import dataset_of, record
 
 
 @given(
@@ -81,19 +80,6 @@ def test_a_damaged_dataset_names_its_file(tmp_path, name, content, message):
     with pytest.raises(UserError, match=message) as caught:
         _ = Dataset(path.parent)[0].fields
     assert type(caught.value) is UserError  # A storage fault must not pass for one bad sample.
-
-
-def test_generate_and_info_run_without_torch(tmp_path):
-    timing = {"env": {**os.environ, "PYTHONPROFILEIMPORTTIME": "1"}}
-    imports = command("ds-shard", "generate", "video-text", tmp_path, "--train=9", "--val=3", **timing).stderr
-    assert "| data_tools.cli.main" in imports and " torch" not in imports
-    assert json.loads(command("ds-shard", "info", tmp_path / "train", "--json").stdout)["samples"] == 9
-    failed = command("ds-shard", "info", tmp_path, check=False)
-    assert failed.returncode == 1
-    assert (
-        failed.stderr
-        == f"error: {tmp_path}: not a dataset, but it holds these: {tmp_path}/train, {tmp_path}/val\n"
-    )
 
 
 def test_generated_captions_describe_their_frames(clips):

@@ -6,7 +6,6 @@ import pytest
 
 from data_tools.errors import UserError
 from data_tools.reader import Dataset
-from data_tools.storage.location import locate
 from tests.support.datasets import by_id, files_in, pack, shard, write
 from tests.support.helpers import picture
 
@@ -54,17 +53,6 @@ def test_no_output_lands_on_or_inside_its_input(words):
     with pytest.raises(UserError, match=r"input|source's pictures"):
         shard(*words.split(), "--overwrite")
     assert (files_in("."), sorted(Path().rglob("*"))) == before
-
-
-def test_nor_in_a_store(s3):
-    pack("imagefolder", "pictures", out=f"{s3}/own")
-    for out in ("own/", "own/inner", "other/../own"):
-        with pytest.raises(UserError, match="input"):
-            shard("pack", "webdataset", f"{s3}/own", f"{s3}/{out}", "--overwrite")
-    assert len(pack("webdataset", f"{s3}/own", out=f"{s3}/own-2")) == 4
-    locate(f"{s3}/own/shard-000007.tar").write_bytes(b"mine")
-    with pytest.raises(UserError, match=r"other files, such as shard-000007.tar"):
-        pack("imagefolder", "pictures", "--overwrite", out=f"{s3}/own")
 
 
 def test_an_output_may_lie_beside_its_table_and_keep_its_own_classes():

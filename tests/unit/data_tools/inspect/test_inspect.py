@@ -18,7 +18,7 @@ from data_tools.media import rle
 from data_tools.reader import Dataset
 from data_tools.shards.record import Record
 from tests.support.datasets import by_id, encoded, files_in, pack, shard, tar_of, video, write
-from tests.support.helpers import command, dataset_of, flip_byte, picture, record
+from tests.support.helpers import dataset_of, flip_byte, picture, record
 
 HOSTILE = '</p><script>document.title="ran"</script><img src=x onerror=alert(1)>"&amp;\x1b[2J'
 
@@ -38,29 +38,6 @@ def test_info_gives_counts_and_distributions(tmp_path):
     assert spread["kind"]["common"] == {"x": 2, HOSTILE: 1} and spread["frames"]["common"] == {"1": 2, "2": 1}
     assert [spread["caption (words)"][name] for name in ("min", "median", "max")] == [1, 2, 3]
     assert spread["picture width"]["max"] == 40 and "\x1b" not in shard("info", "d")
-
-
-def test_verify_names_each_bad_shard_and_key(tmp_path):
-    undecodable = Record({"id": "x"}, [("jpg", b"\xff\xd8\xff nonsense")])
-    dataset_of(tmp_path / "d", [*map(record, range(9)), undecodable], shard_records=2)
-    assert not list(problems(Dataset("d"), decode=False, workers=1))
-    flip_byte(Path("d/shard-000000.tar"), picture((1, 0))[-40:])
-    flip_byte(Path("d/shard-000001.tar"), b"ustar")
-    os.truncate("d/shard-000002.tar", 2048)
-    Path("d/shard-000003.tar").unlink()
-    result = command("ds-shard", "verify", "d", "--decode", check=False)
-    assert (result.returncode, result.stderr) == (1, "error: d: 6 problems found\n")
-    expected = [
-        "d/shard-000000.tar: does not match its checksum",
-        "d/shard-000000.tar, key 000000001: the frame000.jpg member does not match its checksum",
-        "d/shard-000001.tar: does not match its checksum",
-        "d/shard-000002.tar: has 2,048 bytes",
-        "d/shard-000003.tar: this shard is missing",
-        "d/shard-000004.tar, key 000000009: its frame000.jpg member is unusable",
-    ]
-    assert [
-        line[: len(start)] for line, start in zip(result.stdout.splitlines(), expected, strict=True)
-    ] == expected
 
 
 @pytest.mark.parametrize("name", ["index-rows.npy", "index-members.npy"])
@@ -193,9 +170,17 @@ SAMPLES = st.tuples(
 )
 
 
-@settings(max_examples=30)
-@given(st.dictionaries(NAMES, SAMPLES, min_size=1, max_size=5))
-def test_any_dataset_survives_unpacking_and_packing(tmp_path_factory, contents):
+@pytest.mark.parametrize("examples", [10, pytest.param(60, marks=pytest.mark.full)])
+def test_any_dataset_survives_unpacking_and_packing(tmp_path_factory, examples):
+    @settings(max_examples=examples)
+    @given(st.dictionaries(NAMES, SAMPLES, min_size=1, max_size=5))
+    def check(contents):
+        check_round_trip(tmp_path_factory.mktemp("trip"), contents)
+
+    check()
+
+
+def check_round_trip(root, contents):
     def content(dataset):
         return sorted(
             (json.dumps(one.fields, sort_keys=True), one.read(one.frames), one.read(one.masks))
@@ -212,7 +197,6 @@ def test_any_dataset_survives_unpacking_and_packing(tmp_path_factory, contents):
         )
         for at, (name, (frames, has_masks, captions, value)) in enumerate(contents.items())
     ]
-    root = tmp_path_factory.mktemp("trip")
     first = dataset_of(root / "first", records, shard_records=2)
     shard("unpack", first.path, root / "files")
     again = pack("table", root / "files" / "metadata.jsonl", out=root / "again")

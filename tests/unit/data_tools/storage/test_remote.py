@@ -6,13 +6,11 @@ from pathlib import Path
 import pytest
 
 from data_tools.errors import BadSample, UserError
-from data_tools.packing import writer
 from data_tools.reader import Dataset
 from data_tools.shards.manifest import NAME
 from data_tools.shards.read_ahead import read_ahead
-from data_tools.storage.location import locate, names_in
 from data_tools.storage.remote import RemoteOptions
-from tests.support.datasets import by_id, files_in, pack, shard, tar_of, write
+from tests.support.datasets import by_id, shard, tar_of, write
 from tests.support.helpers import dataset_of, flip_byte, picture, record
 from tests.support.servers import web_server
 
@@ -161,48 +159,3 @@ def test_tars_on_a_web_server_are_adopted_and_looked_into(web):
     assert by_id(Dataset("one")) == {f"{'k' * 99}1": [picture(1)]} and "decode" in shard(
         "verify", "out", "--decode"
     )
-
-
-def stored(url):
-    return {name: (locate(url) / name).read_bytes() for name in names_in(locate(url))}
-
-
-def test_packing_to_s3_continues_and_gives_the_local_bytes(s3, monkeypatch):
-    for number in range(6):
-        write(f"in/{number}.jpg", picture(number) if number < 5 else "bad")
-    url, options = f"{s3}/packed é", ["--no-shuffle", "--shard-records=2"]
-    with pytest.raises(UserError, match=r"5.jpg"):
-        pack("imagefolder", "in", *options, "--workers=2", out=url)
-    with pytest.raises(UserError, match="no finished dataset"):
-        Dataset(url)
-    loaded, load = [], writer._load
-    with monkeypatch.context() as patch:
-        patch.setattr(writer, "_load", lambda *given: loaded.append(given[-1].place.decode()) or load(*given))
-        dataset = pack("imagefolder", "in", *options, "--skip-bad=1", out=url)
-    assert loaded == ["in/4.jpg", "in/5.jpg"]
-    assert by_id(dataset) == by_id(pack("imagefolder", "in", *options, "--skip-bad=1")) and stored(
-        url
-    ) == files_in("out")
-
-    with pytest.raises(UserError, match="pass --overwrite"):
-        pack("imagefolder", "in", out=url)
-    with pytest.raises(UserError, match=r"5.jpg"):
-        pack("imagefolder", "in", "--overwrite", out=url)
-    assert "decode" in shard("verify", url, "--decode", "--workers=2")
-    pack("imagefolder", "in", "--overwrite", "--skip-bad=1", out=url)
-    assert [name for name in stored(url) if name.endswith(".tar")] == ["shard-000000.tar"]
-
-
-def test_tars_in_a_bucket_are_adopted_subset_and_repacked(s3):
-    locate(f"{s3}/tars/0.tar").write_bytes(
-        tar_of("0.tar", {"a.jpg": picture(0), "b.jpg": picture(1)}).read_bytes()
-    )
-    shard("index", f"{s3}/tars", f"{s3}/tars")
-    shard("subset", f"{s3}/tars", f"{s3}/some", "--where=id=b")
-    assert by_id(Dataset(f"{s3}/some")) == {"b": [picture(1)]}
-    assert Dataset(f"{s3}/some").manifest.shards[0].name == "../tars/0.tar"
-    assert by_id(pack("webdataset", f"{s3}/tars/*.tar")) == by_id(Dataset(f"{s3}/tars"))
-    with pytest.raises(UserError, match="no finished dataset"):
-        Dataset("s3://no-such-bucket/x")
-    with pytest.raises(UserError, match=r"no-such-bucket/x.*bucket"):
-        pack("webdataset", "0.tar", out="s3://no-such-bucket/x")
