@@ -40,7 +40,7 @@ class Turn(NamedTuple):
             return pixels
         turned = pixels.swapaxes(0, 1) if self.transpose else pixels
         flipped_axes = [axis for axis, is_flipped in enumerate((self.flip_y, self.flip_x)) if is_flipped]
-        return np.flip(turned, flipped_axes).copy()
+        return np.flip(turned, tuple(flipped_axes)).copy()
 
 
 UPRIGHT = Turn()
