@@ -52,6 +52,7 @@ class ChecksumWriter:
         return len(whole)
 
     def _write_all(self, rest: memoryview) -> None:
+        """Write a whole chunk, and remember the first error, which `__exit__` raises again."""
         try:
             while rest:
                 rest = rest[self._file.write(rest) :]

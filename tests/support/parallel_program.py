@@ -32,9 +32,11 @@ if __name__ == "__main__":
     gc.freeze()
     deepspeed.ops.__compatible_ops__ = {}
     deepspeed.init_distributed("nccl" if has_gpu else "gloo")
-    model, options = globals()[sys.argv[-1]]()
-    config = {"train_micro_batch_size_per_gpu": 1}
-    engine = deepspeed.initialize(
-        model=model, optimizer=torch.optim.AdamW(model.parameters()), config=config, **options
-    )[0]
-    engine.save_checkpoint(Path(sys.argv[-2]))
+    # Experts come first, because the other two leave their process grid in DeepSpeed's globals.
+    for build in (expert, pipeline, tensor):
+        model, options = build()
+        config = {"train_micro_batch_size_per_gpu": 1}
+        engine = deepspeed.initialize(
+            model=model, optimizer=torch.optim.AdamW(model.parameters()), config=config, **options
+        )[0]
+        engine.save_checkpoint(Path(sys.argv[-1]) / build.__name__)

@@ -47,3 +47,11 @@ def add_files(folder, *names):
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text(f"my {name}")
     return {name: f"my {name}".encode() for name in names}
+
+
+def copy_models(folder):
+    """Fill a folder with a run, its export, and a file that `ds-ckpt import` takes."""
+    copy_run(folder / "run")
+    shutil.copytree(RELEASED / "export", folder / "export")
+    shutil.copyfile(RELEASED / "tokenizer" / "model.safetensors", folder / "published.safetensors")
+    return folder

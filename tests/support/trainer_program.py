@@ -1,4 +1,4 @@
-"""The transformers Trainer under DeepSpeed: trainer_program.py FOLDER STAGE"""
+"""The transformers Trainer under DeepSpeed: trainer_program.py FOLDER. It trains at stages 2 and 3."""
 
 import gc
 import os
@@ -40,4 +40,8 @@ if __name__ == "__main__":
 
         deepspeed.ops.__compatible_ops__ = {"deepspeed_shm_comm": False}
     gc.freeze()  # DeepSpeed collects garbage many times as it starts.
-    train(Path(sys.argv[-2]) / sys.argv[-1], int(sys.argv[-1]))
+    from accelerate.state import AcceleratorState
+
+    for zero_stage in (2, 3):
+        train(Path(sys.argv[-1]) / str(zero_stage), zero_stage)
+        AcceleratorState._reset_state(reset_partial_state=True)  # It would keep the first configuration.

@@ -76,6 +76,7 @@ class Workload:
         return Mixture(self.recipe, self._datasets).total_steps
 
     def _sizes(self, model: nn.Module) -> ModelSizes:
+        """Count the model's parameters and buffers, and the task's frozen networks."""
         frozen = [network.on(META) for network in self.engine.frozen()]
         groups = group_parameters(model, self.engine.parameter_group, self.engine.recipe.optim.no_decay)
         return ModelSizes(

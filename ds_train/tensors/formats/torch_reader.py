@@ -17,6 +17,8 @@ class TorchFile(TorchArchive):
 
 
 def _stored_tensor(shape: tuple[int, ...], dtype: np.dtype, read: Callable[[], np.ndarray]) -> StoredTensor:
+    """Make a stored tensor from a function that maps all of it."""
+
     def stretches(start: int, stop: int) -> Iterator[np.ndarray]:
         array = read()
         # Reshaping a strided view would copy all of it.

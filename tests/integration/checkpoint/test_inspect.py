@@ -81,9 +81,15 @@ def test_a_rank_file_from_another_save_is_refused(copy_of):
         ds_ckpt("verify", folder)
 
 
+@pytest.fixture(scope="module")
+def parallel(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("parallel")
+    on_ranks(2, "tests.support.parallel_program", folder)
+    return folder
+
+
 @pytest.mark.parametrize("kind", ["pipeline", "expert", "tensor"])
-def test_other_kinds_of_parallelism_are_named_and_refused(tmp_path, kind):
-    on_ranks(2, "tests.support.parallel_program", tmp_path, kind)
+def test_other_kinds_of_parallelism_are_named_and_refused(parallel, tmp_path, kind):
 
     def assert_refused():
         for command, *out in (
@@ -93,11 +99,11 @@ def test_other_kinds_of_parallelism_are_named_and_refused(tmp_path, kind):
             ["reshard", tmp_path / "out"],
         ):
             with pytest.raises(UserError, match=f"cannot convert this {kind} parallel checkpoint"):
-                ds_ckpt(command, tmp_path, *out)
+                ds_ckpt(command, parallel / kind, *out)
 
     assert_refused()
     # Rank 0's file alone would pass for a whole model.
-    for path in (tmp_path / "global_step0").iterdir():
+    for path in (parallel / kind / "global_step0").iterdir():
         if path.name != "mp_rank_00_model_states.pt":
             path.unlink()
     assert_refused()

@@ -51,10 +51,17 @@ def assert_from_pretrained_loads(checkpoint, out, expected):
     assert_same(model.state_dict(), expected)
 
 
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("trainer")
+    on_ranks(at_most(2), "tests.support.trainer_program", folder)
+    return folder
+
+
 @pytest.mark.parametrize("stage", [2, 3])
-def test_the_trainers_checkpoint_exports_for_from_pretrained(tmp_path, stage):
-    on_ranks(at_most(2), "tests.support.trainer_program", tmp_path, stage)
-    checkpoint = tmp_path / str(stage) / "checkpoint-2"
+def test_the_trainers_checkpoint_exports_for_from_pretrained(trained, tmp_path, stage):
+    checkpoint = trained / str(stage) / "checkpoint-2"
+    assert ZeroCheckpoint(checkpoint / "global_step2").stage == stage
     theirs = zero_to_fp32(checkpoint)
     ds_ckpt("export", checkpoint, tmp_path / "whole")
     assert_same(load_file(tmp_path / "whole" / "model.safetensors"), theirs)

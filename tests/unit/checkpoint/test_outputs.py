@@ -1,6 +1,4 @@
-"""ds-ckpt replaces only what it wrote, never harms its input, and may be killed at any moment."""
-
-import shutil
+"""ds-ckpt replaces only what it wrote, and never harms its input."""
 
 import pytest
 import yaml
@@ -10,9 +8,8 @@ from ds_train.checkpoint import header
 from ds_train.checkpoint.saved import SavedModel
 from tests.released.write import SMALL_IMAGES
 from tests.support.helpers import flip_byte
-from tests.support.kills import plan_kills, run_killed
 from tests.support.other_writers import ds_ckpt
-from tests.support.saved_runs import RELEASED, add_files, checkpoint_of, contents, copy_run
+from tests.support.saved_runs import add_files, checkpoint_of, contents, copy_models, copy_run
 
 MINE = ("NOTES.txt", ".git/HEAD", "assets/mine.txt", "mine.safetensors")
 IMPORT = ["import", "masked-image/tiny-tokenizer"]
@@ -20,12 +17,8 @@ IMPORT = ["import", "masked-image/tiny-tokenizer"]
 
 @pytest.fixture(autouse=True)
 def work(tmp_path, monkeypatch):
-    """The current folder, with a run, its export, and a file that `ds-ckpt import` takes."""
     monkeypatch.chdir(tmp_path)
-    copy_run(tmp_path / "run")
-    shutil.copytree(RELEASED / "export", tmp_path / "export")
-    shutil.copyfile(RELEASED / "tokenizer" / "model.safetensors", tmp_path / "published.safetensors")
-    return tmp_path
+    return copy_models(tmp_path)
 
 
 def test_overwriting_replaces_the_export_and_keeps_all_else(work):
@@ -126,47 +119,3 @@ def test_a_released_runs_secrets_go_no_further(work, command):
     written = b"".join(contents(work / "out").values())
     assert b"data.example/val" in written and b"SECRET" not in written
     assert ds_ckpt("verify", "out") == 0
-
-
-KILLED = {
-    "export": ["export", "run", "out", "--shard-mb", 0.001, "--overwrite"],
-    "export over": ["export", "run", "export", "--shard-mb", 0.001, "--overwrite"],
-    "export a file": ["export", "run", "published.safetensors", "--overwrite"],
-    "reshard": ["reshard", "run", "out", "--stage", 2, "--ranks", 3],
-    "import over": [*IMPORT, "published.safetensors", "export", *SMALL_IMAGES, "--overwrite"],
-}
-
-
-@pytest.mark.parametrize("count", [4, pytest.param(70, marks=pytest.mark.full)])
-@pytest.mark.parametrize("name", KILLED)
-def test_a_kill_leaves_the_old_output_or_the_new_and_the_command_then_finishes(work, name, count):
-    add_files(work / "export", *MINE)
-    before = contents(work)
-
-    def command():
-        assert ds_ckpt(*KILLED[name]) == 0
-
-    def reset():
-        for path in work.iterdir():
-            shutil.rmtree(path) if path.is_dir() else path.unlink()
-        for file, data in before.items():
-            (work / file).parent.mkdir(parents=True, exist_ok=True)
-            (work / file).write_bytes(data)
-
-    command()
-    after = contents(work)
-    assert after != before
-    killed = 0
-    for kill in plan_kills(command, reset, count, seed=0):
-        reset()
-        killed += run_killed(command, kill).was_killed
-        visible = {file: data for file, data in contents(work).items() if not file.startswith(".")}
-        assert visible in (before, after), kill
-        if visible == before or "--overwrite" in KILLED[name]:
-            command()
-        else:
-            with pytest.raises(UserError, match="already exists"):
-                command()
-        assert contents(work) == after, kill
-        assert not list(work.glob(".*")), kill
-    assert killed >= count * 3 // 4

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 
 from data_tools.errors import UserError
+from data_tools.sources.touch.token_files import text_fields
 from data_tools.util.tensor_types import BFLOAT16
 from ds_train.tensors.formats.safetensors_file import write_safetensors
 from ds_train.tensors.formats.torch_reader import TorchFile
@@ -143,3 +144,17 @@ def test_bfloat16_rounds_as_in_torch():
     values = bits.ravel().view(np.float32)
     ours = in_memory(values).astype(BFLOAT16).whole()
     np.testing.assert_array_equal(ours, torch.tensor(values).bfloat16().float().numpy())
+
+
+@pytest.mark.parametrize("name", ["weights.pt", "old-format.pt"])
+@pytest.mark.parametrize("shape", [(6,), (1, 6)])
+def test_captions_are_read_by_the_same_reader(tmp_path, name, shape):
+    ids = torch.tensor([90, 4, 7, 99, 0, 0]).view(shape)
+    SAVERS[name]((ids, ids != 0), tmp_path / name)
+    assert text_fields(str(tmp_path / name)) == {"tokens": [90, 4, 7, 99]}
+
+
+def test_a_small_file_cannot_claim_a_caption_of_any_length(tmp_path):
+    endless = torch.ones(1, dtype=torch.long).expand(1 << 40)
+    torch.save((endless, endless), tmp_path / "caption.pt")
+    assert text_fields(str(tmp_path / "caption.pt")) == {"tokens": [1]}
