@@ -6,7 +6,7 @@ exclude_docs: |
   *.py
   __pycache__/
 not_in_nav: source/
-watch: [README.md, CHANGELOG.md, ds_train, data_tools]
+watch: [README.md, CONTRIBUTING.md, CHANGELOG.md, ds_train, data_tools]
 
 theme:
   name: material
@@ -74,4 +74,5 @@ nav:
   - Project:
       - architecture.md
       - benchmarks.md
+      - contributing.md
       - changelog.md
