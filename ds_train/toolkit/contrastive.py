@@ -17,7 +17,7 @@ from ds_train.task import Outcome, Pairs
 
 
 class Side(NamedTuple):
-    """One modality of a step's pairs."""
+    """One modality of all the pairs in a step, from every rank. Each tensor has a row for each pair."""
 
     embeddings: Tensor
     # The log of each one's softmax denominator, over all of the other side.
@@ -26,10 +26,17 @@ class Side(NamedTuple):
     padding: Tensor
 
 
+# Both modalities of each contrastive term.
 Step = Mapping[str, tuple[Side, Side]]
 
 
 def with_contrasts(outcome: Outcome, step: Step | None = None) -> Outcome:
+    """Return an outcome whose `sums` also hold the contrastive loss of each of its `pairs`.
+
+    Args:
+        outcome: What `Engine.losses` returned for a micro-batch.
+        step: What `gather_step` returned. Without it, negatives come from the micro-batch alone.
+    """
     sums = {
         term: _within_step(pairs, *step[term]) if step else contrastive_sum(pairs)
         for term, pairs in outcome.pairs.items()
@@ -38,7 +45,7 @@ def with_contrasts(outcome: Outcome, step: Step | None = None) -> Outcome:
 
 
 def contrastive_sum(pairs: Pairs) -> Tensor:
-    """The mean of the row and column cross-entropies, summed over the pairs. Zero if there are none."""
+    """Sum, over the pairs, the mean of their row and column cross-entropies. No pairs give zero."""
     logits = pairs.scale * pairs.first @ pairs.second.T
     return -(logits.log_softmax(0) + logits.log_softmax(1)).diagonal().sum() / 2
 
@@ -46,31 +53,38 @@ def contrastive_sum(pairs: Pairs) -> Tensor:
 def gather_step(
     own: Sequence[Mapping[str, Pairs]], most: int, concatenate: Callable[[Tensor], Tensor]
 ) -> Step:
-    """`own` has this rank's micro-batches, of `most` pairs at most. `concatenate` joins all ranks' rows.
+    """Gather the embeddings and softmax denominators of a whole step from all ranks.
 
-    Each is padded to that length, because asking the others for theirs would wait for the device.
+    Args:
+        own: The pairs of each of this rank's micro-batches, by loss term.
+        most: The most pairs that a micro-batch can have. Each is padded to this length, because asking the
+            other ranks for their lengths would wait for the device.
+        concatenate: Joins every rank's tensor along the first axis.
     """
 
-    def joined(parts: Iterable[Tensor], fill: float = 0.0) -> Tensor:
-        padded = (
+    def gather(parts: Iterable[Tensor], fill: float = 0.0) -> Tensor:
+        padded = [
             torch.cat([part, part.new_full((most - len(part), *part.shape[1:]), fill)]) for part in parts
-        )
-        return concatenate(torch.cat(list(padded)))
+        ]
+        return concatenate(torch.cat(padded))
 
     step = {}
     for term, (*_, scale) in own[0].items():
-        firsts, seconds = [pairs[term].first for pairs in own], [pairs[term].second for pairs in own]
-        first, second = joined(firsts), joined(seconds)
-        padding = joined((part.new_zeros(len(part)) for part in firsts), -math.inf)
-        totals = [
-            joined(((scale * part @ opposite.T + padding).logsumexp(1) for part in parts), math.inf)
-            for parts, opposite in ((firsts, second), (seconds, first))
-        ]
-        step[term] = (Side(first, totals[0], padding), Side(second, totals[1], padding))
+        firsts = [pairs[term].first for pairs in own]
+        seconds = [pairs[term].second for pairs in own]
+        first = gather(firsts)
+        second = gather(seconds)
+        padding = gather((part.new_zeros(len(part)) for part in firsts), -math.inf)
+        first_totals = gather(((scale * part @ second.T + padding).logsumexp(1) for part in firsts), math.inf)
+        second_totals = gather(
+            ((scale * part @ first.T + padding).logsumexp(1) for part in seconds), math.inf
+        )
+        step[term] = (Side(first, first_totals, padding), Side(second, second_totals, padding))
     return step
 
 
 def _within_step(pairs: Pairs, first: Side, second: Side) -> Tensor:
+    """Compute a micro-batch's share of the whole step's loss, with its exact share of the gradient."""
     total = -pairs.scale * (pairs.first * pairs.second).sum()
     for own, opposite in ((pairs.first, second), (pairs.second, first)):
         similarities = own @ opposite.embeddings.T

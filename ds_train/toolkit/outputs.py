@@ -1,4 +1,4 @@
-"""Files and folders of predictions, which appear whole or not at all."""
+"""Write files and folders of predictions, so that they appear whole or not at all."""
 
 import json
 from collections.abc import Iterator
@@ -11,15 +11,18 @@ from data_tools.util.files import naming, new_file, parse_json, text_lines
 from data_tools.util.folder_swap import replacing_folder
 from ds_train.task import Team
 
+__all__ = ["check_free", "output_file", "output_folder"]
+
 
 def check_free(out: Path, overwrite: bool) -> None:
-    """Before the work, which may take hours."""
+    """Raise UserError if `out` exists and may not be overwritten. Call this before the work begins."""
     if out.exists() and not overwrite:
         raise UserError(f"{out}: already exists; choose another with out=..., or add overwrite=true")
 
 
 @contextmanager
 def output_file(out: Path) -> Iterator[BinaryIO]:
+    """Yield an open scratch file, which replaces `out` if the block succeeds."""
     with new_file(out, overwrite=True) as scratch, naming(out), scratch.open("wb") as file:
         yield file
 
@@ -44,6 +47,11 @@ def output_folder(out: Path, marker: str, overwrite: bool, team: Team) -> Iterat
 
 @contextmanager
 def _listed_folder(out: Path, marker: str, overwrite: bool) -> Iterator[Path]:
+    """Yield a scratch folder, then list its files in `marker` and publish it as `out`.
+
+    The list tells a later call which files are predictions, and may be replaced.
+    """
+
     def written_in(folder: Path) -> list[str] | None:
         path = folder / marker
         if not path.is_file():

@@ -13,7 +13,7 @@ from ds_train.engines.touch_align.clip import KEY, ClipSizes
 from ds_train.engines.touch_align.model import unit
 from ds_train.engines.touch_align.text_assets import WEIGHTS
 from ds_train.frozen import Frozen
-from ds_train.toolkit.tokenizers import TOKENIZER, read_tokenizer, token_ids
+from ds_train.toolkit.text import TOKENIZER, read_tokenizer, token_ids
 
 Tokens = tuple[int, ...]
 REMEMBERED = 1 << 17

@@ -14,7 +14,7 @@ from ds_train.frozen import Arrays, random_arrays, save_arrays, shapes_of, store
 from ds_train.modeling.hub import find_file, pretrained_weights
 from ds_train.task import Origins
 from ds_train.tensors.stored import check_fit
-from ds_train.toolkit.tokenizers import TOKENIZER, word_tokenizer
+from ds_train.toolkit.text import TOKENIZER, word_tokenizer
 
 WEIGHTS = "text.safetensors"
 

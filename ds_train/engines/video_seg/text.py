@@ -15,7 +15,7 @@ from data_tools.errors import UserError
 from ds_train.engines.video_seg.config import Text, VideoSegRecipe
 from ds_train.modeling.hub import encoder_sizes, new_encoder_sizes, pretrained_config, pretrained_file
 from ds_train.task import Batch, Origins, own_asset
-from ds_train.toolkit.tokenizers import TOKENIZER, read_tokenizer, token_ids, word_tokenizer
+from ds_train.toolkit.text import TOKENIZER, read_tokenizer, token_ids, word_tokenizer
 
 KEY, SIZES = "model.text.pretrained", "roberta.json"
 _OTHER_SIDE = {"left": "right", "right": "left"}

@@ -1,60 +1,59 @@
-"""What the model needs besides its weights: BERT's sizes, the tokenizer, and a QA model's answers."""
+"""Save and read the assets: BERT's sizes, the tokenizer, and the answers of a QA model."""
 
 import json
-import shutil
-from collections.abc import Iterator, Sequence
+import string
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from transformers.models.bert.configuration_bert import BertConfig
+from tokenizers import BertWordPieceTokenizer, normalizers, pre_tokenizers
 
-from data_tools.errors import BadSample, UserError
-from data_tools.reader import Dataset, Sample
+from data_tools.errors import UserError
+from data_tools.reader import Dataset
 from data_tools.util.files import read_settings
-from ds_train.engines.video_text import text
-from ds_train.engines.video_text.config import VideoTextRecipe
-from ds_train.modeling.hub import encoder_sizes
-from ds_train.task import own_asset
-from ds_train.toolkit.tokenizers import TOKENIZER
+from ds_train.engines.video_text.config import TextModel, VideoTextRecipe
+from ds_train.task import Origins
+from ds_train.toolkit.text import TextEncoderAssets, common_words
 
-ANSWERS = "answers.json"
-_VOCABULARY_ROWS = 4096
+SPECIAL_TOKENS = ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]")
+_ANSWERS = "answers.json"
 
 
-def write_assets(
-    recipe: VideoTextRecipe, datasets: Sequence[Dataset], folder: Path, inherited: Path | None
-) -> None:
-    needs_data = recipe.objective.kind == "qa" or not (inherited or recipe.model.text.pretrained)
-    if needs_data and not datasets:
-        raise UserError(
-            "this recipe takes its answers or its vocabulary from the data: pass data.train=DATASET"
-        )
-    if inherited:
-        for name in (text.BERT_CONFIG, TOKENIZER):
-            shutil.copyfile(own_asset(inherited, name, recipe.task), folder / name)
-    elif recipe.model.text.pretrained:
-        text.copy_pretrained(recipe.model.text.pretrained, folder)
-    else:
-        texts = (sentence for dataset in datasets for sentence in _sentences(dataset))
-        text.build_from_texts(recipe.model.text, texts, folder)
+def _build_tokenizer(config: TextModel, datasets: Sequence[Dataset]) -> tuple[Any, dict[str, int]]:
+    """Build a WordPiece tokenizer of the data's commonest words, with single characters to spell the rest."""
+    words = common_words(
+        datasets, ["caption", "question"], normalizers.BertNormalizer(), pre_tokenizers.BertPreTokenizer()
+    )
+    letters = string.ascii_lowercase + string.digits
+    characters = [*letters, *string.punctuation, *(f"##{letter}" for letter in letters)]
+    pieces = dict.fromkeys([*SPECIAL_TOKENS, "true", "false", *characters, *words[: config.max_words]])
+    vocabulary = {piece: index for index, piece in enumerate(pieces)}
+    return BertWordPieceTokenizer(vocabulary), {"vocab_size": len(vocabulary)}
+
+
+BERT = TextEncoderAssets(
+    task="video-text",
+    key="model.text.pretrained",
+    noun="BERT",
+    model_types=("bert",),
+    sizes_file="bert.json",
+    vocabulary_file="vocab.txt",
+    convert=lambda _, path: BertWordPieceTokenizer(str(path)),
+    build=_build_tokenizer,
+)
+
+
+def write_assets(recipe: VideoTextRecipe, origins: Origins, folder: Path) -> None:
+    """Save BERT's sizes and tokenizer, and for QA the first training set's list of answers."""
     if recipe.objective.kind == "qa":
-        (folder / ANSWERS).write_text(json.dumps({"answers": answers_of(datasets[0])}))
-
-
-def _sentences(dataset: Dataset) -> Iterator[str]:
-    for sample in dataset.samples(dataset.spread(_VOCABULARY_ROWS), fields_only=True):
-        yield from (sentence for name in ("caption", "question") if (sentence := text_of(sample, name)))
-
-
-def text_of(sample: Sample, field: str) -> str:
-    """Empty if the row has no such text. The loader reports damaged rows."""
-    try:
-        return str(sample.fields.get(field) or "")
-    except BadSample:
-        return ""
+        if not origins.datasets:
+            raise UserError("this recipe takes its answers from the data: pass data.train=DATASET")
+        (folder / _ANSWERS).write_text(json.dumps({"answers": answers_of(origins.datasets[0])}))
+    BERT.write(recipe.model.text, origins, folder)
 
 
 def answers_of(dataset: Dataset) -> list[str]:
+    """Return the answers that a QA dataset's `answer` field numbers."""
     if not dataset.manifest.attributes.get("answers"):
         raise UserError(
             f"{dataset.path}: has no list of answers; open-ended QA needs 'ans2label' or 'vocab' when packing"
@@ -63,8 +62,5 @@ def answers_of(dataset: Dataset) -> list[str]:
 
 
 def read_answers(assets: Path) -> list[str]:
-    return read_settings(assets / ANSWERS)["answers"]
-
-
-def read_bert_config(assets: Path, dropout: float) -> Any:
-    return BertConfig(**encoder_sizes(assets / text.BERT_CONFIG, dropout))
+    """Return the answers that a QA model chooses from."""
+    return read_settings(assets / _ANSWERS)["answers"]

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 
-from ds_train.tensors.stored import StoredTensor, renamed
+from ds_train.toolkit.weight_files import StoredTensor, renamed
 
 _BERT = {
     "embeddings.": "text.",
@@ -30,6 +30,7 @@ _BUFFERS = ("position_ids", "token_type_ids", "relative_position_index")
 
 
 def from_bert(tensors: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:
+    """Rename a pretrained BERT's tensors as this model's embeddings, fusion layers and MLM head."""
     named = _rename(tensors, _BERT)
     # BERT ties its decoder to the word embeddings and may store only those. Here it starts as a copy.
     if "text.word_embeddings.weight" in named and "mlm_head.decoder.bias" in named:
@@ -38,6 +39,7 @@ def from_bert(tensors: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:
 
 
 def from_lavender(tensors: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:
+    """Rename a published LAVENDER checkpoint's tensors, and squeeze its learned embeddings."""
     named = _rename(tensors, _LAVENDER)
     for name in named.keys() & {"video.class_token", "video.cell_embedding", "video.frame_embedding"}:
         named[name] = named[name].reshape(*(length for length in named[name].shape if length > 1))
@@ -45,7 +47,7 @@ def from_lavender(tensors: Mapping[str, StoredTensor]) -> dict[str, StoredTensor
 
 
 def _rename(tensors: Mapping[str, StoredTensor], prefixes: Mapping[str, str]) -> dict[str, StoredTensor]:
-    """What has none of the prefixes is of no use."""
+    """Replace each name's prefix, and leave out the tensors that have none of the prefixes."""
     rules = [(r"^bert\.", ""), *((f"^{re.escape(old)}", new) for old, new in prefixes.items()), *_OLD_NORMS]
     named = renamed(tensors, rules, _BUFFERS)
     return {name: tensor for name, tensor in named.items() if name.startswith(tuple(prefixes.values()))}

@@ -1,4 +1,7 @@
-"""Loss sums and scores, in fp32. `scores` is [videos, candidates]; `own` is where each video's text is."""
+"""Compute the loss sums and matching scores, in fp32.
+
+Throughout, `scores` is [videos, candidates], and `own` is [videos]: the candidate that is the video's text.
+"""
 
 import torch
 from torch import Tensor
@@ -6,35 +9,45 @@ from torch.nn import functional
 
 
 def cross_entropy_sum(logits: Tensor, targets: Tensor) -> Tensor:
-    """A target of -1 adds nothing."""
+    """Sum the cross-entropy of [count, classes] logits. A target of -1 adds nothing."""
     return functional.cross_entropy(logits.float(), targets, ignore_index=-1, reduction="sum")
 
 
 def matching_sum(scores: Tensor, own: Tensor, temperature: float) -> Tensor:
+    """Sum the cross-entropy of choosing each video's own text among its candidates."""
     return cross_entropy_sum(scores.float() / temperature, own)
 
 
 def retrieval_sum(scores: Tensor, own: Tensor, temperature: float) -> Tensor:
+    """Sum the matching loss from videos to texts and from texts to videos. `scores` is square."""
     return matching_sum(scores, own, temperature) + matching_sum(scores.T, own, temperature)
 
 
 def verdict_sum(logits: Tensor, own: Tensor, true: int, false: int) -> Tensor:
-    """The unified variant: each pair should say "true" or "false", out of the whole vocabulary."""
+    """Sum the unified variant's loss: each pair must say "true" or "false", out of all words.
+
+    Args:
+        logits: [videos, candidates, vocabulary].
+        own: [videos].
+        true: The id of the word "true".
+        false: The id of the word "false".
+    """
     targets = torch.where(_is_own(logits, own), true, false)
     return cross_entropy_sum(logits.flatten(0, 1), targets.flatten())
 
 
 def verdict_score(logits: Tensor, true: int, false: int) -> Tensor:
-    """The log-odds of a match. A ratio of raw logits could reverse a ranking."""
+    """Turn [..., vocabulary] logits into the log-odds of a match. Their ratio could reverse a ranking."""
     return logits[..., true].float() - logits[..., false].float()
 
 
 def matched(scores: Tensor, own: Tensor) -> Tensor:
-    """How many videos score their own text strictly highest. A tie is a miss."""
+    """Count the videos that score their own text strictly highest. A tie is a miss."""
     return ((scores < scores.gather(1, own[:, None])) | _is_own(scores, own)).all(dim=1).sum()
 
 
 def correct(logits: Tensor, targets: Tensor) -> Tensor:
+    """Count the rows of [count, classes] logits whose highest is the target."""
     return (logits.argmax(dim=-1) == targets).sum()
 
 

@@ -1,9 +1,13 @@
-"""Video Swin's sizes. Apart from the network, so that recipes are checked without importing torch."""
+"""Video Swin's sizes. They have their own module so that a recipe can be checked without importing torch."""
 
 from typing import Literal, NamedTuple
 
+__all__ = ["SWIN_SIZES", "SwinName", "SwinSize"]
+
 
 class SwinSize(NamedTuple):
+    """The first stage's channels, which double in each later one, and each stage's blocks and heads."""
+
     width: int
     blocks: tuple[int, ...]
     heads: tuple[int, ...]
