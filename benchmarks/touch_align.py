@@ -18,7 +18,7 @@ from data_tools.reader import Dataset
 from ds_train.engines.touch_align import losses
 from ds_train.engines.touch_align.engine import TouchAlignEngine
 from ds_train.engines.touch_align.model import unit
-from ds_train.engines.touch_align.towers import SEEN_FRAMES
+from ds_train.engines.touch_align.networks.towers import SEEN_FRAMES
 from ds_train.modeling.assets import write_assets
 from ds_train.modeling.first_weights import whole_model
 from ds_train.recipe.loading import load_recipe
@@ -58,7 +58,9 @@ def plain_outcome(engine: TouchAlignEngine, model: Any, batch: Batch) -> Outcome
     with torch.no_grad():
         text = unit(engine.captions.tower.on(touch.device)(input_ids=ids.to(touch.device)).text_embeds)
     pixels = model.decoder(
-        model.touch(seen, sensors, batch["kept"], True), batch["kept"], patches.shape[2] > 1
+        model.touch(seen, sensors, batch["kept"], every_token=True),
+        batch["kept"],
+        is_clip=patches.shape[2] > 1,
     )
     pairs = {
         "touch_vision": Pairs(touch[present], vision, scale),

@@ -1,4 +1,4 @@
-"""Captions to token ids, and those to embeddings, which are computed once."""
+"""Tokenize captions, and embed each distinct one once with the frozen text tower."""
 
 from collections.abc import Mapping, Sequence
 from functools import cached_property, lru_cache
@@ -9,33 +9,38 @@ import torch
 from torch import Tensor
 
 from data_tools.errors import BadSample, UserError
-from ds_train.engines.touch_align.clip import KEY, ClipSizes
+from ds_train.engines.touch_align.assets import KEY, TEXT_WEIGHTS, ClipSizes
 from ds_train.engines.touch_align.model import unit
-from ds_train.engines.touch_align.text_assets import WEIGHTS
 from ds_train.frozen import Frozen
 from ds_train.toolkit.text import TOKENIZER, read_tokenizer, token_ids
 
 Tokens = tuple[int, ...]
-REMEMBERED = 1 << 17
+CACHED_CAPTIONS = 1 << 17
 
 
 class Captions:
+    """A model's tokenizer and frozen text tower, with a cache of the embeddings."""
+
     def __init__(self, assets: Path, sizes: ClipSizes) -> None:
-        self._assets, self._sizes = assets, sizes
-        self.tower = Frozen(assets / WEIGHTS, sizes.text_tower)
-        self._remembered = lru_cache(REMEMBERED)(self._embed)
+        self._assets = assets
+        self._sizes = sizes
+        self.tower = Frozen(assets / TEXT_WEIGHTS, sizes.text_tower)
+        self._cached_embedding = lru_cache(CACHED_CAPTIONS)(self._embed)
 
     @cached_property
     def tokenizer(self) -> Any:
-        if not (path := self._assets / TOKENIZER).is_file():
+        """The saved tokenizer. It is opened on first use, since a model may have none."""
+        path = self._assets / TOKENIZER
+        if not path.is_file():
             raise UserError(
                 f"this model's CLIP ({KEY}) came without a tokenizer, so it reads only token files"
             )
         return read_tokenizer(path, self._sizes.text.max_position_embeddings)
 
     def tokens_of(self, fields: Mapping[str, Any]) -> Tokens:
-        """Empty if the sample has no text."""
-        config, tokens, caption = self._sizes.text, fields.get("tokens"), fields.get("caption")
+        """Return a sample's `tokens`, or else its tokenized `caption`, or else nothing."""
+        config = self._sizes.text
+        tokens, caption = fields.get("tokens"), fields.get("caption")
         if not tokens:
             if not isinstance(caption, str | None):
                 raise BadSample("its caption is not text")
@@ -46,14 +51,17 @@ class Captions:
         return tuple(tokens)
 
     def encode(self, text: str) -> Tokens:
+        """Return a text's token ids, with its start and end."""
         return tuple(token_ids(self.tokenizer, text))
 
     def embeddings(self, captions: Sequence[Tokens], device: torch.device) -> Tensor:
-        rows = [self._remembered(tokens, device) for tokens in captions]
+        """Return the unit embeddings of tokenized captions, as [captions, embedding]."""
+        rows = [self._cached_embedding(tokens, device) for tokens in captions]
         return torch.stack(rows) if rows else torch.zeros(0, self._sizes.embedding, device=device)
 
     @torch.no_grad()
     def _embed(self, tokens: Tokens, device: torch.device) -> Tensor:
-        """Alone, so that not even its last bit depends on what else a rank had yet to see."""
-        tower, ids = self.tower.on(device), torch.tensor([tokens]).to(device, non_blocking=True)
+        """Embed one caption alone, so that not even its last bit depends on a rank's other captions."""
+        tower = self.tower.on(device)
+        ids = torch.tensor([tokens]).to(device, non_blocking=True)
         return unit(tower.text_projection(tower.text_model(input_ids=ids).last_hidden_state[0, -1]))

@@ -7,22 +7,46 @@ from pydantic import BeforeValidator, Field, NonNegativeFloat, PositiveFloat, Po
 
 from data_tools.reader import Dataset
 from ds_train.config import DatasetPath, Listed, LocalPath, OneOrMore, Recipe, Section, check_heads
-from ds_train.engines.touch_align import partners
+from ds_train.engines.touch_align import triplets
 
 Share = Annotated[float, Field(ge=0, le=1)]
 # YAML reads a bare `off` as false.
 Augmentation = Annotated[
     Literal["full", "light", "off"], BeforeValidator(lambda value: "off" if value is False else value)
 ]
+_PROBE_DEFAULTS = {
+    "positive": (),
+    "lr": 1e-3,
+    "weight_decay": 0.05,
+    "batch": 64,
+    "augment": "off",
+    "pooling": "class",
+}
+_TAG = {"lr": 2e-4, "augment": "full", "sensor": "gelsight"}
+_OBJECTFOLDER = {"weight_decay": 0.01, "sensor": "universal"}
+# How each benchmark's probe differs from the defaults.
+_PROBES: dict[str, dict[str, Any]] = {
+    "own": {},
+    "tag-material": _TAG,
+    "tag-hardness": {**_TAG, "positive": ("7", "8", "9", "11", "13")},
+    "tag-roughness": _TAG,
+    "feel": {"batch": 128, "augment": "full", "sensor": "gelsight"},
+    "objectfolder-1": {**_OBJECTFOLDER, "augment": "light", "pooling": "patches"},
+    "objectfolder-2": {**_OBJECTFOLDER, "batch": 128},
+}
 
 
 class Tower(Section):
+    """The sizes of a transformer."""
+
     width: PositiveInt
     layers: PositiveInt
     heads: PositiveInt
 
 
 class Vision(Tower):
+    """The keys under `model.vision`, which size both the touch and the vision tower."""
+
     width: PositiveInt = 1024
     layers: PositiveInt = 24
     heads: PositiveInt = 16
@@ -31,6 +55,8 @@ class Vision(Tower):
 
 
 class Text(Tower):
+    """The keys under `model.text`, which size the frozen text tower."""
+
     width: PositiveInt = 768
     layers: PositiveInt = 12
     heads: PositiveInt = 12
@@ -38,12 +64,16 @@ class Text(Tower):
 
 
 class Decoder(Tower):
+    """The keys under `model.decoder`, which size the masked autoencoder's decoder."""
+
     width: int = Field(default=512, gt=0, multiple_of=4)
     layers: PositiveInt = 8
     heads: PositiveInt = 16
 
 
 class Model(Section):
+    """The keys under `model`."""
+
     clip: str | None = "laion/CLIP-ViT-L-14-DataComp.XL-s13B-b90K"
     weights: LocalPath | None = None
     # These three size a CLIP that starts from scratch. A pretrained one brings its own.
@@ -62,10 +92,14 @@ class Model(Section):
 
 
 class Inputs(Section):
+    """The keys under `inputs`."""
+
     augment: Augmentation = "full"
 
 
 class Objective(Section):
+    """The keys under `objective`. Stage 1 only reconstructs, and stage 2 also aligns and matches."""
+
     stage: int = Field(default=2, ge=1, le=2)
     mae: bool = True
     mask_ratio: float = Field(default=0.75, gt=0, lt=1)
@@ -79,38 +113,21 @@ class Objective(Section):
     universal_end: Share = 0.75
 
     def universal_chance(self, progress: float) -> float:
-        return self.universal * (
-            self.universal_start + (self.universal_end - self.universal_start) * progress
-        )
+        """Return how often a sample takes the universal sensor tokens, at this share of the run."""
+        chance = self.universal_start + (self.universal_end - self.universal_start) * progress
+        return chance if self.universal else 0.0
 
 
 class Retrieval(Section):
+    """The keys under `retrieval`: how many samples are queries, and among how many candidates."""
+
     among: int = Field(default=100, ge=2)
     samples: int = Field(default=10_000, ge=0)
 
 
-_OWN_PROBE = {
-    "positive": (),
-    "lr": 1e-3,
-    "weight_decay": 0.05,
-    "batch": 64,
-    "augment": "off",
-    "pooling": "class",
-}
-_TAG = {"lr": 2e-4, "augment": "full", "sensor": "gelsight"}
-_OBJECTFOLDER = {"weight_decay": 0.01, "sensor": "universal"}
-_PROBES: dict[str, dict[str, Any]] = {
-    "own": {},
-    "tag-material": _TAG,
-    "tag-hardness": {**_TAG, "positive": ("7", "8", "9", "11", "13")},
-    "tag-roughness": _TAG,
-    "feel": {"batch": 128, "augment": "full", "sensor": "gelsight"},
-    "objectfolder-1": {**_OBJECTFOLDER, "augment": "light", "pooling": "patches"},
-    "objectfolder-2": {**_OBJECTFOLDER, "batch": 128},
-}
-
-
 class Probe(Section):
+    """The keys under `probe`: a linear classifier that evaluation trains on frozen features."""
+
     train: DatasetPath | None = None
     val: DatasetPath | None = None
     task: Literal[tuple(_PROBES)] = "own"  # type: ignore[valid-type]
@@ -126,13 +143,16 @@ class Probe(Section):
     sensor: str | None = None
 
     def resolved(self) -> Any:
-        usual = _OWN_PROBE | _PROBES[self.task]
+        """Return a copy in which each key that is not set has the value of the probe's `task`."""
+        usual = _PROBE_DEFAULTS | _PROBES[self.task]
         return self.model_copy(
             update={key: value for key, value in usual.items() if getattr(self, key) in (None, ())}
         )
 
 
 class TouchAlignRecipe(Recipe):
+    """A recipe of the touch-align task."""
+
     free_keys: ClassVar[tuple[str, ...]] = (*Recipe.free_keys, "probe", "retrieval")
     published_key: ClassVar[str] = "model.weights"
 
@@ -144,17 +164,22 @@ class TouchAlignRecipe(Recipe):
 
     @property
     def aligns(self) -> bool:
+        """Whether touch is aligned with vision and text, as it is in stage 2."""
         return self.objective.stage == 2
 
     def kinds_in(self, dataset: Dataset) -> Mapping[str, Sequence[int]]:
-        paired = {kind: rows for kind, rows in dataset.groups.items() if kind in partners.TRIPLETS.values()}
-        return paired | (partners.anchors(dataset) if self.aligns and self.objective.matching else {})
+        """Return the rows of each kind of batch: stills, clips, and the triplets that they anchor."""
+        paired = {kind: rows for kind, rows in dataset.groups.items() if kind in triplets.TRIPLETS.values()}
+        return paired | (triplets.anchors(dataset) if self.aligns and self.objective.matching else {})
 
     def micro_batch_of(self, kind: str, usual: int) -> int:
-        return max(1, usual // 2) if kind in partners.TRIPLETS else usual
+        """Halve a micro-batch of triplets, since each of its samples is three touches."""
+        return max(1, usual // 2) if kind in triplets.TRIPLETS else usual
 
 
 class PredictOptions(Section):
+    """The keys of `ds-train predict`."""
+
     data: DatasetPath | None = None
     sensor: str | None = None
     out: LocalPath | None = None

@@ -2,9 +2,10 @@
 
 from collections.abc import Mapping
 
-from ds_train.engines.touch_align.towers import SEEN_FRAMES
-from ds_train.tensors.stored import StoredTensor, in_memory, renamed
+from ds_train.engines.touch_align.networks.towers import SEEN_FRAMES
+from ds_train.toolkit.weight_files import StoredTensor, in_memory, renamed
 
+# The prefixes of the text tower's names.
 TEXT = ("text_model.", "text_projection.")
 _RULES = (
     (r"^touch_mae_model\.", ""),
@@ -46,30 +47,32 @@ _UNUSED = ("unused", "position_ids")
 
 
 def from_published(tensors: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:
-    """A checkpoint of either stage, or of the touch encoder alone."""
-    named = renamed(
-        {name: one for name, one in renamed(tensors, ()).items() if not name.startswith(TEXT)},
-        _RULES,
-        _UNUSED,
-    )
+    """Rename a published checkpoint of either stage, or of the touch encoder, without its text tower."""
+    named = renamed(tensors, _RULES, _UNUSED)
     for name in named.keys() & {"log_scale", "decoder.mask_token"}:
         named[name] = named[name].reshape(named[name].size)
-    if (kernel := named.get("vision.kernel")) and len(kernel.shape) == 4:
+    kernel = named.get("vision.kernel")
+    if kernel and len(kernel.shape) == 4:
         named["vision.kernel"] = kernel.reshape(kernel.shape[0], 1, *kernel.shape[1:])
-    return named
+    return {name: tensor for name, tensor in named.items() if not name.startswith(TEXT)}
 
 
 def vision_of(tensors: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:
-    return {name: one for name, one in from_published(tensors).items() if name.startswith("vision.")}
+    """Take the vision tower from CLIP's weights or from a published checkpoint."""
+    return {name: tensor for name, tensor in from_published(tensors).items() if name.startswith("vision.")}
 
 
 def text_of(tensors: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:
-    return {name: one for name, one in renamed(tensors, (), _UNUSED).items() if name.startswith(TEXT)}
+    """Take the text tower from CLIP's weights or from a published checkpoint."""
+    return {name: tensor for name, tensor in renamed(tensors, (), _UNUSED).items() if name.startswith(TEXT)}
 
 
 def touch_from_clip(tensors: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:
-    """A copy of the vision tower. As published, each frame gets the whole kernel, and not a third of it."""
-    named = {name.replace("vision.", "touch.", 1): one for name, one in vision_of(tensors).items()}
-    if kernel := named.get("touch.kernel"):
-        named["touch.kernel"] = in_memory(kernel.whole().repeat(SEEN_FRAMES, axis=1))
+    """Start the touch tower as a copy of CLIP's vision tower.
+
+    As published, each frame gets the whole patch kernel, and not a third of it.
+    """
+    named = {name.replace("vision.", "touch.", 1): tensor for name, tensor in vision_of(tensors).items()}
+    if "touch.kernel" in named:
+        named["touch.kernel"] = in_memory(named["touch.kernel"].whole().repeat(SEEN_FRAMES, axis=1))
     return named

@@ -1,4 +1,4 @@
-"""Samples to micro-batches, in the loader's workers."""
+"""Decode and augment touches and photos, and stack them into micro-batches, in the loader's workers."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -18,10 +18,12 @@ from ds_train.engines.touch_align import colours
 from ds_train.task import Batch
 
 _PHOTO_DEGREES = 20
+# The groups of evaluation batches that hold touch alone, and the groups of samples that they are made from.
+TOUCH_ONLY = {"still": "stills", "clip": "clips"}
 
 
 class Touch(NamedTuple):
-    """A still or a clip, as uint8 [frame, size, size, 3]."""
+    """A still or a clip as uint8 [frames, size, size, 3], with its row of the sensor table."""
 
     frames: Tensor
     sensor: int
@@ -30,7 +32,9 @@ class Touch(NamedTuple):
 
 @dataclass
 class Example:
-    # One, or a triplet, or the fingers of a grasp.
+    """One decoded sample."""
+
+    # A single touch, a triplet, or the fingers of a grasp.
     touches: list[Touch]
     fields: dict[str, Any] = field(default_factory=dict)
     photo: Tensor | None = None
@@ -39,18 +43,32 @@ class Example:
     kept: np.ndarray | None = None
 
 
-def window(sample: Sample, rng: np.random.Generator, training: bool) -> list[int]:
-    """The four frames that stand for a sample; a still is the last. A short clip repeats its end."""
-    if not (count := sample.frame_count):
+def window(sample: Sample, rng: np.random.Generator, *, training: bool) -> list[int]:
+    """Choose four consecutive frames: at random in training, and else the middle ones.
+
+    A still is the last of the four. A short clip repeats its last frame.
+    """
+    count = sample.frame_count
+    if not count:
         raise BadSample("it has no frames")
     spare = max(0, count - CLIP_FRAMES)
     start = int(rng.integers(spare + 1)) if training and spare else spare // 2
-    return [min(start + at, count - 1) for at in range(CLIP_FRAMES)]
+    return [min(start + index, count - 1) for index in range(CLIP_FRAMES)]
 
 
 def load_touch(
     sample: Sample, positions: Sequence[int], sensor: int, size: int, augment: str, rng: np.random.Generator
 ) -> Touch:
+    """Decode some of a sample's frames as squares, and flip them at random unless `augment` is "off".
+
+    Args:
+        sample: The dataset's sample.
+        positions: Which frames to decode.
+        sensor: The row of the sensor table.
+        size: The side of the squares.
+        augment: "full", "light" or "off". The colour jitter is only drawn here.
+        rng: The sample's generator.
+    """
     frames = torch.stack([stretch(pixels, size) for pixels in sample.pictures(positions)])
     if augment == "off":
         return Touch(frames, sensor, None)
@@ -59,6 +77,7 @@ def load_touch(
 
 
 def load_photo(sample: Sample, size: int, augment: str, rng: np.random.Generator) -> Tensor | None:
+    """Decode a sample's photo, if it has one, as uint8 [size, size, 3]. Augmenting rotates and flips it."""
     if not sample.photo:
         return None
     pixels = pictures.decode(*sample.read([sample.photo]))
@@ -69,7 +88,12 @@ def load_photo(sample: Sample, size: int, augment: str, rng: np.random.Generator
 
 
 def stack_touches(examples: Sequence[Example]) -> Batch:
-    """Every example's first touch, then every second one, and so on."""
+    """Stack every example's first touch, then every second one, and so on.
+
+    Returns:
+        `touch` as uint8 [touches, frames, size, size, 3], `sensors` as [touches], and the `fields`.
+        If the examples have them, also `kept` as [examples, visible patches], and the colour jitter.
+    """
     touches = [
         touch for same in zip(*(example.touches for example in examples), strict=True) for touch in same
     ]
@@ -78,29 +102,39 @@ def stack_touches(examples: Sequence[Example]) -> Batch:
         "sensors": torch.tensor([touch.sensor for touch in touches]),
         "fields": [example.fields for example in examples],
     }
-    if kept := [example.kept for example in examples if example.kept is not None]:
+    kept = [example.kept for example in examples if example.kept is not None]
+    if kept:
         batch["kept"] = torch.from_numpy(np.stack(kept))
     jitters = [touch.jitter for touch in touches if touch.jitter]
     return batch | colours.collate(jitters) if jitters else batch
 
 
 def stack_pairs(examples: Sequence[Example], size: int) -> Batch:
-    """Only real photos travel, and only touches with a partner are embedded.
+    """Stack the photos and captions, and say which rows pair up in each contrastive term.
 
-    A tower with no input at all gets one that no term uses, since every rank must run it.
+    Only touches with a photo or a caption are embedded. A tower with no input at all gets one that no term
+    uses, since every rank must run it.
+
+    Returns:
+        `photos` as uint8 [photos, 1, size, size, 3], `tokens`, `aligned` (the touches to embed),
+        and for each `X_with_Y`, the rows among the embedded X whose sample also has a Y.
     """
-    aligned = [at for at, one in enumerate(examples) if one.photo is not None or one.tokens] or [0]
-    chosen = [examples[at] for at in aligned]
-    has_photo, has_text = np.array([(one.photo is not None, bool(one.tokens)) for one in chosen]).T
-    photos = [one.photo for one in chosen if one.photo is not None]
-    places = {
+    aligned = [
+        index for index, example in enumerate(examples) if example.photo is not None or example.tokens
+    ] or [0]
+    chosen = [examples[index] for index in aligned]
+    has_photo, has_text = np.array(
+        [(example.photo is not None, bool(example.tokens)) for example in chosen]
+    ).T
+    photos = [example.photo for example in chosen if example.photo is not None]
+    rows_by_name = {
         "aligned": np.array(aligned),
         "touches_with_photo": has_photo.nonzero()[0],
         "touches_with_text": has_text.nonzero()[0],
         "photos_with_text": has_text[has_photo].nonzero()[0],
         "texts_with_photo": has_photo[has_text].nonzero()[0],
     }
-    return {name: torch.from_numpy(rows) for name, rows in places.items()} | {
+    return {name: torch.from_numpy(rows) for name, rows in rows_by_name.items()} | {
         "photos": torch.stack(photos or [torch.zeros(size, size, 3, dtype=torch.uint8)])[:, None],
-        "tokens": [one.tokens for one in chosen if one.tokens],
+        "tokens": [example.tokens for example in chosen if example.tokens],
     }

@@ -1,4 +1,4 @@
-"""All that trains. The frozen text tower is not part of it."""
+"""The model that trains, and its first values. The frozen text tower is in `captions`."""
 
 import math
 from typing import Any
@@ -8,20 +8,33 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ds_train.engines.touch_align.config import TouchAlignRecipe
-from ds_train.engines.touch_align.decoder import Decoder
-from ds_train.engines.touch_align.towers import Layer, TouchTower, VisionTower
+from ds_train.engines.touch_align.networks.decoder import Decoder
+from ds_train.engines.touch_align.networks.towers import Layer, TouchTower, VisionTower
 
-FIRST_SCALE, MAX_SCALE = 1 / 0.07, 100
+# The contrastive logits' scale, which is the inverse of the temperature.
+FIRST_SCALE = 1 / 0.07
+MAX_SCALE = 100
 
 
 def unit(features: Tensor) -> Tensor:
+    """Scale [..., width] features to unit length, in fp32."""
     return functional.normalize(features.float(), dim=-1)
 
 
 class TouchAlign(nn.Module):
+    """The touch tower, with whichever of the decoder, vision tower and matching head the objective trains.
+
+    Args:
+        recipe: The run's recipe.
+        vision: The `CLIPVisionConfig` of both towers.
+        embedding: The width of the space that they project into.
+        sensors: The number of rows in the sensor table.
+    """
+
     def __init__(self, recipe: TouchAlignRecipe, vision: Any, embedding: int, sensors: int) -> None:
         super().__init__()
-        config, patch = recipe.model, vision.patch_size
+        config = recipe.model
+        patch = vision.patch_size
         self.touch = TouchTower(vision, embedding, sensors)
         if recipe.objective.mae:
             self.decoder = Decoder(config.decoder, embedding, vision.image_size // patch, patch)
@@ -31,6 +44,7 @@ class TouchAlign(nn.Module):
             self.matcher = nn.Linear(embedding, 1)
 
     def blocks(self) -> list[nn.Module]:
+        """List the transformer layers, to recompute or compile one at a time."""
         return [module for module in self.modules() if isinstance(module, Layer)]
 
     def forward(
@@ -43,7 +57,20 @@ class TouchAlign(nn.Module):
         photos: Tensor | None = None,
         kept: Tensor | None = None,
     ) -> dict[str, Tensor]:
-        """Triplets come as anchors, positives and negatives in turn. `aligned` picks the samples to embed."""
+        """Match triplets, or else embed touches and photos, reconstruct touches, or both.
+
+        Args:
+            patches: The touches as [count, patches, frames, values], from `patchify`.
+            sensors: [count], rows of the sensor table.
+            triplets: Whether the touches are all anchors, then all positives, then all negatives.
+            aligned: The indices of the touches to embed.
+            photos: [photos, patches, 1, values], which go with `aligned`.
+            kept: [count, visible patches], the indices of those that the masked pass sees.
+
+        Returns:
+            For triplets, `matches`: logits as [2, count / 3]. With `aligned`, the unit embeddings `touch` and
+            `vision`, and their `scale`. With `kept`, `pixels` in the shape of `patches`.
+        """
         if triplets:
             anchors, positives, negatives = unit(self.touch(patches, sensors)).chunk(3)
             products = anchors * torch.stack([positives, negatives])
@@ -60,6 +87,7 @@ class TouchAlign(nn.Module):
 
 
 def initialize(name: str, tensor: Tensor, generator: torch.Generator) -> None:
+    """Give a parameter that no file supplies its first value, in place."""
     if name == "log_scale":
         tensor.fill_(math.log(FIRST_SCALE))
     elif name.endswith(("bias", "lora_up.weight")):

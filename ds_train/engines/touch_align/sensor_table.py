@@ -1,6 +1,5 @@
-"""Which row of the model's table holds each sensor's tokens."""
+"""Assign each sensor a row of the touch tower's table of sensor tokens."""
 
-import json
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from itertools import count
@@ -13,25 +12,33 @@ from data_tools.errors import BadSample
 from data_tools.reader import Dataset
 from data_tools.shards.index import tag_of
 from data_tools.util import sensors
-from data_tools.util.files import read_settings
 from ds_train.task import Origins
+from ds_train.toolkit.sizes import read_sizes, save_sizes
 
 UNIVERSAL_ROW = 9
-_FILE, _SAMPLED_ROWS = "sensors.json", 4096
+_FILE = "sensors.json"
+_SAMPLED_ROWS = 4096
 _PUBLISHED = {name: row for row, name in enumerate(sensors.PUBLISHED)}
 
 
 @dataclass(frozen=True)
 class SensorTable:
+    """The rows of the sensors that a model knows. It is saved among the run's assets."""
+
     # Only sensors that the model has met. Any other takes the universal tokens.
     rows: dict[str, int]
     # The rows of those that are new in this run.
     added: list[int]
 
     @classmethod
-    def choose(cls, origins: Origins, is_published: bool) -> "SensorTable":
-        """Published sensors keep their published rows. Others take the spare ones, and then new ones."""
-        known = cls.read(origins.inherited).rows if origins.inherited else _PUBLISHED if is_published else {}
+    def choose(cls, origins: Origins, *, is_published: bool) -> "SensorTable":
+        """Add the training sets' sensors to those that the starting weights know.
+
+        Published sensors keep their published rows. Others take the spare rows, and then new ones.
+        """
+        known = _PUBLISHED if is_published else {}
+        if origins.inherited:
+            known = cls.read(origins.inherited).rows
         names = {name for dataset in origins.datasets for name in _sensors_in(dataset)}
         taken = {UNIVERSAL_ROW, *_PUBLISHED.values(), *known.values()}
         free = (row for row in count() if row not in taken)
@@ -43,26 +50,34 @@ class SensorTable:
 
     @classmethod
     def read(cls, assets: Path) -> "SensorTable":
-        return cls(**read_settings(assets / _FILE))
+        """Read the table from an assets folder."""
+        return cls(**read_sizes(assets, _FILE, "touch-align"))
 
     def write(self, assets: Path) -> None:
-        (assets / _FILE).write_text(json.dumps(asdict(self)))
+        """Save the table in an assets folder."""
+        save_sizes(assets, _FILE, asdict(self))
 
     @property
     def size(self) -> int:
+        """The number of rows that the model needs."""
         return max([UNIVERSAL_ROW, *self.rows.values()]) + 1
 
     def row_of(self, sensor: Any) -> int:
+        """Return the row for a sensor's name or published number. An unknown one is universal."""
         return self.rows.get(sensors.sensor_name(sensor), UNIVERSAL_ROW)
 
     def extended(self, tokens: np.ndarray) -> np.ndarray:
-        """A parent's table. New sensors start from the universal tokens, which is how it saw them."""
+        """Grow an earlier model's sensor tokens, [rows, tokens, width], to this table's size.
+
+        New sensors start from the universal tokens, since that is how the earlier model saw them.
+        """
         return tokens[
             [UNIVERSAL_ROW if row in self.added or row >= len(tokens) else row for row in range(self.size)]
         ]
 
 
 def _sensors_in(dataset: Dataset) -> set[str]:
+    """Name a dataset's sensors: all of them if its index has tags, and else those of a sample of rows."""
     if dataset.is_tagged:  # A split or a subset keeps its source's whole list.
         tags = set(np.unique(dataset.rows["sensor"]).tolist())
         return {name for name in dataset.manifest.attributes["sensors"] if tag_of(name) in tags}

@@ -12,8 +12,8 @@ from data_tools.reader import Dataset, Sample
 from data_tools.shards.shard_files import ShardFiles
 from ds_train.data.mixture import Mixture
 from ds_train.engines.touch_align import colours, data
-from ds_train.engines.touch_align.partners import Partners, anchors
 from ds_train.engines.touch_align.sensor_table import UNIVERSAL_ROW
+from ds_train.engines.touch_align.triplets import Partners, anchors
 from ds_train.recipe.loading import load_recipe
 from ds_train.task import Context
 from ds_train.toolkit.contrastive import with_contrasts
@@ -206,6 +206,8 @@ def test_a_long_or_short_clip_gives_four_frames():
         frame_count = 10
 
     assert data.window(Clip, None, training=False) == [3, 4, 5, 6]
-    assert {data.window(Clip, np.random.default_rng(seed), True)[0] for seed in range(60)} == set(range(7))
+    assert {data.window(Clip, np.random.default_rng(seed), training=True)[0] for seed in range(60)} == set(
+        range(7)
+    )
     Clip.frame_count = 3
     assert data.window(Clip, None, training=True) == [0, 1, 2, 2]

@@ -10,8 +10,8 @@ from transformers import CLIPModel, CLIPTokenizer
 from data_tools.errors import UserError
 from data_tools.reader import Dataset
 from ds_train.engines.touch_align.model import unit
+from ds_train.engines.touch_align.networks.towers import patchify
 from ds_train.engines.touch_align.sensor_table import UNIVERSAL_ROW
-from ds_train.engines.touch_align.towers import patchify
 from ds_train.modeling.first_weights import whole_model
 from ds_train.modeling.weight_sources import starting_weights
 from tests.support.datasets import pack, write

@@ -6,10 +6,10 @@ import torch
 
 import ds_train
 from ds_train.engines.touch_align import data, losses
-from ds_train.engines.touch_align.decoder import fixed_positions
 from ds_train.engines.touch_align.engine import TouchAlignEngine
 from ds_train.engines.touch_align.model import unit
-from ds_train.engines.touch_align.towers import patchify
+from ds_train.engines.touch_align.networks.decoder import fixed_positions
+from ds_train.engines.touch_align.networks.towers import patchify
 from ds_train.modeling.building import model_shapes
 from ds_train.recipe.loading import built_in_recipes, load_recipe
 from ds_train.recipe.schedule import learning_rate

@@ -13,7 +13,8 @@ from data_tools.reader import Dataset
 from ds_train.distributed.ranks import Ranks
 from ds_train.engines.touch_align import probe
 from ds_train.engines.touch_align.config import Probe
-from ds_train.engines.touch_align.retrieval import recalls
+from ds_train.engines.touch_align.metrics import recalls
+from ds_train.engines.touch_align.previews import reconstruction_images
 from ds_train.training.evaluation import DatasetPass
 from tests.support.datasets import pack, write
 from tests.support.engines import batch_of, export_of, lively_model
@@ -163,7 +164,8 @@ def test_evaluation_reports_every_metric_and_a_preview(make_engine, touches):
     batch = batch_of(engine, touches / "val", range(2), False, kind="clips")
     with torch.no_grad():
         np.testing.assert_array_equal(
-            engine._pictures(evaluation.model, batch)["next frame"], batch["touch"][:, 3]
+            reconstruction_images(evaluation.model, engine.touch_patches(batch), batch)["next frame"],
+            batch["touch"][:, 3],
         )
 
 

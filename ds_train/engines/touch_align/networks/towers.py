@@ -7,31 +7,34 @@ from torch import Tensor, nn
 from torch.nn import functional
 from transformers.models.clip.modeling_clip import CLIPEncoderLayer
 
-SEEN_FRAMES, SENSOR_TOKENS = 3, 5
+# The encoder sees three frames of a clip. The fourth is for the decoder to predict.
+SEEN_FRAMES = 3
+SENSOR_TOKENS = 5
 
 
 def patchify(frames: Tensor, patch: int) -> Tensor:
-    """[count, frame, colour, height, width] to [count, patch, frame, values by row, column and colour]."""
+    """Cut [count, frames, 3, height, width] into [count, patches, frames, values].
+
+    A patch's values run by row, then column, then colour.
+    """
     cells = frames.unflatten(4, (-1, patch)).unflatten(3, (-1, patch))
     return cells.permute(0, 3, 5, 1, 4, 6, 2).flatten(4).flatten(1, 2)
 
 
-def at_places(tokens: Tensor, places: Tensor) -> Tensor:
-    """For each sample, the tokens at its own places."""
-    return tokens[torch.arange(len(tokens), device=places.device)[:, None], places]
-
-
 class Layer(CLIPEncoderLayer):
-    def forward(self, hidden: Tensor, class_only: bool = False) -> Tensor:
-        """Where only the class token will be read, the others need no queries and no MLP."""
+    """CLIP's encoder layer, with a shortcut for when only the class token will be read."""
+
+    def forward(self, hidden: Tensor, *, class_only: bool = False) -> Tensor:
+        """Transform [count, tokens, width]. With `class_only`, compute just the first token's output."""
         if not class_only:
             return super().forward(hidden, None)
-        attention, normed = self.self_attn, self.layer_norm1(hidden)
+        attention = self.self_attn
+        normed = self.layer_norm1(hidden)
         projected = attention.q_proj(normed[:, :1]), attention.k_proj(normed), attention.v_proj(normed)
         heads = (part.unflatten(2, (attention.num_heads, -1)).transpose(1, 2) for part in projected)
         attended = functional.scaled_dot_product_attention(*heads).transpose(1, 2).flatten(2)
-        first = hidden[:, :1] + attention.out_proj(attended)
-        return first + self.mlp(self.layer_norm2(first))
+        class_token = hidden[:, :1] + attention.out_proj(attended)
+        return class_token + self.mlp(self.layer_norm2(class_token))
 
 
 class LowRankLinear(nn.Linear):
@@ -40,14 +43,18 @@ class LowRankLinear(nn.Linear):
     def __init__(self, width: int, rank: int, alpha: float) -> None:
         super().__init__(width, width)
         self.requires_grad_(False)
-        self.lora_down, self.lora_up = nn.Linear(width, rank, bias=False), nn.Linear(rank, width, bias=False)
+        self.lora_down = nn.Linear(width, rank, bias=False)
+        self.lora_up = nn.Linear(rank, width, bias=False)
         self.strength = alpha / rank
 
     def forward(self, input: Tensor) -> Tensor:
+        """Transform [..., width], keeping its shape."""
         return super().forward(input) + self.lora_up(self.strength * self.lora_down(input))
 
 
 class Tower(nn.Module):
+    """A CLIP vision transformer whose patches span `frames` frames."""
+
     def __init__(self, config: Any, embedding: int, frames: int) -> None:
         super().__init__()
         width, patch = config.hidden_size, config.patch_size
@@ -59,39 +66,66 @@ class Tower(nn.Module):
         self.projection = nn.Linear(width, embedding, bias=False)
 
     def embed(self, patches: Tensor, kept: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """The class token and the patches' tokens. A still is equal frames, so their kernels add up."""
+        """Embed patches, [count, patches, frames, values], or only those that `kept` indexes.
+
+        A still stands for a clip of equal frames, so it takes the sum of the frames' kernels.
+
+        Returns:
+            The class token as [count, 1, width], and the patches' tokens as [count, patches, width].
+        """
         kernel = self.kernel if patches.shape[2] > 1 else self.kernel.sum(1, keepdim=True)
-        chosen = patches if kept is None else at_places(patches, kept)
+        chosen = patches
+        if kept is not None:
+            chosen = patches[torch.arange(len(patches), device=kept.device)[:, None], kept]
         tokens = functional.linear(
             chosen.flatten(2).to(kernel.dtype), kernel.permute(0, 1, 3, 4, 2).flatten(1)
         )
-        first = (self.class_token + self.positions[0]).expand(len(patches), 1, -1)
-        places = self.positions[1:]
-        return first, tokens + (places if kept is None else functional.embedding(kept, places))
+        class_token = (self.class_token + self.positions[0]).expand(len(patches), 1, -1)
+        positions = self.positions[1:]
+        return class_token, tokens + (positions if kept is None else functional.embedding(kept, positions))
 
-    def encode(self, tokens: Tensor, every_token: bool) -> Tensor:
-        """The class token's features, or every token's, which skip the last norm."""
+    def encode(self, tokens: Tensor, *, every_token: bool) -> Tensor:
+        """Run the transformer on [count, tokens, width].
+
+        Returns:
+            The class token's features, [count, embedding]. With `every_token`, those of all, which skip
+            the last norm, as [count, tokens, embedding].
+        """
         hidden = self.input_norm(tokens)
         for number, layer in enumerate(self.layers, 1):
-            hidden = layer(hidden, not every_token and number == len(self.layers))
+            hidden = layer(hidden, class_only=not every_token and number == len(self.layers))
         return self.projection(hidden if every_token else self.output_norm(hidden[:, 0]))
 
 
 class TouchTower(Tower):
+    """The touch encoder. Learned tokens tell it which sensor made the image."""
+
     def __init__(self, config: Any, embedding: int, sensors: int) -> None:
         super().__init__(config, embedding, SEEN_FRAMES)
         self.sensors = nn.Parameter(torch.empty(sensors, SENSOR_TOKENS, config.hidden_size))
 
     def forward(
-        self, patches: Tensor, sensors: Tensor, kept: Tensor | None = None, every_token: bool = False
+        self, patches: Tensor, sensors: Tensor, kept: Tensor | None = None, *, every_token: bool = False
     ) -> Tensor:
-        first, rest = self.embed(patches[:, :, :SEEN_FRAMES], kept)
-        return self.encode(
-            torch.cat([first, self.sensors.index_select(0, sensors), rest], dim=1), every_token
-        )
+        """Encode stills or clips.
+
+        Args:
+            patches: [count, patches, frames, values], from `patchify`.
+            sensors: [count], rows of the sensor table.
+            kept: [count, visible patches], the only ones to encode. By default it sees all.
+            every_token: Whether to return every token's features, and not only the class token's.
+
+        Returns:
+            [count, embedding], or [count, tokens, embedding]. They are not normalised.
+        """
+        class_token, patch_tokens = self.embed(patches[:, :, :SEEN_FRAMES], kept)
+        tokens = torch.cat([class_token, self.sensors.index_select(0, sensors), patch_tokens], dim=1)
+        return self.encode(tokens, every_token=every_token)
 
 
 class VisionTower(Tower):
+    """The photo encoder. Its layers are frozen, with LoRA on their attention."""
+
     def __init__(self, config: Any, embedding: int, rank: int, alpha: float) -> None:
         super().__init__(config, embedding, frames=1)
         self.layers.requires_grad_(False)
@@ -100,4 +134,5 @@ class VisionTower(Tower):
                 setattr(layer.self_attn, name, LowRankLinear(config.hidden_size, rank, alpha))
 
     def forward(self, patches: Tensor) -> Tensor:
+        """Encode photos, [count, patches, 1, values], as [count, embedding]."""
         return self.encode(torch.cat(self.embed(patches), dim=1), every_token=False)

@@ -1,0 +1,1 @@
+"""The touch and vision towers, and the masked autoencoder's decoder."""
