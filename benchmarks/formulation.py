@@ -79,6 +79,4 @@ def training_step(corpus: Corpus, folder: Path, device: torch.device) -> Iterato
     rivals = {"ours": lambda: step(ours()), "plain": lambda: step(plain())}
     # On a CPU a step takes over a minute, and the check above has warmed it up.
     times = race(rivals, 2, warm_up=0) if device.type == "cpu" else race(rivals, 20)
-    yield Comparison(
-        "Training step, Base model", times["ours"], "plain formulation", times["plain"], _BATCH, "1.15×"
-    )
+    yield Comparison("Training step, Base model", times["ours"], "plain formulation", times["plain"], _BATCH)

@@ -94,7 +94,7 @@ def measure(folder: Path, device: torch.device) -> Iterator[str]:
         yield Comparison(f"Stage 2, {kind}", times["ours"], "plain", times["plain"], size).row()
         costs.append(f"| {kind} | {ours / size:,.0f} | {plain / size:,.0f} | {plain / ours:.2f}× |")
     our_times, plain_times = (total.tolist() for total in totals.values())
-    yield Comparison("Stage 2, one step of each", our_times, "plain", plain_times, 3 * count, "1.15×").row()
+    yield Comparison("Stage 2, one step of each", our_times, "plain", plain_times, 3 * count).row()
     yield from costs
 
 

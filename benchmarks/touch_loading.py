@@ -65,7 +65,7 @@ def measure(folder: Path) -> Iterator[str]:
             torch.cat([plain_clip(paths[row : row + 4], rng) for row in rows])
 
     times = race({"ours": lambda: ours(False), "augmented": lambda: ours(True), "plain": plain}, rounds=7)
-    yield Comparison("Loading touch clips", times["ours"], "files", times["plain"], _FRAMES - 3, "2×").row()
+    yield Comparison("Loading touch clips", times["ours"], "files", times["plain"], _FRAMES - 3).row()
     yield Comparison(
         "… augmented on that core too", times["augmented"], "files", times["plain"], _FRAMES - 3
     ).row()

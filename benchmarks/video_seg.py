@@ -19,8 +19,8 @@ from data_tools.reader import Dataset
 from ds_train.data.transforms import resize
 from ds_train.engines.video_seg import data, losses
 from ds_train.engines.video_seg.engine import VideoSegEngine
-from ds_train.engines.video_seg.masks import CHANNELS, KERNEL_PARTS, STRIDE, enlarged
 from ds_train.engines.video_seg.model import Tracks
+from ds_train.engines.video_seg.networks.mask_head import CHANNELS, KERNEL_PARTS, STRIDE, enlarged
 from ds_train.modeling.assets import write_assets
 from ds_train.modeling.first_weights import whole_model
 from ds_train.recipe.loading import load_recipe
@@ -85,26 +85,25 @@ def measure(folder: Path, device: torch.device) -> Iterator[str]:
     model: Any = whole_model(engine, {}).to(device).eval()
     peaks, rounds = ["\n| | Peak MB | Plain |\n|---|---|---|"], 2 if device.type == "cpu" else 20
 
-    def compare(name: str, rivals: dict[str, Callable[[], Tensor]], target: str) -> str:
+    def compare(name: str, rivals: dict[str, Callable[[], Tensor]]) -> str:
         # Measuring memory also warms both up.
         (ours, our_peak), (plain, plain_peak) = (with_peak_bytes(one, device) for one in rivals.values())
         torch.testing.assert_close(ours, plain, rtol=1e-4, atol=1e-4 * plain.abs().max().item())
         peaks.append(f"| {name} | {our_peak / 1e6:,.0f} | {plain_peak / 1e6:,.0f} |")
         times = race(rivals, rounds, warm_up=0)
-        return Comparison(name, times["ours"], "plain", times["plain"], 1, target).row()
+        return Comparison(name, times["ours"], "plain", times["plain"], 1).row()
 
     with torch.no_grad():
         logits = partial(engine.segmenter(model).logits, example.frames, _SENTENCES, _SHAPE)
         plain = partial(plain_logits, engine, model, example.frames, _SENTENCES)
         rivals = {"ours": lambda: torch.stack(list(logits())).cpu(), "plain": lambda: plain().cpu()}
-        yield compare("Inference, four sentences", rivals, "1.4×")
+        yield compare("Inference, four sentences", rivals)
 
     batch = _on(engine.collate([example], np.random.default_rng(0), Context(True, "clips")), model.train())
     outcomes: dict[str, Any] = {"ours": engine.losses, "plain": partial(plain_outcome, engine)}
     yield compare(
         "Training step",
         {name: partial(_step, engine, model, batch, one) for name, one in outcomes.items()},
-        "1.1×",
     )
     yield from peaks
 

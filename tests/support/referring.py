@@ -7,7 +7,7 @@ import numpy as np
 from PIL import Image
 from scipy.io import savemat
 
-from ds_train.engines.video_seg.pictures import mask_png
+from ds_train.engines.video_seg.predict import mask_png
 from tests.support.datasets import video, write
 from tests.support.helpers import picture
 

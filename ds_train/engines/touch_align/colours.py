@@ -46,7 +46,7 @@ def collate(jitters: Sequence[Jitter]) -> Batch:
         "jitter_amounts": torch.tensor(
             np.stack([jitter.amounts for jitter in jitters], axis=1), dtype=torch.float32
         ),
-        "jitter_rows": torch.from_numpy(orders.argsort(axis=1, statistics="stable")),
+        "jitter_rows": torch.from_numpy(orders.argsort(axis=1, kind="stable")),
         "jitter_counts": [np.bincount(turn, minlength=4).tolist() for turn in orders],
     }
 

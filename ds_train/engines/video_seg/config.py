@@ -12,9 +12,13 @@ from ds_train.config import DatasetPath, LocalPath, Probability, Recipe, Section
 from ds_train.toolkit.models.swin_sizes import SwinName
 
 MAX_SENTENCES = 64
+# A height and a width.
+Shape = tuple[int, int]
 
 
 class Backbone(Section):
+    """The keys under `model.video`: the Video Swin backbone."""
+
     size: SwinName = "tiny"
     weights: LocalPath | None = None
     drop_path: Probability = 0.2
@@ -22,6 +26,8 @@ class Backbone(Section):
 
 
 class Text(Section):
+    """The keys under `model.text`: the RoBERTa that encodes the sentence."""
+
     pretrained: str | None = "FacebookAI/roberta-base"
     frozen: bool = False
     lr_scale: NonNegativeFloat = 0.05
@@ -33,6 +39,8 @@ class Text(Section):
 
 
 class Model(Section):
+    """The keys under `model`. Its `layers` sizes the encoder, the decoder and the object cluster alike."""
+
     video: Backbone = Backbone()
     text: Text = Text()
     weights: LocalPath | None = None
@@ -52,6 +60,8 @@ class Model(Section):
 
 
 class Inputs(Section):
+    """The keys under `inputs`: the clips' length and size, their augmentation, and where texts are cut."""
+
     frames: PositiveInt = 8
     short_side: int = Field(default=360, ge=32)
     long_side: int = Field(default=640, ge=32)
@@ -61,6 +71,8 @@ class Inputs(Section):
 
 
 class Objective(Section):
+    """The keys under `objective`: each loss term's weight."""
+
     mask: NonNegativeFloat = 2.0
     dice: NonNegativeFloat = 5.0
     label: NonNegativeFloat = 2.0
@@ -70,11 +82,15 @@ class Objective(Section):
 
 
 class Inference(Section):
+    """The keys under `inference`: which decoder layer answers, and how many frames it sees at once."""
+
     layer: Literal["last", "first"] = "last"
     chunk: PositiveInt | None = None
 
 
 class VideoSegRecipe(Recipe):
+    """A recipe of the video-seg task."""
+
     free_keys: ClassVar[tuple[str, ...]] = (*Recipe.free_keys, "inference")
     published_key: ClassVar[str] = "model.weights"
 
@@ -84,25 +100,26 @@ class VideoSegRecipe(Recipe):
     inference: Inference = Inference()
 
     def kinds_in(self, dataset: Dataset) -> Mapping[str, Sequence[int]]:
+        """Return the rows of each kind of sample that trains. Whole videos are only for scoring."""
         return {kind: rows for kind, rows in dataset.groups.items() if kind in ("stills", "clips", KEYFRAMES)}
 
     def micro_batch_of(self, kind: str, usual: int) -> int:
-        """Whole videos differ in length, and time is never padded."""
+        """Take whole videos one at a time, since they differ in length and time is never padded."""
         return 1 if kind == VIDEOS else usual
 
 
-def _sentences(value: Any) -> Any:
-    """Only brackets make a list, as a sentence may have commas."""
-    return (
-        (split_list(value) if value.lstrip().startswith("[") else [value])
-        if isinstance(value, str)
-        else value
-    )
+def _parse_sentences(value: Any) -> Any:
+    """Read a string as one sentence, which may have commas, or as a list if it is in brackets."""
+    if not isinstance(value, str):
+        return value
+    return split_list(value) if value.lstrip().startswith("[") else [value]
 
 
 class PredictOptions(Section):
+    """The keys of `ds-train predict`: a video with sentences, or a dataset to make a submission for."""
+
     video: LocalPath | None = None
-    text: Annotated[tuple[str, ...], BeforeValidator(_sentences), Field(max_length=MAX_SENTENCES)] = ()
+    text: Annotated[tuple[str, ...], BeforeValidator(_parse_sentences), Field(max_length=MAX_SENTENCES)] = ()
     data: DatasetPath | None = None
     out: LocalPath = Path("segmentation")
     overwrite: bool = False

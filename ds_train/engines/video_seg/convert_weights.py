@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping
 
-from ds_train.tensors.stored import StoredTensor, in_memory, renamed
 from ds_train.toolkit.models import video_swin
+from ds_train.toolkit.weight_files import StoredTensor, in_memory, renamed
 
 _RULES = (
     (r"^backbone\.0\.body\.downsamples\.(\d)\.", r"backbone.layers.\1.downsample."),
@@ -35,12 +35,12 @@ _RULES = (
     (r"^voc\.fq_pos\.weight", "cluster.key_positions"),
     (r"^voc\.decoder_norm\.", "cluster.norm."),
     (r"^(cluster\..*)\.(self_attn|multihead_attn)\.", r"\1.branch."),
-    *((rf"\.mlp\.linear{at + 1}\.", f".mlp.branch.layers.{at}.") for at in range(2)),
+    *((rf"\.mlp\.linear{index + 1}\.", f".mlp.branch.layers.{index}.") for index in range(2)),
     (r"^spatial_decoder\.out_lay\.", "mask_features.output."),
     *(
-        (rf"^spatial_decoder\.{old}{at + 1}\.", f"mask_features.{new}.{at}.")
+        (rf"^spatial_decoder\.{old}{index + 1}\.", f"mask_features.{new}.{index}.")
         for old, new in (("lay", "convolutions"), ("gn", "norms"), ("adapter", "adapters"))
-        for at in range(5)
+        for index in range(5)
     ),
 )
 _BUFFERS = ("position_ids", "token_type_ids", "relative_position_index")
@@ -48,17 +48,20 @@ _PATCH_KERNEL = "backbone.patch_embed.proj.weight"
 
 
 def from_soc(tensors: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:
+    """Rename a published SOC checkpoint's tensors."""
     return renamed(tensors, _RULES, _BUFFERS)
 
 
 def from_swin(tensors: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:
-    """Patches here span one frame, and there is no final norm."""
+    """Take a Video Swin's weights as the backbone, which has one-frame patches and no last norm."""
     named = video_swin.from_published(tensors, "backbone.")
-    if (kernel := named.get(_PATCH_KERNEL)) and len(kernel.shape) == 5:
+    kernel = named.get(_PATCH_KERNEL)
+    if kernel and len(kernel.shape) == 5:
         named[_PATCH_KERNEL] = in_memory(kernel.whole().sum(axis=2, keepdims=True))
     return {name: tensor for name, tensor in named.items() if not name.startswith("backbone.norm.")}
 
 
 def from_roberta(tensors: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:
+    """Take a pretrained RoBERTa's weights as the text encoder."""
     named = renamed(tensors, [(r"^(roberta\.)?(embeddings|encoder|pooler)\.", r"text.\2.")], _BUFFERS)
     return {name: tensor for name, tensor in named.items() if name.startswith("text.")}

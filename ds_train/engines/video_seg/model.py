@@ -1,4 +1,4 @@
-"""From a clip and a sentence to a class score, a box and a mask for each query in each frame."""
+"""The video-seg model: from a clip and a sentence to each query's class, box and mask in every frame."""
 
 import math
 from collections.abc import Iterator
@@ -10,21 +10,22 @@ from transformers.initialization import no_init_weights
 from transformers.models.roberta.modeling_roberta import RobertaModel
 
 from ds_train.data.transforms import normalize
-from ds_train.engines.video_seg.cells import Cells
-from ds_train.engines.video_seg.cluster import ObjectCluster
 from ds_train.engines.video_seg.config import Model
-from ds_train.engines.video_seg.deformable import LEVELS, DecoderLayer, EncoderLayer, first_offsets
-from ds_train.engines.video_seg.layers import Attention, Mlp, sines
-from ds_train.engines.video_seg.masks import KERNEL_PARTS, MaskFeatures
+from ds_train.engines.video_seg.networks.deformable import LEVELS, DecoderLayer, EncoderLayer, first_offsets
+from ds_train.engines.video_seg.networks.feature_levels import Cells
+from ds_train.engines.video_seg.networks.layers import Attention, Mlp, sines
+from ds_train.engines.video_seg.networks.mask_head import KERNEL_PARTS, MaskFeatures
+from ds_train.engines.video_seg.networks.object_cluster import ObjectCluster
 from ds_train.task import Batch
 from ds_train.toolkit.models.swin_sizes import SWIN_SIZES
 from ds_train.toolkit.models.video_swin import VideoSwin
 
+# The index of the feature level at stride 32.
 _STRIDE_32 = 2
 
 
-class Sight(NamedTuple):
-    """All that does not depend on the sentence."""
+class VideoFeatures(NamedTuple):
+    """A batch of encoded clips. Nothing here depends on the sentence."""
 
     # [clips, frames, cells, width]
     tokens: Tensor
@@ -36,12 +37,12 @@ class Sight(NamedTuple):
 
 
 class Tracks(NamedTuple):
-    """The first four are [layers, clips, frames, queries, n]."""
+    """Each query's predictions through a clip. The first four are [layers, clips, frames, queries, n]."""
 
     logits: Tensor
     # Centre, width and height, as shares of the unpadded picture.
     boxes: Tensor
-    # What `masks.mask_logits` takes. The features are [clips, frames, channels, rows, columns].
+    # What `mask_logits` takes. The features are [clips, frames, channels, rows, columns].
     kernels: Tensor
     centres: Tensor
     features: Tensor
@@ -50,15 +51,23 @@ class Tracks(NamedTuple):
 
 
 class VideoSeg(nn.Module):
+    """Video Swin and RoBERTa, a Deformable DETR on each frame, the object cluster and the heads.
+
+    Args:
+        config: The recipe's `model`.
+        roberta: The text encoder's `RobertaConfig`.
+    """
+
     def __init__(self, config: Model, roberta: Any) -> None:
         super().__init__()
         self.width = width = config.width
-        swin, layers = SWIN_SIZES[config.video.size], range(config.layers)
+        swin = SWIN_SIZES[config.video.size]
+        layers = range(config.layers)
         self.backbone = VideoSwin(swin, config.video.drop_path, patch_frames=1, has_final_norm=False)
-        convolutions = [nn.Conv2d(swin.width << stage, width, 1) for stage in (1, 2, 3)]
+        convolutions = [nn.Conv2d(swin.width * 2**stage, width, 1) for stage in (1, 2, 3)]
         convolutions.append(nn.Conv2d(self.backbone.channels, width, 3, stride=2, padding=1))
         self.projections = nn.ModuleList(
-            nn.Sequential(one, nn.GroupNorm(width // 8, width)) for one in convolutions
+            nn.Sequential(convolution, nn.GroupNorm(width // 8, width)) for convolution in convolutions
         )
         with no_init_weights():
             self.text = RobertaModel(roberta).requires_grad_(not config.text.frozen)
@@ -78,14 +87,26 @@ class VideoSeg(nn.Module):
         self.mask_features = MaskFeatures(width, swin.width)
 
     def forward(self, batch: Batch) -> tuple[Tracks, Tensor]:
-        """Every layer's tracks, and each sentence as fused with its clip."""
-        sight = self.look(batch)
-        words, sentences = self.read(batch["tokens"], batch["text_mask"])
-        tracks = self.follow(sight, words, sentences, batch["text_mask"])
-        return tracks, self._fused_sentences(sight, words, batch["text_mask"])
+        """Track the queries through a batch of clips, in every decoder layer.
 
-    def look(self, batch: Batch) -> Sight:
-        """`frames` is [clips, frames, height, width, 3]. With a `key_frame`, only that one goes on."""
+        Args:
+            batch: What `encode_video` takes, with `tokens` and `text_mask` as [clips, length].
+
+        Returns:
+            The tracks, and each sentence as fused with its clip, [clips, width].
+        """
+        video = self.encode_video(batch)
+        words, sentences = self.encode_text(batch["tokens"], batch["text_mask"])
+        tracks = self.track(video, words, sentences, batch["text_mask"])
+        return tracks, self._fused_sentences(video, words, batch["text_mask"])
+
+    def encode_video(self, batch: Batch) -> VideoFeatures:
+        """Run the backbone, and project its stages to the four feature levels.
+
+        Args:
+            batch: Has `frames` as [clips, frames, height, width, 3], and `sizes` as [clips, 2]. With a
+                `key_frame`, only that frame's features are kept.
+        """
         frames, sizes, key = batch["frames"], batch["sizes"], batch.get("key_frame")
         frames = normalize(frames) if frames.dtype == torch.uint8 else frames
         padded = frames.shape[2], frames.shape[3]
@@ -94,18 +115,18 @@ class VideoSeg(nn.Module):
         kept = slice(None) if key is None else slice(key, key + 1)
         finest, *coarser = (stage[:, kept].flatten(0, 1).permute(0, 3, 1, 2) for stage in stages)
         levels = [
-            project(one) for project, one in zip(self.projections, [*coarser, coarser[-1]], strict=True)
+            project(stage) for project, stage in zip(self.projections, [*coarser, coarser[-1]], strict=True)
         ]
         tokens = torch.cat([level.flatten(2).mT for level in levels], dim=1).unflatten(0, (len(frames), -1))
-        return Sight(
-            tokens,
-            Cells.of([(level.shape[2], level.shape[3]) for level in levels], sizes, padded),
-            finest,
-            sizes,
-        )
+        shapes = [(level.shape[2], level.shape[3]) for level in levels]
+        return VideoFeatures(tokens, Cells.of(shapes, sizes, padded), finest, sizes)
 
-    def read(self, tokens: Tensor, real: Tensor) -> tuple[Tensor, Tensor]:
-        """Words, and a vector for each sentence."""
+    def encode_text(self, tokens: Tensor, real: Tensor) -> tuple[Tensor, Tensor]:
+        """Encode [clips, length] tokens, whose padding is where `real` is false.
+
+        Returns:
+            The words as [clips, length, width], and the sentences as [clips, width].
+        """
         # With a flat mask, transformers would wait for the device to see whether it hides anything.
         encoded = self.text(input_ids=tokens, attention_mask=real[:, None, None])
         joined = self.text_projection(
@@ -113,15 +134,22 @@ class VideoSeg(nn.Module):
         )
         return joined[:, :-1], joined[:, -1]
 
-    def follow(
-        self, sight: Sight, words: Tensor, sentences: Tensor, real: Tensor, layer: str = "all"
+    def track(
+        self, video: VideoFeatures, words: Tensor, sentences: Tensor, real: Tensor, layer: str = "all"
     ) -> Tracks:
-        """`layer` may also be "last", or "first": that layer with the last one's cluster."""
-        cells, tokens = sight.cells, sight.tokens
-        places = sines(real.cumsum(dim=1) / real.sum(dim=1, keepdim=True), self.width).to(words.dtype)
-        tokens = tokens * self.picture_fusion(tokens.flatten(1, 2), words + places, words, real).reshape(
-            tokens.shape
-        )
+        """Fuse the words into the video's features, decode each frame's queries, and apply the heads.
+
+        Args:
+            video: What `encode_video` returned.
+            words: [clips, length, width].
+            sentences: [clips, width].
+            real: bool [clips, length], false on padding.
+            layer: Which decoder layers answer: "all", "last", or "first", which takes the last one's cluster.
+        """
+        cells, tokens = video.cells, video.tokens
+        word_positions = sines(real.cumsum(dim=1) / real.sum(dim=1, keepdim=True), self.width).to(words.dtype)
+        gates = self.picture_fusion(tokens.flatten(1, 2), words + word_positions, words, real)
+        tokens = tokens * gates.reshape(tokens.shape)
         levels = torch.cat(
             [row.expand(count, -1) for row, count in zip(self.level_positions, cells.counts, strict=True)]
         )
@@ -132,61 +160,67 @@ class VideoSeg(nn.Module):
 
         chosen = {"all": range(len(outputs)), "last": [len(outputs) - 1], "first": [0]}[layer]
         objects = self.cluster(torch.stack(outputs[-len(chosen) :]), sentences)
-        joined = torch.stack([outputs[at] for at in chosen]) + objects[:, :, None]
-        features = self.mask_features([*cells.maps(tokens)[_STRIDE_32::-1], sight.finest])
+        joined = torch.stack([outputs[index] for index in chosen]) + objects[:, :, None]
+        features = self.mask_features([*cells.maps(tokens)[_STRIDE_32::-1], video.finest])
+        logits = [self.class_heads[index](queries) for index, queries in zip(chosen, joined, strict=True)]
+        boxes = [
+            _refined_boxes(references[index], self.box_heads[index](queries))
+            for index, queries in zip(chosen, joined, strict=True)
+        ]
         return Tracks(
-            torch.stack([self.class_heads[at](one) for at, one in zip(chosen, joined, strict=True)]).float(),
-            torch.stack(
-                [
-                    _moved(references[at], self.box_heads[at](one))
-                    for at, one in zip(chosen, joined, strict=True)
-                ]
-            ),
-            self.controller(joined),
-            torch.stack([references[at + 1][..., :2] for at in chosen]) * sight.sizes[:, None, None],
-            features.unflatten(0, (len(tokens), -1)),
-            objects,
+            logits=torch.stack(logits).float(),
+            boxes=torch.stack(boxes),
+            kernels=self.controller(joined),
+            centres=torch.stack([references[index + 1][..., :2] for index in chosen])
+            * video.sizes[:, None, None],
+            features=features.unflatten(0, (len(tokens), -1)),
+            objects=objects,
         )
 
     def _decode(self, tokens: Tensor, cells: Cells) -> tuple[list[Tensor], list[Tensor]]:
-        """Each layer's output, and the references before and after each."""
-        positions, outputs = self.query_positions, []
+        """Return each decoder layer's output, and the references before the first layer and after each."""
+        positions = self.query_positions
+        outputs = []
         queries = tokens.new_zeros(*tokens.shape[:2], *positions.shape)
         references = [self.first_references(positions).float().sigmoid()]
         for decode, head in zip(self.decoder, self.box_heads, strict=True):
-            outputs.append(queries := decode(queries, positions, references[-1], tokens, cells))
+            queries = decode(queries, positions, references[-1], tokens, cells)
+            outputs.append(queries)
             with torch.no_grad():
-                references.append(_moved(references[-1], head(queries)))
+                references.append(_refined_boxes(references[-1], head(queries)))
         return outputs, references
 
-    def _fused_sentences(self, sight: Sight, words: Tensor, real: Tensor) -> Tensor:
-        cells, frames = sight.cells, sight.tokens.shape[1]
+    def _fused_sentences(self, video: VideoFeatures, words: Tensor, real: Tensor) -> Tensor:
+        """Gate the words by what they attend to at stride 32, and average them, as [clips, width]."""
+        cells = video.cells
+        frames = video.tokens.shape[1]
         level = slice(sum(cells.counts[:_STRIDE_32]), sum(cells.counts[: _STRIDE_32 + 1]))
-        values = sight.tokens[:, :, level]
-        keys = values + cells._replace(centres=cells.centres[:, level]).positions(self.width)[:, None].to(
-            values.dtype
-        )
-        seen = self.word_fusion(
+        values = video.tokens[:, :, level]
+        positions = cells._replace(centres=cells.centres[:, level]).positions(self.width)
+        keys = values + positions[:, None].to(values.dtype)
+        attended = self.word_fusion(
             words, keys.flatten(1, 2), values.flatten(1, 2), cells.real[:, level].repeat(1, frames)
         )
-        return (words.float() * seen * real[..., None]).sum(dim=1) / real.sum(dim=1, keepdim=True)
+        return (words.float() * attended * real[..., None]).sum(dim=1) / real.sum(dim=1, keepdim=True)
 
     def blocks(self) -> Iterator[nn.Module]:
+        """Yield the layers to recompute or compile one at a time."""
         yield from (*self.backbone.blocks(), *self.encoder)
 
 
-def _moved(references: Tensor, changes: Tensor) -> Tensor:
-    """A point has no width or height to add to."""
+def _refined_boxes(references: Tensor, changes: Tensor) -> Tensor:
+    """Add [..., 4] changes to reference boxes, as logits. A point counts as logits of 0 in size."""
     logits = (references.clamp(min=1e-5) / (1 - references).clamp(min=1e-5)).log()
     return (changes.float() + nn.functional.pad(logits, (0, 4 - logits.shape[-1]))).sigmoid()
 
 
 def initialize(name: str, tensor: Tensor, generator: torch.Generator, heads: int) -> None:
+    """Give a parameter that no file supplies its first value, in place, mostly as Deformable DETR does."""
     is_last_of_box_head = name.startswith("box_heads.") and ".layers.2." in name
     if name.endswith("sampling_offsets.bias"):
         tensor.copy_(first_offsets(heads))
     elif name.startswith("class_heads.") and name.endswith("bias"):
-        tensor.fill_(-math.log(99))
+        tensor.fill_(-math.log(99))  # A probability of 1%.
     elif (
         name.endswith(("bias", "sampling_offsets.weight", "attention_weights.weight")) or is_last_of_box_head
     ):

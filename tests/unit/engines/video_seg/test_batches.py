@@ -11,9 +11,9 @@ from data_tools.errors import BadSample, UserError
 from data_tools.shards.record import Record
 from ds_train.engines.video_seg import data, warps
 from ds_train.engines.video_seg.config import Inputs
-from ds_train.engines.video_seg.masks import mask_logits
-from ds_train.engines.video_seg.pictures import mask_png
-from ds_train.engines.video_seg.text import mirrored
+from ds_train.engines.video_seg.data import mirrored
+from ds_train.engines.video_seg.networks.mask_head import mask_logits
+from ds_train.engines.video_seg.predict import mask_png
 from ds_train.modeling.weight_sources import starting_weights
 from ds_train.task import Context
 from tests.support import referring

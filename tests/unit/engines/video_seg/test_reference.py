@@ -14,9 +14,9 @@ from transformers.models.deformable_detr.modeling_deformable_detr import MultiSc
 import ds_train
 from ds_train.engines.video_seg import convert_weights, data, losses, metrics
 from ds_train.engines.video_seg.engine import VideoSegEngine
-from ds_train.engines.video_seg.masks import enlarged, mask_logits
 from ds_train.engines.video_seg.model import Tracks
-from ds_train.engines.video_seg.sampling import weighted_samples
+from ds_train.engines.video_seg.networks.mask_head import enlarged, mask_logits
+from ds_train.engines.video_seg.networks.sampling import weighted_samples
 from ds_train.modeling.building import model_shapes
 from ds_train.recipe.loading import built_in_recipes, load_recipe
 from ds_train.recipe.schedule import learning_rate
@@ -64,8 +64,8 @@ def test_outputs_and_losses_match_the_original(shared, engine, tmp_path):
         {"first": model.backbone.layers[0], "last": model.backbone.layers[3], "encoded": model.encoder[-1]}
     )
     model.encoder[0].register_forward_pre_hook(lambda _, arguments: seen.update(fused=arguments[0]))
-    (tracks, fused_sentences), sight = model(batch), model.look(batch)
-    words, sentences = model.read(tokens, batch["text_mask"])
+    (tracks, fused_sentences), sight = model(batch), model.encode_video(batch)
+    words, sentences = model.encode_text(tokens, batch["text_mask"])
     fused, encoded = (sight.cells.maps(seen[name]) for name in ("fused", "encoded"))
     outputs, references = model._decode(seen["encoded"], sight.cells)
     costs = losses.match_costs(tracks, losses.mask_overlaps(tracks, batch["masks"]), batch, WEIGHTS)
@@ -74,7 +74,7 @@ def test_outputs_and_losses_match_the_original(shared, engine, tmp_path):
     sums, counts = losses.layer_sums(tracks, fused_sentences, matched, logits, batch), engine.counts(batch)
     total = sum(WEIGHTS[term] * one / counts[term] for term, one in engine.losses(model, batch).sums.items())
     first, last = (
-        model.follow(sight, words, sentences, batch["text_mask"], layer) for layer in ("first", "last")
+        model.track(sight, words, sentences, batch["text_mask"], layer) for layer in ("first", "last")
     )
     results = {
         "backbone_stride4": seen["first"][0][0].permute(0, 3, 1, 2),

@@ -17,9 +17,9 @@ from data_tools.errors import UserError
 from data_tools.media.videos import Video
 from ds_train.checkpoint.saved import SavedModel
 from ds_train.distributed.ranks import Ranks
-from ds_train.engines.video_seg import metrics, picture_scores, video_scores
+from ds_train.engines.video_seg import metrics, still_metrics
+from ds_train.engines.video_seg.scenes import Scene
 from ds_train.engines.video_seg.segmenter import Segmenter, likeliest
-from ds_train.engines.video_seg.whole import Whole
 from ds_train.inference import evaluate_saved, predict_saved
 from tests.support import referring
 from tests.support.datasets import files_in, pack, video, write
@@ -34,10 +34,11 @@ pytestmark = pytest.mark.usefixtures("blotchy")
 @pytest.fixture
 def blotchy(monkeypatch, tmp_path):
     """Untrained masks are all or nothing, which would hide most mistakes."""
-    from ds_train.engines.video_seg import losses, masks, segmenter
+    from ds_train.engines.video_seg import losses, segmenter
+    from ds_train.engines.video_seg.networks import mask_head
 
     def centred(*arguments):
-        logits = masks.mask_logits(*arguments)
+        logits = mask_head.mask_logits(*arguments)
         return logits - logits.mean(dim=(-2, -1), keepdim=True)
 
     for module in (losses, segmenter):
@@ -113,10 +114,10 @@ def test_davis_ignores_void_and_can_reassign_objects():
     true = objects_at(0)
     swapped = np.choose(true, [0, 2, 1])
     true[14:18], swapped[14:18] = 255, 1
-    whole = Whole(
+    whole = Scene(
         None, true.shape, [0, 1], [{"object": number, "annotator": 0} for number in (1, 2)], None, []
     )
-    result = video_scores.summary(video_scores.score_annotators(whole, [{0: swapped}], [true]))
+    result = metrics.summarize(metrics.score_annotators(whole, [{0: swapped}], [true]))
     assert (result["j_and_f"], result["reassigned/j_and_f"]) == (0, 100)
     assert likeliest(torch.tensor([[[-1.0, 0, 1, 3]], [[-2, -1, 2, 2]]])).tolist() == [[0, 1, 2, 1]]
 
@@ -171,8 +172,8 @@ def test_overall_iou_weighs_objects_by_size_and_precision_is_strict():
     segmenter = SimpleNamespace(
         candidates=lambda _: [(true[0][None] & (np.arange(10) < 5), [0.9]), (true[1][None], [0.8])]
     )
-    result = picture_scores.summary(
-        picture_scores.answers(segmenter, Whole(None, (10, 10), [0, 1], [{}, {}], None, true))
+    result = still_metrics.summarize(
+        still_metrics.answer_sentences(segmenter, Scene(None, (10, 10), [0, 1], [{}, {}], None, true))
     )
     assert [result[key] for key in ("overall_iou", "mean_iou", "p@0.5")] == pytest.approx([8500 / 90, 75, 50])
 

@@ -4,10 +4,12 @@ import torch
 from torch import Tensor, nn
 
 from ds_train.engines.video_seg.config import Model
-from ds_train.engines.video_seg.layers import attention_block, mlp_block
+from ds_train.engines.video_seg.networks.layers import attention_block, mlp_block
 
 
 class ObjectCluster(nn.Module):
+    """A transformer that encodes all frames' queries together, and decodes them from the sentence."""
+
     def __init__(self, config: Model) -> None:
         super().__init__()
         self.encoder = nn.ModuleList(_EncoderLayer(config) for _ in range(config.layers))
@@ -17,7 +19,15 @@ class ObjectCluster(nn.Module):
         self.norm = nn.LayerNorm(config.width)
 
     def forward(self, outputs: Tensor, sentences: Tensor) -> Tensor:
-        """[layers, clips, frames, queries, width] and [clips, width], to the former without frames."""
+        """Summarise each query over a clip.
+
+        Args:
+            outputs: [layers, clips, frames, queries, width], from the frame decoder.
+            sentences: [clips, width].
+
+        Returns:
+            [layers, clips, queries, width].
+        """
         layers, clips, frames, queries, _ = outputs.shape
         values = outputs.flatten(0, 1).flatten(1, 2)
         for layer in self.encoder:
@@ -31,21 +41,28 @@ class ObjectCluster(nn.Module):
 
 
 class _EncoderLayer(nn.Module):
+    """Self-attention, then an MLP."""
+
     def __init__(self, config: Model) -> None:
         super().__init__()
-        self.attention, self.mlp = attention_block(config), mlp_block(config)
+        self.attention = attention_block(config)
+        self.mlp = mlp_block(config)
 
     def forward(self, hidden: Tensor) -> Tensor:
+        """Transform [batch, frames × queries, width], keeping its shape."""
         return self.mlp(self.attention(hidden, hidden, hidden, hidden))
 
 
 class _DecoderLayer(nn.Module):
+    """Cross-attention, self-attention, then an MLP."""
+
     def __init__(self, config: Model) -> None:
         super().__init__()
         self.cross, self.attention = attention_block(config), attention_block(config)
         self.mlp = mlp_block(config)
 
     def forward(self, objects: Tensor, positions: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        """Update `objects`, [batch, queries, width], from the [batch, frames × queries, width] values."""
         objects = self.cross(objects, objects + positions, keys, values)
-        placed = objects + positions
-        return self.mlp(self.attention(objects, placed, placed, objects))
+        positioned = objects + positions
+        return self.mlp(self.attention(objects, positioned, positioned, objects))

@@ -1,4 +1,4 @@
-"""Mask features, and the small per-pixel network whose weights each query supplies."""
+"""The dynamic mask head: shared features, and a small per-pixel network whose weights each query supplies."""
 
 from collections.abc import Sequence
 from itertools import pairwise
@@ -7,39 +7,52 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-CHANNELS, STRIDE = 8, 4
+# The width of the mask features and of the per-pixel network.
+CHANNELS = 8
+# The pixels in a side of one of the mask's cells.
+STRIDE = 4
 # The network's three weights, then its three biases.
 KERNEL_PARTS = (CHANNELS * (CHANNELS + 2), CHANNELS * CHANNELS, CHANNELS, CHANNELS, CHANNELS, 1)
-_NARROWEST, _GROUPS = 16, 8
+_MIN_CHANNELS = 16
+_NORM_GROUPS = 8
 
 
 class MaskFeatures(nn.Module):
+    """A feature pyramid's top-down path. `finest` is the number of channels in the map at stride 4."""
+
     def __init__(self, width: int, finest: int) -> None:
         super().__init__()
-        widths = [width, *(max(width >> halvings, _NARROWEST) for halvings in range(5))]
+        widths = [width, *(max(width >> halvings, _MIN_CHANNELS) for halvings in range(5))]
         self.convolutions = nn.ModuleList(nn.Conv2d(*pair, 3, padding=1) for pair in pairwise(widths))
-        self.norms = nn.ModuleList(nn.GroupNorm(_GROUPS, channels) for channels in widths[1:])
+        self.norms = nn.ModuleList(nn.GroupNorm(_NORM_GROUPS, channels) for channels in widths[1:])
         self.adapters = nn.ModuleList(
             nn.Conv2d(*pair, 1) for pair in zip((width, width, finest), widths[2:], strict=False)
         )
         self.output = nn.Conv2d(widths[-1], CHANNELS, 3, padding=1)
 
     def forward(self, maps: Sequence[Tensor]) -> Tensor:
-        """From the maps at strides 32, 16, 8 and 4."""
+        """Merge [images, channels, rows, columns] maps at strides 32, 16, 8 and 4 into one at stride 4."""
         hidden = maps[0]
-        for at, (convolution, norm) in enumerate(zip(self.convolutions, self.norms, strict=True)):
-            if at >= 2:
-                finer = self.adapters[at - 2](maps[at - 1])
+        for index, (convolution, norm) in enumerate(zip(self.convolutions, self.norms, strict=True)):
+            if index >= 2:
+                finer = self.adapters[index - 2](maps[index - 1])
                 hidden = finer + functional.interpolate(hidden, finer.shape[-2:])
             hidden = norm(convolution(hidden)).relu()
         return self.output(hidden)
 
 
 def mask_logits(features: Tensor, kernels: Tensor, centres: Tensor) -> Tensor:
-    """[..., queries, rows, columns], in fp32.
+    """Run each query's per-pixel network on the features and on the offset from the query's centre.
 
-    `features` is [..., channels, rows, columns]. `kernels` and `centres` are [..., queries, n], the latter
-    in pixels. All queries read the one copy of the features, and coordinates are added by row and by column.
+    All queries read one copy of the features, and offsets are added by row and by column, to save memory.
+
+    Args:
+        features: [..., `CHANNELS`, rows, columns].
+        kernels: [..., queries, `sum(KERNEL_PARTS)`], each network's weights and biases.
+        centres: [..., queries, 2], as x and y in pixels.
+
+    Returns:
+        fp32 [..., queries, rows, columns].
     """
     rows, columns = features.shape[-2:]
     first, second, third, *biases = (part[..., None] for part in kernels.float().split(KERNEL_PARTS, dim=-1))
@@ -56,6 +69,6 @@ def mask_logits(features: Tensor, kernels: Tensor, centres: Tensor) -> Tensor:
 
 
 def enlarged(logits: Tensor, size: Sequence[int]) -> Tensor:
-    """Resizes the last two axes bilinearly."""
+    """Resize the last two axes to `size`, bilinearly."""
     flat = logits.reshape(-1, 1, *logits.shape[-2:])
     return functional.interpolate(flat, tuple(size), mode="bilinear").view(*logits.shape[:-2], *size)

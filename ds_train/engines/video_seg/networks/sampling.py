@@ -8,23 +8,30 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-Shape = tuple[int, int]
+from ds_train.engines.video_seg.config import Shape
 
 
-def weighted_samples(values: Tensor, shapes: Sequence[Shape], places: Tensor, weights: Tensor) -> Tensor:
-    """[pictures, queries, heads, channels]. Outside a map, samples are zero.
+def weighted_samples(values: Tensor, shapes: Sequence[Shape], locations: Tensor, weights: Tensor) -> Tensor:
+    """Sum weighted bilinear samples from every level. Outside a map, samples are zero.
 
-    `values` is [pictures, cells, heads, channels], with the maps end to end. `weights` is [pictures, queries,
-    heads, levels, points], and `places` adds x and y, from 0 to 1.
-
-    One bag of weighted rows per query and head never stores the samples, as `grid_sample` must. Its gradient
+    One embedding bag for each query and head never stores the samples, as `grid_sample` must. Its gradient
     is also deterministic on a GPU.
+
+    Args:
+        values: [images, cells, heads, channels], with the levels end to end.
+        shapes: Each level's rows and columns.
+        locations: [images, queries, heads, levels, points, 2], as x and y from 0 to 1.
+        weights: [images, queries, heads, levels, points].
+
+    Returns:
+        [images, queries, heads, channels].
     """
-    pictures, cells, heads, channels = values.shape
+    images, cells, heads, channels = values.shape
     widths, heights, starts = _layout(tuple(shapes), weights.shape[-1], values.device)
-    weights, (x, y) = weights.flatten(-2), places.flatten(-3, -2).unbind(-1)
+    weights = weights.flatten(-2)
+    x, y = locations.flatten(-3, -2).unbind(-1)
     columns, rows = _neighbours(x, widths), _neighbours(y, heights)
-    first = starts + cells * torch.arange(pictures * heads, device=values.device).view(pictures, 1, heads, 1)
+    first = starts + cells * torch.arange(images * heads, device=values.device).view(images, 1, heads, 1)
     lines = [(first.int() + row * widths, share * weights) for row, share in rows]
     indices = torch.cat([line + column for line, _ in lines for column, _ in columns], dim=-1)
     shares = torch.cat([down * across for _, down in lines for _, across in columns], dim=-1)
@@ -34,14 +41,15 @@ def weighted_samples(values: Tensor, shapes: Sequence[Shape], places: Tensor, we
         per_sample_weights=shares.flatten(0, 2),
         mode="sum",
     )
-    return summed.view(pictures, -1, heads, channels).to(values.dtype)
+    return summed.view(images, -1, heads, channels).to(values.dtype)
 
 
-def _neighbours(places: Tensor, lengths: Tensor) -> list[tuple[Tensor, Tensor]]:
-    """The cells on either side along one axis, and each one's share."""
-    exact = places * lengths - 0.5
+def _neighbours(locations: Tensor, lengths: Tensor) -> list[tuple[Tensor, Tensor]]:
+    """Return the cell on either side of each location along one axis, with its interpolation weight."""
+    exact = locations * lengths - 0.5
     below = exact.detach().floor()
-    beyond, pairs = exact - below, []
+    beyond = exact - below
+    pairs = []
     for cell, share in ((below.int(), 1 - beyond), (below.int() + 1, beyond)):
         inside = cell.clamp(min=0).minimum(lengths - 1)
         pairs.append((inside, share * (inside == cell)))
@@ -50,7 +58,7 @@ def _neighbours(places: Tensor, lengths: Tensor) -> list[tuple[Tensor, Tensor]]:
 
 @lru_cache(maxsize=64)
 def _layout(shapes: tuple[Shape, ...], points: int, device: torch.device) -> Tensor:
-    """The width, height and first cell of each point's map."""
+    """Return the width, height and first cell of each point's level, as [3, levels × points]."""
     starts = accumulate((height * width for height, width in shapes), initial=0)
     table = [(width, height, start) for (height, width), start in zip(shapes, starts, strict=False)]
     return torch.tensor(table, dtype=torch.int32).T.repeat_interleave(points, dim=1).to(device)
