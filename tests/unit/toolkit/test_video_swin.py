@@ -50,7 +50,9 @@ def test_stochastic_depth_rises_linearly():
 
 def test_stochastic_depth_drops_whole_samples_and_keeps_the_mean():
     torch.manual_seed(0)
-    added = Block(32, 1, shifted=False, drop_rate=0.25)._add(torch.zeros(4000, 1, 1, 1, 2), torch.ones(4000, 1, 1, 1, 2))
+    added = Block(32, 1, shifted=False, drop_rate=0.25)._add(
+        torch.zeros(4000, 1, 1, 1, 2), torch.ones(4000, 1, 1, 1, 2)
+    )
     assert added.unique().tolist() == pytest.approx([0, 4 / 3])
     assert torch.equal(added[..., 0], added[..., 1])
     assert added.mean() == pytest.approx(1, abs=0.03)
