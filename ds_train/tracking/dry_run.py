@@ -121,7 +121,10 @@ class kernels_of(TorchFunctionMode):
         if func in _CALLERS_OF_ATTENTION:
             with self:  # torch turns a mode off inside the function that it intercepts.
                 return redispatch_function(func, types, args, kwargs or {})
-        fused = {functional.scaled_dot_product_attention: self._attention, functional.dropout: self._dropout}
+        fused: dict[Any, Any] = {
+            functional.scaled_dot_product_attention: self._attention,
+            functional.dropout: self._dropout,
+        }
         return fused.get(func, func)(*args, **(kwargs or {}))
 
     def _attention(
