@@ -3,7 +3,7 @@
 import statistics
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 def race(
@@ -43,9 +43,8 @@ class Comparison:
     baseline: list[float]
     # How many samples a round handles. If it is None, the row gives seconds and not rates.
     samples: int | None
-    target: str = "reported"
     # Whether the ratio is our time over the baseline's, rather than our speed over its speed.
-    is_cost: bool = False
+    is_cost: bool = field(default=False, kw_only=True)
 
     def row(self) -> str:
         """Format a Markdown row with both medians, and the median ratio with its quartiles."""
