@@ -128,7 +128,7 @@ def _train(recipe, ranks):
                 trainer.zero.model.load_checkpoint(path.parent, path.name)
                 trainer.state.step = trainer.zero.model.global_steps
             return {"error": None, "built_with": built_with, "done": trainer.train()}
-    except UserError as error:
+    except (UserError, OSError) as error:  # The two that the command reports as one message.
         return {"error": str(error)}
     finally:
         mishaps.free_disk()
