@@ -212,9 +212,9 @@ class MetricsLogger:
         """Close the file and the display, and wait for the trackers to finish."""
         if self._writes:
             self._display.close()
-            self._file.close()
             for tracker in self._trackers:
                 tracker.close()
+            self._file.close()  # Last, because on a full disk it raises.
 
 
 def _set_files_aside(run: Path, aside: Path, state: RunState) -> None:
