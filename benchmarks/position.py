@@ -24,7 +24,7 @@ def compare() -> Comparison:
         "train.micro_batch=32",
     ]
     recipe = load_recipe("video-text/base", settings)
-    dataset: Any = SimpleNamespace(groups={"clips": range(10**9)}, manifest=Manifest())
+    dataset: Any = SimpleNamespace(path="billion", groups={"clips": range(10**9)}, manifest=Manifest())
 
     def find(done: int) -> None:
         step_jobs(Mixture(recipe, {"billion": dataset}), done + 1, Ranks(rank=3, world=8))
