@@ -39,6 +39,7 @@ setup(
         "scipy>=1.13,<2",
         "shapely>=2.1,<3",
         "simplejpeg>=1.8,<2",
+        "tenacity>=8.3,<10",
         "tensorboard>=2.18,<3",
         "tokenizers>=0.22,<1",
         "torch>=2.9,<3",
