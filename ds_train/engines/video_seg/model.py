@@ -74,7 +74,8 @@ class VideoSeg(nn.Module):
         self.text_projection = nn.Sequential(
             nn.Linear(roberta.hidden_size, width), nn.LayerNorm(width, eps=1e-12), nn.Dropout(config.dropout)
         )
-        self.picture_fusion, self.word_fusion = Attention(config), Attention(config)
+        self.picture_fusion = Attention(config)
+        self.word_fusion = Attention(config)
         self.level_positions = nn.Parameter(torch.empty(LEVELS, width))
         self.query_positions = nn.Parameter(torch.empty(config.queries, width))
         self.encoder = nn.ModuleList(EncoderLayer(config) for _ in layers)

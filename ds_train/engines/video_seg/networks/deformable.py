@@ -29,7 +29,8 @@ class DeformableAttention(nn.Module):
         width = config.width
         self.sampling_offsets = nn.Linear(width, self.heads * LEVELS * POINTS * 2)
         self.attention_weights = nn.Linear(width, self.heads * LEVELS * POINTS)
-        self.value_proj, self.output_proj = nn.Linear(width, width), nn.Linear(width, width)
+        self.value_proj = nn.Linear(width, width)
+        self.output_proj = nn.Linear(width, width)
 
     def forward(self, queries: Tensor, references: Tensor, tokens: Tensor, cells: Cells) -> Tensor:
         """Sample each frame's features for its queries.

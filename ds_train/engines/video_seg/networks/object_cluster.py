@@ -58,7 +58,8 @@ class _DecoderLayer(nn.Module):
 
     def __init__(self, config: Model) -> None:
         super().__init__()
-        self.cross, self.attention = attention_block(config), attention_block(config)
+        self.cross = attention_block(config)
+        self.attention = attention_block(config)
         self.mlp = mlp_block(config)
 
     def forward(self, objects: Tensor, positions: Tensor, keys: Tensor, values: Tensor) -> Tensor:

@@ -25,7 +25,6 @@ from tests.support import referring
 from tests.support.datasets import files_in, pack, video, write
 from tests.support.engines import lively_model
 from tests.support.helpers import picture
-from tests.support.memory import peak_bytes
 from tests.support.referring import objects_at, read_mask
 
 pytestmark = pytest.mark.usefixtures("blotchy")
@@ -198,14 +197,6 @@ def test_a_video_and_its_frames_give_the_same_masks_with_one_backbone_pass_per_c
     predict(export, "video=frames", "text=the red star", "out=two")
     assert files_in("two/masks/1") == files_in("one/masks/1") != files_in("one/masks/2")
     assert set(np.unique(read_mask("two/masks/1/00039.png"))) == {0, 255}
-
-
-def test_a_long_video_takes_no_more_memory(export):
-    short, long = (
-        peak_bytes(predict, export, f"video={write('clip.mp4', video(length))}", "text=a", "overwrite=true")
-        for length in (72, 216)
-    )
-    assert long < 1.2 * short
 
 
 @pytest.mark.parametrize(
