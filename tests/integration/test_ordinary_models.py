@@ -1,10 +1,10 @@
 """Any model trains as in a plain PyTorch loop, on any layout, or is refused by name."""
 
-import json
 import re
 import traceback
 from dataclasses import dataclass, field
 
+import numpy as np
 import pytest
 import torch
 from torch.nn import functional
@@ -15,14 +15,16 @@ from ds_train.data.mixture import Mixture
 from ds_train.distributed.ranks import Ranks
 from ds_train.modeling.first_weights import whole_model
 from ds_train.run.folder import Run
-from ds_train.zero import ds_config
 from tests.support.helpers import DEVICE, at_most, curve, tensors
 from tests.support.many_runs import on_each, open_trainer
 from tests.support.ordinary_models import OrdinaryEngine, OrdinaryRecipe
+from tests.support.precision import update_gap, with_fp16
 
 STEPS = 6
 # A large eps keeps AdamW from amplifying rounding in gradients that are really zero, as before a BatchNorm.
 OPTIM = {"lr": 0.02, "eps": 1e-3, "weight_decay": 0.1, "schedule": "constant", "no_decay": ["*.bias"]}
+# How far a 16-bit run may lie from the plain loop: in its last loss, and as a share of the whole update.
+HALF_LIMITS = {"bf16": (0.005, 0.04), "fp16": (0.0005, 0.006)}
 PRESETS = ["zero0", "zero1", "zero2", "zero3", "zero2-offload", "zero3-offload"]
 
 
@@ -100,11 +102,7 @@ FULL = [one for one in FULL if one not in QUICK]
 
 def with_low_loss_scale(preset, folder):
     """Finding a scale would skip steps that the plain loop takes."""
-    path = folder.with_suffix(".json")
-    path.write_text(
-        json.dumps(json.loads(ds_config.PRESETS[preset].read_text()) | {"fp16": {"loss_scale": 8}})
-    )
-    return str(path)
+    return with_fp16(preset, folder.with_suffix(".json"), loss_scale=8)
 
 
 def recipes_of(case, clips, folder):
@@ -206,6 +204,11 @@ def plain_loop(recipe):
     return loss.item(), model
 
 
+def arrays_of(model):
+    state = model.state_dict()
+    return {name: value.cpu().numpy() for name, value in state.items() if isinstance(value, torch.Tensor)}
+
+
 @pytest.mark.parametrize(
     "case", [*QUICK, *(pytest.param(one, marks=pytest.mark.full) for one in FULL)], ids=str
 )
@@ -219,9 +222,19 @@ def test_a_model_trains_as_in_plain_pytorch_or_is_refused_by_name(runs, case):
     if error:
         pytest.fail(error)
     loss, model = plain_loop(recipe)
-    tolerance = 2e-5 if recipe.precision == "fp32" else 0.1
-    assert curve(recipe.run.dir)[-1] == pytest.approx(loss, rel=tolerance)
-    trained = tensors(recipe.run.dir / "checkpoints" / f"step-{STEPS:08}")
-    for name, expected in model.state_dict().items():
-        if isinstance(expected, torch.Tensor):
-            assert trained[name] == pytest.approx(expected.cpu().numpy(), rel=tolerance, abs=tolerance), name
+    trained, expected = tensors(recipe.run.dir / "checkpoints" / f"step-{STEPS:08}"), arrays_of(model)
+    if recipe.precision == "fp32":
+        assert curve(recipe.run.dir)[-1] == pytest.approx(loss, rel=2e-5)
+        for name, array in expected.items():
+            assert trained[name] == pytest.approx(array, rel=2e-5, abs=2e-5), name
+        return
+    # Rounding moves a few weights far, so parameters and buffers are each judged together.
+    untrained = whole_model(OrdinaryEngine(recipe, None), {})
+    first, parameters = arrays_of(untrained), dict(untrained.named_parameters(remove_duplicate=False))
+    loss_limit, update_limit = HALF_LIMITS[recipe.precision]
+    assert curve(recipe.run.dir)[-1] == pytest.approx(loss, rel=loss_limit)
+    for names in (parameters.keys(), first.keys() - parameters.keys()):
+        if all(np.array_equal(first[name], expected[name]) for name in names):
+            assert all(np.allclose(trained[name], expected[name]) for name in names)
+        else:
+            assert update_gap(trained, expected, {name: first[name] for name in names}) < update_limit

@@ -11,6 +11,13 @@ import numpy as np
 from ds_train.zero.ds_config import PRESETS
 from tests.support.helpers import curve, rows_of, tensors
 
+# For the built-in tasks. AdamW moves a weight by its gradient's sign alone at first, so that rounding shows
+# far more in the update than in the gradient.
+LIMITS = {
+    "bf16": {"loss": 0.01, "gradient": 0.12, "update": 0.7},
+    "fp16": {"loss": 0.002, "gradient": 0.02, "update": 0.25},
+}
+
 
 def with_fp16(preset, path, **fp16):
     """Write a preset with these fp16 settings, and return the file's name."""
