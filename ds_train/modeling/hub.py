@@ -1,11 +1,9 @@
 """Find the files of a pretrained transformers model, from a folder or from Hugging Face."""
 
-import json
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from huggingface_hub import errors, hf_hub_download
 
@@ -40,18 +38,6 @@ _PROCESSOR_FILES = (
     "spm.model",
     "source.spm",
     "target.spm",
-)
-_ENCODER_KEYS = (
-    "vocab_size",
-    "hidden_size",
-    "num_hidden_layers",
-    "num_attention_heads",
-    "intermediate_size",
-    "hidden_act",
-    "max_position_embeddings",
-    "type_vocab_size",
-    "layer_norm_eps",
-    "pad_token_id",
 )
 
 
@@ -140,25 +126,3 @@ def pretrained_weights(key: str, model: str) -> Path:
         for name in sorted(set(map(str, places.values()))):
             pretrained_file(key, model, name)
     return found
-
-
-def new_encoder_sizes(vocabulary: int, section: Any, **others: int) -> str:
-    """As JSON, for one that starts from scratch with a recipe's width, layers and heads."""
-    sizes = {
-        "vocab_size": vocabulary,
-        "hidden_size": section.width,
-        "num_hidden_layers": section.layers,
-        "num_attention_heads": section.heads,
-        "intermediate_size": 4 * section.width,
-    }
-    return json.dumps(sizes | others, indent=1) + "\n"
-
-
-def encoder_sizes(path: Path, dropout: float) -> dict[str, Any]:
-    """The arguments of a BERT's or RoBERTa's configuration. Nothing else in its file is obeyed."""
-    stored = read_settings(path)
-    return {key: stored[key] for key in _ENCODER_KEYS if key in stored} | {
-        "hidden_dropout_prob": dropout,
-        "attention_probs_dropout_prob": dropout,
-        "attn_implementation": "sdpa",
-    }
