@@ -55,7 +55,7 @@ def test_running_out_of_memory_ends_the_job_with_advice(clips, tmp_path):
 def test_each_kind_of_memory_has_its_advice(error, training, advice):
     with (
         pytest.raises(UserError, match=advice),
-        with_oom_advice(load_recipe("video-text/tiny", ["data.workers=4"]), training),
+        with_oom_advice(load_recipe("video-text/tiny", ["data.workers=4"]), training=training),
     ):
         raise error
 
