@@ -13,6 +13,7 @@ from ds_train.recipe.loading import load_recipe
 from tests.support.helpers import DEVICE, SMALL_IMAGES, at_most, curve, rows_of, tensors
 from tests.support.jobs import check_killed_run_resumes
 from tests.support.many_runs import TWENTY_STEPS, assert_same_run, train
+from tests.support.precision import LIMITS, assert_follows_fp32, with_fp16
 from tests.support.ranks import on_ranks
 
 PHASES = {"tokenizer": "tiny-tokenizer", "next-scale": "tiny", "masked": "tiny-masked"}
@@ -113,20 +114,24 @@ def test_a_run_resumes_on_another_layout(runs, tmp_path, phase):
 
 
 @pytest.mark.full
-def test_16_bit_runs_with_offload_learn(runs, tmp_path):
-    layouts = {"bf16": "zero3-offload", "fp16": "zero2-offload"}
+def test_16_bit_runs_with_offload_follow_the_fp32_run(runs, tmp_path):
+    # fp16's loss scale is fixed, or finding it would take some of the twenty steps.
+    fp16 = with_fp16("zero2-offload", tmp_path / "fp16.json", loss_scale=128)
+    layouts = {"bf16": "zero3-offload", "fp16": fp16}
+    starts = [runs.recipe(phase, tmp_path / phase, "run.stop_after=1") for phase in PHASES]
     recipes = [
         runs.recipe(phase, tmp_path / f"{phase}-{precision}", f"precision={precision}", f"deepspeed={preset}")
         for phase in PHASES
         for precision, preset in layouts.items()
     ]
-    train(2, recipes)
+    train(2, [*starts, *recipes])
     for recipe in recipes:
-        reference = curve(runs.folder / recipe.objective.phase, "eval/val/loss")
-        assert curve(recipe.run.dir, "eval/val/loss") == pytest.approx(reference, rel=0.15), (
-            recipe.run.dir.name
-        )
-        if recipe.objective.phase == "tokenizer":
+        phase = recipe.objective.phase
+        limits = LIMITS[recipe.precision]
+        if phase == "tokenizer":  # Rounding changes which code is nearest, and single steps' losses jump.
+            limits = limits | {"loss": 0.06}
+        assert_follows_fp32(recipe.run.dir, runs.folder / phase, tmp_path / phase, **limits)
+        if phase == "tokenizer":
             assert SavedModel.find(recipe.run.dir).weights()["quantizer.codebook"].dtype == np.float32
 
 

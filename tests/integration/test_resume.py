@@ -37,7 +37,7 @@ EVERYTHING = [
     ),
 ]
 # The design's tolerance for fp32. For 16 bits, as far as test_rules.py lets such a run lie from fp32.
-TOLERANCE = {"fp32": 1e-4, "bf16": 0.05, "fp16": 0.01}
+TOLERANCE = {"fp32": 1e-4, "bf16": 0.03, "fp16": 0.003}
 STOP = 7
 
 

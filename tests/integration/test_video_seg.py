@@ -73,7 +73,7 @@ def test_frozen_text_and_evaluating_without_gathering_agree_between_layouts(runs
 
 def test_16_bit_runs_with_offload_follow_the_fp32_run(runs, tmp_path):
     for run in train_in_16_bits(runs.recipe, tmp_path):
-        assert curve(run, "eval/val/loss") == pytest.approx(curve(runs.reference, "eval/val/loss"), rel=0.15)
+        assert curve(run, "eval/val/loss") == pytest.approx(curve(runs.reference, "eval/val/loss"), rel=0.05)
 
 
 def test_two_ranks_evaluate_and_submit_like_one(runs, tmp_path):
