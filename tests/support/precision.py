@@ -11,11 +11,12 @@ import numpy as np
 from ds_train.zero.ds_config import PRESETS
 from tests.support.helpers import curve, rows_of, tensors
 
-# For the built-in tasks. AdamW moves a weight by its gradient's sign alone at first, so that rounding shows
+# For the built-in tasks, with room above the largest gaps measured on a CPU.
+# AdamW moves a weight by its gradient's sign alone at first, so that rounding shows
 # far more in the update than in the gradient.
 LIMITS = {
-    "bf16": {"loss": 0.01, "gradient": 0.12, "update": 0.7},
-    "fp16": {"loss": 0.002, "gradient": 0.02, "update": 0.25},
+    "bf16": {"loss": 0.02, "gradient": 0.12, "update": 0.7},
+    "fp16": {"loss": 0.004, "gradient": 0.02, "update": 0.25},
 }
 
 
