@@ -28,12 +28,12 @@ LAYOUTS = {"zero1": 1, "zero3": 2}
 PAGE = ROOT / "docs" / "models.md"
 
 
-def recipe_of(architecture, model, data, run, deepspeed, lr=1e-3, lora=False):
+def recipe_of(architecture, model, data, run, deepspeed, lr=1e-3, **keys):
     return ZooRecipe(
         task="tests.support.zoo_task",
         architecture=architecture,
         model=str(model),
-        lora=lora,
+        **keys,
         data={"train": data / "train", "workers": 0},
         train={"steps": 10, "global_batch": 8, "micro_batch": 4},
         # A gradient that is zero but for rounding would move by the whole rate under a tiny eps.
@@ -139,7 +139,10 @@ def test_nine_in_ten_work_and_the_docs_show_which(results):
     [("resnet", "microsoft/resnet-50"), ("llama", "HuggingFaceTB/SmolLM2-135M-Instruct")],
 )
 def test_a_real_model_matches_the_plain_loop_and_its_export_opens(architecture, name, shapes, tmp_path):
-    recipe = recipe_of(architecture, name, shapes, tmp_path / "run", "zero3", lr=1e-5)
+    # At 32 pixels, ResNet-50's last BatchNorms see four values. Two plain loops that differ only in
+    # AdamW's rounding are then 2e-3 apart after five steps.
+    keys = {"lr": 1e-6, "enlarge": 4} if architecture == "resnet" else {"lr": 1e-5}
+    recipe = recipe_of(architecture, name, shapes, tmp_path / "run", "zero3", **keys)
     train(2, [recipe])
     model, expected = plain_run(recipe)
     print(name, gap(curve(recipe.run.dir), expected))

@@ -1,5 +1,7 @@
 """A task that trains any model of the zoo on its own loss, with random inputs."""
 
+from torch.nn.functional import interpolate
+
 from ds_train import pretrained
 from ds_train.config import Recipe
 from ds_train.task import Engine, Outcome
@@ -16,6 +18,7 @@ class ZooRecipe(Recipe):
     architecture: str
     model: str
     lora: bool = False
+    enlarge: int = 1
 
 
 class ZooEngine(Engine):
@@ -35,7 +38,11 @@ class ZooEngine(Engine):
         return sample.row
 
     def collate(self, examples, rng, context):
-        return {"inputs": ZOO[self.recipe.architecture].inputs(rng, len(examples)), "count": len(examples)}
+        inputs = ZOO[self.recipe.architecture].inputs(rng, len(examples))
+        if self.recipe.enlarge > 1:
+            pixels = inputs["pixel_values"]
+            inputs["pixel_values"] = interpolate(pixels, scale_factor=self.recipe.enlarge, mode="bilinear")
+        return {"inputs": inputs, "count": len(examples)}
 
     def weights(self, context):
         return {"own": 1.0}

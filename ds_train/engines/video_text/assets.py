@@ -19,6 +19,13 @@ SPECIAL_TOKENS = ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]")
 _ANSWERS = "answers.json"
 
 
+def _tokenizer_from_vocabulary(path: Path) -> BertWordPieceTokenizer:
+    """Make BERT's tokenizer from its vocab.txt. It lower-cases text unless the vocabulary has capitals."""
+    tokenizer = BertWordPieceTokenizer(str(path))
+    is_cased = any(word[0].isupper() and word.isascii() for word in tokenizer.get_vocab() if word)
+    return BertWordPieceTokenizer(str(path), lowercase=False) if is_cased else tokenizer
+
+
 def _build_tokenizer(config: TextModel, datasets: Sequence[Dataset]) -> tuple[Any, dict[str, int]]:
     """Build a WordPiece tokenizer of the data's commonest words, with single characters to spell the rest."""
     words = common_words(
@@ -38,7 +45,7 @@ BERT = TextEncoderAssets(
     model_types=("bert",),
     sizes_file="bert.json",
     vocabulary_file="vocab.txt",
-    convert=lambda _, path: BertWordPieceTokenizer(str(path)),
+    convert=lambda _, path: _tokenizer_from_vocabulary(path),
     build=_build_tokenizer,
 )
 

@@ -3,6 +3,7 @@ import torch
 from transformers import BertForMaskedLM
 
 from data_tools.errors import UserError
+from ds_train.engines.video_text.assets import _tokenizer_from_vocabulary
 from ds_train.modeling.first_weights import whole_model
 from ds_train.modeling.weight_sources import starting_weights
 from ds_train.toolkit.models.swin_sizes import SWIN_SIZES, SwinSize
@@ -111,3 +112,9 @@ def test_a_published_file_of_another_model_is_not_imported(bert_folder, tmp_path
     ):
         ds_ckpt("import", "video-text/base", tmp_path / "published.pt", tmp_path / "export", bert)
     assert not (tmp_path / "export").exists()
+
+
+@pytest.mark.parametrize(("word", "expected"), [("Paris", "Paris"), ("rome", "paris")])
+def test_a_vocabulary_with_capitals_keeps_the_case_of_text(tmp_path, word, expected):
+    (tmp_path / "vocab.txt").write_text("\n".join(["[UNK]", "[CLS]", "[SEP]", "paris", word]))
+    assert _tokenizer_from_vocabulary(tmp_path / "vocab.txt").encode("Paris").tokens[1] == expected
