@@ -7,11 +7,19 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from data_tools.generators import buildings, labelled_shapes, moving_shapes, presses, referred_shapes
+from data_tools.generators import (
+    buildings,
+    conversations,
+    labelled_shapes,
+    moving_shapes,
+    presses,
+    referred_shapes,
+)
 from data_tools.shards.record import Entry, Resources, Source
 
 # Each takes a split's name, a number of records and a seed.
 GENERATORS: dict[str, Callable[[str, int, int], Source[Any]]] = {
+    "chat": conversations.source,
     "masked-image": labelled_shapes.source,
     "polygon": buildings.source,
     "touch-align": presses.source,
