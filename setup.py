@@ -30,6 +30,7 @@ setup(
         "packaging>=23",
         "pillow>=11",
         "psutil>=5.9",
+        "pyarrow>=20",
         "pycocotools>=2.0.8,<3",
         "pydantic>=2.7,<3",
         "pyyaml>=6,<7",

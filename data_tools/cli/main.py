@@ -170,7 +170,7 @@ def preview(
     seed: Annotated[int, typer.Option(help="Another seed shows other samples.")] = 0,
     overwrite: Overwrite = False,
 ) -> None:
-    """Write one HTML page of frames, captions, masks and polygons."""
+    """Write one HTML page of frames, captions, conversations, masks and polygons."""
     opened = Dataset(dataset)
     rows = sorted(random.Random(seed).sample(range(len(opened)), min(samples, len(opened))))
     write_preview(opened, rows, out, overwrite=overwrite)

@@ -30,7 +30,7 @@ _LONGEST_CAPTION = 2000
 # How an earlier preview is recognized, within its first _START_BYTES.
 _PAGE_START = re.compile(rb'<!doctype html>.*<input type="checkbox" id="labels" checked> Masks', re.DOTALL)
 _START_BYTES = 64 << 10
-_HEADLINES = ("caption", "question")
+_HEADLINES = ("caption", "question", "text")
 _SECURITY_POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 
 
@@ -82,6 +82,9 @@ def _card(sample: Sample) -> str:
     except BadSample as error:
         figures = f'<p class="error">{escape(sample.describe(error))}</p>'
     texts = [_text(fields.pop(name), _LONGEST_CAPTION) for name in _HEADLINES if name in fields]
+    messages = fields.get("messages")
+    if isinstance(messages, list) and all(isinstance(message, dict) for message in messages):
+        texts += map(_turn, fields.pop("messages"))
     if isinstance(fields.get("instances"), list):
         fields["instances"] = len(fields["instances"])
     fields = {"id": fields.pop("id", ""), "row": sample.row, **fields}
@@ -90,6 +93,12 @@ def _card(sample: Sample) -> str:
     details = "".join(f"<dt>{_text(name)}</dt><dd>{_text(value)}</dd>" for name, value in fields.items())
     headlines = "".join(f'<p class="caption" dir="auto">{text}</p>' for text in texts)
     return f'<article><div class="views">{figures}</div>{headlines}<dl>{details}</dl></article>'
+
+
+def _turn(message: dict[str, Any]) -> str:
+    """Return the HTML of one message of a conversation: its role, its text and any calls of tools."""
+    parts = [_text(message[key], _LONGEST_CAPTION) for key in ("content", "tool_calls") if message.get(key)]
+    return "\n".join([f"<b>{_text(message.get('role'))}</b>", *parts])
 
 
 def _text(value: Any, longest: int = 200) -> str:

@@ -18,13 +18,14 @@ from collections.abc import Callable
 from typing import Any
 
 from data_tools.shards.record import Source
-from data_tools.sources import coco, imagefolder, rasters, table, touch, tsv, webdataset
+from data_tools.sources import chat, coco, imagefolder, rasters, table, touch, tsv, webdataset
 from data_tools.sources.referring import a2d, expressions, jhmdb, refcoco
 
 LAYOUTS: dict[str, Callable[..., Source[Any]]] = {
     "imagefolder": imagefolder.source,
     "coco": coco.source,
     "table": table.source,
+    "chat": chat.source,
     "touch": touch.source,
     "ref-youtube-vos": expressions.youtube,
     "ref-davis": expressions.davis,

@@ -1,5 +1,6 @@
 """Read files as people save them, and write files that appear whole or not at all."""
 
+import gzip
 import io
 import json
 import os
@@ -47,14 +48,14 @@ def read_limited(path: Path, limit: int) -> bytes:
 
 
 @contextmanager
-def open_text(path: Path) -> Iterator[TextIO]:
+def open_text(path: Path, *, is_gzipped: bool = False) -> Iterator[TextIO]:
     """Open UTF-8 or UTF-16 text with any line ending, with or without a byte-order mark."""
-    with path.open("rb") as raw, _decoding(raw, path) as file:
+    with gzip.open(path) if is_gzipped else path.open("rb") as raw, _decoding(raw, path) as file:
         yield file
 
 
 @contextmanager
-def _decoding(raw: io.BufferedReader, path: Path) -> Iterator[TextIO]:
+def _decoding(raw: io.BufferedReader | gzip.GzipFile, path: Path) -> Iterator[TextIO]:
     """Wrap an open file as text, and name `path` if it is not valid in its encoding."""
     try:
         # This call only looks at the first bytes, and serves any Unicode text as well as JSON.

@@ -95,17 +95,29 @@ def sections(path: Path) -> Iterator[Iterator[Section]]:
 
     A section must be read before the next is taken. Invalid JSON raises a UserError with its line.
     """
-    with open_text(path) as file:
-        stream = _ParserInput(file, path)
-        try:
-            yield _sections(ijson.basic_parse(stream, use_float=True), stream)
-        except ijson.JSONError as error:
-            message = (
-                error.args[0].decode(errors="replace") if isinstance(error.args[0], bytes) else str(error)
-            )
-            first, last = stream.lines
-            place = f"line {first}" if first == last else f"lines {first}–{last}"
-            raise UserError(f"{path}, {place}: invalid JSON: {message.strip()}") from None
+    with open_text(path) as file, _parsing(file, path) as (events, stream):
+        yield _sections(events, stream)
+
+
+def list_entries(file: TextIO, path: Path) -> Iterator[Any]:
+    """Yield each value of an open file that is one JSON list. `path` names the file in errors."""
+    with _parsing(file, path) as (events, stream):
+        for _, value in Section("the list", events, stream).entries:
+            yield value
+        next(events, None)  # The parser refuses anything after the list.
+
+
+@contextmanager
+def _parsing(file: TextIO, path: Path) -> Iterator[tuple[Iterator[tuple[str, Any]], _ParserInput]]:
+    """Yield the parser's events and its input, and turn its errors into a UserError with their line."""
+    stream = _ParserInput(file, path)
+    try:
+        yield ijson.basic_parse(stream, use_float=True), stream
+    except ijson.JSONError as error:
+        message = error.args[0].decode(errors="replace") if isinstance(error.args[0], bytes) else str(error)
+        first, last = stream.lines
+        place = f"line {first}" if first == last else f"lines {first}–{last}"
+        raise UserError(f"{path}, {place}: invalid JSON: {message.strip()}") from None
 
 
 def _sections(events: Iterator[tuple[str, Any]], stream: _ParserInput) -> Iterator[Section]:

@@ -47,7 +47,7 @@ def read_rows(
     if first.startswith("[") and path.suffix.lower() in (".json", ".jsonl"):
         raise UserError(f"{path}: is one JSON list; save it as JSON Lines, with one object on each line")
     if first.startswith("{") or path.suffix.lower() in (".jsonl", ".ndjson"):
-        return ((number, _json_row(text)) for number, text in chain(head, rest) if text.strip())
+        return ((number, json_row(text)) for number, text in chain(head, rest) if text.strip())
     if not first:
         raise UserError(f"{path}: is empty")
     if columns:
@@ -81,12 +81,17 @@ def _lines(path: Path) -> Iterator[Line]:
             yield number, text
 
 
-def _json_row(text: str) -> dict[str, Any] | BadSample:
+def json_row(text: str) -> dict[str, Any] | BadSample:
     """Parse one line of JSON Lines, or return the reason why it is not a row."""
     try:
         row = parse_json(text.lstrip("\ufeff"), "its line")
     except UserError as error:
         return BadSample(str(error).removeprefix("its line: "))
+    return named_cells(row)
+
+
+def named_cells(row: Any) -> dict[str, Any] | BadSample:
+    """Return a JSON object with its keys as column names, or the reason why it is not a row."""
     if not isinstance(row, dict):
         return BadSample("expected a JSON object")
     named = {column_name(name): value for name, value in row.items()}
