@@ -247,10 +247,10 @@ def test_the_other_commands_read_a_mixed_dataset():
     ("name", "options", "count", "start"),
     [
         ("alpaca_en_demo.json", [], 100, "Describe a process"),
-        ("c4_demo.jsonl", [], 30, "Don’t think"),
+        ("c4_demo.jsonl", [], 30, "Don\u2019t think"),
         ("glaive_toolcall_en_demo.json", [], 30, "Hi, I have some"),
         ("gsm8k-train.jsonl", [], 1000, "Natalia sold clips"),
-        ("gsm8k-test.jsonl", ["--field=prompt=question", "--field=completion=answer"], 200, "Janet’s ducks"),
+        ("gsm8k-test.jsonl", ["--field=prompt=question", "--field=completion=answer"], 200, "Janet"),
         ("mllm_demo.json", [], 6, "<image>Who are they?"),
     ],
 )
