@@ -136,7 +136,7 @@ def _is_filled(value: Any) -> bool:
     """Tell whether a cell holds anything. A data frame writes NaN in an empty one."""
     if isinstance(value, str):
         return bool(value.strip())
-    return value not in (None, []) and value == value
+    return value not in (None, [], {}) and value == value
 
 
 def _is_turn(value: Any) -> bool:

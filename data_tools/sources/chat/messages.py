@@ -4,6 +4,7 @@ A stored message has a `role` (system, user, assistant or tool) and a string as 
 `<image>` mark for each picture. An assistant's may also have `tool_calls`, as chat templates expect them.
 """
 
+import json
 from typing import Any
 
 from data_tools.errors import BadSample, UserError, placed
@@ -121,6 +122,8 @@ def _message(value: Any) -> tuple[Message, list[Any]]:
         content = None
     if content is None and not calls:
         raise BadSample(f"the {speaker} has no content; its keys are {list(turn)}")
+    if _ROLES[speaker] == "tool" and _is_data(content):
+        content = json.dumps(content, ensure_ascii=False, default=str)
     text, marks = _content(content)
     message: Message = {"role": _ROLES[speaker], "content": text}
     message |= {key: as_text(turn[key]) for key in _KEPT_KEYS if turn.get(key)}
@@ -135,6 +138,13 @@ def _message(value: Any) -> tuple[Message, list[Any]]:
     if message["role"] == "assistant" and any(marks):
         raise BadSample("has a picture in an answer, where none can be")
     return message, marks
+
+
+def _is_data(content: Any) -> bool:
+    """Tell whether a tool's result is a JSON value, and not text or a list of parts with their types."""
+    if isinstance(content, list):
+        return not content or not all(isinstance(part, dict) and "type" in part for part in content)
+    return not isinstance(content, str)
 
 
 def _content(content: Any) -> tuple[str, list[Any]]:

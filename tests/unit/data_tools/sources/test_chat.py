@@ -108,7 +108,7 @@ def test_tool_calls_are_stored_as_templates_read_them():
     sharegpt = [
         {"from": "human", "value": "Héllo"},
         {"from": "function_call", "value": json.dumps(call["function"])},
-        {"from": "observation", "value": "2"},
+        {"from": "observation", "value": {"url": "a"}},
     ]
     as_text = {"id": "c1", "type": "function", "function": {"name": "add", "arguments": '{"A": 1}'}}
     tools = [{"type": "function", "function": schema}]
@@ -117,7 +117,10 @@ def test_tool_calls_are_stored_as_templates_read_them():
         {"messages": [TALK[0], assistant(None, tool_calls=[as_text]), result], "tools": tools},
     )
     assert by_id(pack("chat", file), "messages", "tools") == {
-        "1": ([TALK[0], assistant("", tool_calls=[call]), {"role": "tool", "content": "2"}], tools),
+        "1": (
+            [TALK[0], assistant("", tool_calls=[call]), {"role": "tool", "content": '{"url": "a"}'}],
+            tools,
+        ),
         "2": ([TALK[0], assistant("", tool_calls=[{"id": "c1", **call}]), result], tools),
     }
 
