@@ -48,6 +48,7 @@ __all__ = [
     "Listed",
     "LocalPath",
     "Log",
+    "Lora",
     "OneOrMore",
     "Optim",
     "Probability",
@@ -167,6 +168,8 @@ class Train(Section):
     """Whether each block is compiled with `torch.compile`."""
     skip: Annotated[tuple[StepRange, ...], OneOrMore] = ()
     """Steps to leave out, such as `2001-2050`."""
+    freeze: Annotated[tuple[str, ...], OneOrMore] = ()
+    """Modules or name patterns that do not train, such as `*.vision_tower`."""
 
     @model_validator(mode="after")
     def _check_length_and_batches(self) -> Self:
@@ -253,6 +256,26 @@ class Init(Section):
     """Modules or name patterns that start afresh instead of being loaded, such as a new head."""
     branch: LocalPath | None = None
     """The parent of a branch, which `ds-train branch` sets."""
+
+
+class Lora(Section):
+    """The `lora` keys: low-rank adapters, which train in place of the model's own weights."""
+
+    rank: NonNegativeInt = 0
+    """The rank of each adapter. With 0, LoRA is off."""
+    alpha: PositiveFloat | None = None
+    """An adapter's output is scaled by `alpha / rank`. The default is twice the rank."""
+    dropout: Probability = 0.0
+    """The dropout on each adapter's input."""
+    targets: Annotated[tuple[str, ...], OneOrMore] = ()
+    """The linear layers to adapt, by pattern or by a name such as `q_proj`. By default, all that train."""
+    train: Annotated[tuple[str, ...], OneOrMore] = ()
+    """Modules or name patterns that still train in full."""
+
+    @property
+    def effective_alpha(self) -> float:
+        """The value of `alpha`, with its default filled in."""
+        return self.alpha or 2 * self.rank
 
 
 class Run(Section):
@@ -372,6 +395,8 @@ class Recipe(Section):
     """The optimizer and its schedule."""
     init: Init = Init()
     """The weights to start from."""
+    lora: Lora = Lora()
+    """Low-rank adapters."""
     deepspeed: str = "zero1"
     """A DeepSpeed preset's name, or a JSON file."""
     precision: Literal["fp32", "bf16", "fp16"] = "fp32"
@@ -431,6 +456,9 @@ class Recipe(Section):
             yield IgnoredKeys(("optim.warmup_ratio",), "optim.warmup", "optim.warmup above 0")
         if not (optim.weight_decay or optim.final_weight_decay):
             yield IgnoredKeys(("optim.no_decay",), "optim.weight_decay", "optim.weight_decay above 0")
+        if not self.lora.rank:
+            keys = ("lora.alpha", "lora.dropout", "lora.targets", "lora.train")
+            yield IgnoredKeys(keys, "lora.rank", "lora.rank above 0")
         if not self.data.remote.cache:
             yield IgnoredKeys(("data.remote.cache_gb",), "data.remote.cache", "data.remote.cache=FOLDER")
         if self.eval.gather is False and self.deepspeed.removesuffix("-offload") in (
