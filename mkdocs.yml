@@ -62,6 +62,7 @@ nav:
       - ds-shard.md
       - ds-ckpt.md
   - Tasks:
+      - chat.md
       - video-text.md
       - masked-image.md
       - touch-align.md

@@ -26,6 +26,7 @@ setup(
         "hjson>=3,<4",
         "huggingface_hub>=1.0,<3",
         "ijson>=3.2,<4",
+        "jinja2>=3.1,<4",
         "numpy>=2.0,<3",
         "packaging>=23",
         "peft>=0.18,<1",

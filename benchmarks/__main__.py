@@ -12,6 +12,7 @@ import torch
 
 from benchmarks import (
     agreement,
+    chat,
     conversion,
     data,
     formulation,
@@ -41,6 +42,7 @@ class Bench:
     folder: Path
     tsv: Path | None
     jpegs: Path | None
+    conversations: Path | None
 
     def clips(self) -> Corpus:
         return build_corpus(self.folder / "clips", 1000, clips(self.tsv))
@@ -103,6 +105,7 @@ PARTS: dict[str, Callable[[Bench], Iterable[str | Comparison]]] = {
     "checkpoints": _checkpoints,
     "agreement": _agreement,
     "rival": lambda bench: chain([f"\n{HEADER}"], rival.measure(bench.folder)),
+    "chat": lambda bench: chat.measure(bench.folder, bench.conversations, bench.use_device()),
     "startup": lambda bench: startup.measure(bench.folder),
     "steadiness": lambda bench: steadiness.measure(bench.folder),
 }
@@ -113,6 +116,7 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
     parser.add_argument("--tsv", type=Path, help="take frames from this TSV of clips, and not generated ones")
     parser.add_argument("--photos", type=Path, help="take JPEGs from this folder, and not generated ones")
+    parser.add_argument("--conversations", type=Path, help="JSON Lines of questions and answers, for chat")
     parser.add_argument(
         "--scratch", type=Path, help="a folder on the disk whose cold reads are to be measured"
     )
@@ -121,7 +125,7 @@ def main() -> None:
     for part in (part for name, part in PARTS.items() if name in options.only):
         torch.set_num_threads(1)
         with tempfile.TemporaryDirectory(dir=options.scratch) as folder:
-            for row in part(Bench(Path(folder), options.tsv, options.photos)):
+            for row in part(Bench(Path(folder), options.tsv, options.photos, options.conversations)):
                 print(row if isinstance(row, str) else row.row(), flush=True)
 
 

@@ -111,7 +111,7 @@ def train(reader: str, checkpoint: str, source: str, *keys: str) -> None:
     assert trainer.is_deepspeed_enabled and trainer.deepspeed.dp_world_size == arguments.world_size
 
 
-def as_rival(program: Callable[[], None]) -> None:
+def as_rival(program: Callable[[], object]) -> None:
     """Run a Trainer's program on this rank, set up as ours would be."""
     from ds_train.distributed.ranks import Ranks
     from ds_train.zero.internals import prepare_deepspeed

@@ -332,6 +332,14 @@ class Engine(Batcher, Generic[TaskRecipe]):
     def start_training(self, datasets: Sequence[Dataset]) -> None:
         """Look at the training datasets before the first step, if samples need other rows of them."""
 
+    def training_rows(self, dataset: Dataset) -> Mapping[str, Sequence[int]]:
+        """List the rows that training draws, by kind of sample. A sample made of several rows names one."""
+        return self.recipe.kinds_in(dataset)
+
+    def describe(self, sample: Sample) -> str:
+        """Write a sample out as the model sees it, for `ds-train show`."""
+        raise UserError(f"the {self.recipe.task} task does not describe samples; try `ds-shard preview`")
+
     def cacher(self, dataset: Dataset, crops: int) -> Cacher:
         """Make what `ds-train cache` runs over this dataset, with so many crops of each image."""
         raise UserError(f"this {self.recipe.task} recipe has no frozen part, so there is nothing to cache")

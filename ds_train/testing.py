@@ -171,7 +171,7 @@ def _compare_with_plain_loop(recipe: Recipe, ranks: "Ranks") -> dict[str, Any]:
     engine.start_training(list(run.train.values()))
     model = first_model(engine).whole()
     differences = list(other_first_weights(engine, model))
-    mixture = Mixture(recipe, run.train)
+    mixture = Mixture(recipe, run.train, rows_of=engine.training_rows)
     plain = train_plainly(engine, model, mixture, ranks.device)
     if plain.first_gradients:
         differences += _other_gradients(

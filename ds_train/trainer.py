@@ -91,7 +91,7 @@ class Trainer:
         with self.stop_requests.ending_together():
             self.engine = engine_type(recipe, run.assets)
             match_classes = datasets.prepare(run, start, self.engine, ranks)
-        self.mixture = Mixture(recipe, run.train, state.mixture_start)
+        self.mixture = Mixture(recipe, run.train, state.mixture_start, self.engine.training_rows)
         if not start.resumes:
             self.mixture.check_steps_remain(state.step)
         total_steps = self.mixture.total_steps

@@ -4,7 +4,14 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
-from data_tools.generators import buildings, labelled_shapes, moving_shapes, presses, referred_shapes
+from data_tools.generators import (
+    buildings,
+    conversations,
+    labelled_shapes,
+    moving_shapes,
+    presses,
+    referred_shapes,
+)
 from data_tools.packing.writer import PackOptions, write_dataset
 from tests.support.helpers import GENERATED, ROOT, SHARED
 from tests.support.servers import s3_server
@@ -82,6 +89,11 @@ def generated(generator, folder, counts=(200, 22)):
 @pytest.fixture(scope="session")
 def clips(tmp_path_factory):
     return generated(moving_shapes, tmp_path_factory.mktemp("clips"))
+
+
+@pytest.fixture(scope="session")
+def chats(tmp_path_factory):
+    return generated(conversations, tmp_path_factory.mktemp("chats"))
 
 
 @pytest.fixture(scope="session")

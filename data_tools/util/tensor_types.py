@@ -1,5 +1,7 @@
 """The element types of tensors as NumPy dtypes, by the names that PyTorch and its files give them."""
 
+from typing import Any
+
 import numpy as np
 
 # NumPy lacks these three, so they are kept as their bits. 8-bit floats are never converted.
@@ -28,8 +30,6 @@ def name_of(dtype: np.dtype) -> str:
     return dtype.names[0] if dtype.names else dtype.name
 
 
+_ALL: list[Any] = [*TORCH_STORAGES.values(), FLOAT8_E4M3, FLOAT8_E5M2, "uint64", "uint32", "uint16"]
 # Every supported type, by PyTorch's name for it.
-BY_NAME = {
-    name_of(np.dtype(dtype)): np.dtype(dtype)
-    for dtype in (*TORCH_STORAGES.values(), FLOAT8_E4M3, FLOAT8_E5M2, "uint64", "uint32", "uint16")
-}
+BY_NAME = {name_of(dtype): dtype for dtype in map(np.dtype, _ALL)}

@@ -11,7 +11,7 @@ from typing import Annotated
 import typer
 
 from data_tools.util.commands import Commands
-from ds_train.commands import branch, cache, demo, evaluate, predict, recipes, train
+from ds_train.commands import branch, cache, demo, evaluate, predict, recipes, show, train
 from ds_train.commands.doctor.command import doctor
 from ds_train.commands.plan.command import plan
 from ds_train.distributed import launch, supervisor
@@ -31,6 +31,7 @@ app.command("branch")(branch.branch)
 app.command("cache")(cache.cache)
 app.command("eval")(evaluate.evaluate)
 app.command("predict")(predict.predict)
+app.command("show")(show.show)
 app.command("plan")(plan)
 app.command("doctor")(doctor)
 app.command("demo")(demo.demo)

@@ -6,7 +6,7 @@ A stream is one kind of sample, such as stills or clips, from one dataset or fro
 import logging
 import math
 from bisect import bisect_right
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from itertools import accumulate, pairwise
@@ -73,11 +73,17 @@ class Mixture:
         datasets: The training datasets, by their names in `data.train`.
         start: A branch's `mixture_start`: the step at which this mixture took over, and the steps that each
             stream had taken by then.
+        rows_of: The engine's `training_rows`. Checks that have no engine yet count every row of each kind.
     """
 
     def __init__(
-        self, recipe: Recipe, datasets: Mapping[str, Dataset], start: Mapping[str, Any] | None = None
+        self,
+        recipe: Recipe,
+        datasets: Mapping[str, Dataset],
+        start: Mapping[str, Any] | None = None,
+        rows_of: Callable[[Dataset], Mapping[str, Sequence[int]]] | None = None,
     ) -> None:
+        self._rows_of = rows_of or recipe.kinds_in
         self._start = start or {"step": 0, "taken": {}}
         self.recipe = recipe
         self.datasets = list(datasets.values())
@@ -113,7 +119,7 @@ class Mixture:
         too_small = []
         kinds: dict[str, list[tuple[int, Sequence[int]]]] = {}
         for index, repeat in repeats.items():
-            for group, rows in recipe.kinds_in(self.datasets[index]).items():
+            for group, rows in self._rows_of(self.datasets[index]).items():
                 kinds.setdefault(group, []).extend([(index, rows)] * repeat)
         for group, parts in kinds.items():
             size = recipe.micro_batch_of(group, recipe.train.micro_batch)

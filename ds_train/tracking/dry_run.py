@@ -138,13 +138,14 @@ class kernels_of(TorchFunctionMode):
         **options: Any,
     ) -> Tensor:
         needs_gpu = dropout_p or (attn_mask is not None and attn_mask.requires_grad)
-        has_fused_kernel = (
-            query.ndim == 4 and not options.get("enable_gqa") and (self._on_gpu or not needs_gpu)
-        )
+        has_fused_kernel = query.ndim == 4 and (self._on_gpu or not needs_gpu)
         if not (query.is_meta and has_fused_kernel):
             return functional.scaled_dot_product_attention(
                 query, key, value, attn_mask, dropout_p, *others, **options
             )
+        if options.get("enable_gqa"):  # This kernel lacks shared heads, so they count a little too much.
+            key = key.repeat_interleave(query.shape[1] // key.shape[1], dim=1)
+            value = value.repeat_interleave(query.shape[1] // value.shape[1], dim=1)
         bias = None if attn_mask is None else attn_mask.to(query.dtype).expand(*query.shape[:3], -1)
         return torch.ops.aten._scaled_dot_product_efficient_attention(query, key, value, bias, True)[0]
 

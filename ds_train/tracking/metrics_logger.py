@@ -116,6 +116,11 @@ class MetricsLogger:
             **_prefixed("lr", result.rates),
             "grad_norm": result.update.grad_norm,
             "samples_per_second": self._speed.samples_per_second,
+            **(
+                {"tokens_per_second": self._speed.samples_per_second * means["tokens"]}
+                if "tokens" in means
+                else {}
+            ),
             "epoch": state.step / self._mixture.steps_per_epoch,
             "stream": stream.name,
             "nonfinite_steps": state.nonfinite_steps,

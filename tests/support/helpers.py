@@ -84,7 +84,16 @@ SMALL_POLYGON = [
     "log.tensorboard=false",
 ]
 
+# Shrinks chat/tiny further.
+SMALL_CHAT = [
+    "size={width: 16, layers: 2, heads: 2}",
+    "generation.max_tokens=6",
+    "eval.previews=2",
+    "log.tensorboard=false",
+]
+
 SMALL_OF = {
+    "chat": SMALL_CHAT,
     "masked-image": SMALL_IMAGES,
     "polygon": SMALL_POLYGON,
     "touch-align": SMALL_TOUCH,
@@ -92,7 +101,7 @@ SMALL_OF = {
     "video-text": SMALL,
 }
 # The fixture that has each task's data.
-GENERATED = dict(zip(SMALL_OF, ("shapes", "tiles", "touches", "referred", "clips"), strict=True))
+GENERATED = dict(zip(SMALL_OF, ("chats", "shapes", "tiles", "touches", "referred", "clips"), strict=True))
 
 
 def command(name, *arguments, check=True, timeout=900, **options):

@@ -98,7 +98,8 @@ class Planner:
             **asdict(footprint),
             "activations": activations or None,
             "total": fixed + activations,
-            "fits": activations <= room,
+            # Without the activations, all that can be known is that the rest does not fit.
+            "fits": activations <= room if demand or room < 0 else None,
             "largest_micro_batch": max(0, int(room / activations * layout.micro_batch)) if demand else None,
             "host": host,
             "accumulation": train.accumulation(self.gpus),

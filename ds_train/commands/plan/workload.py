@@ -58,11 +58,12 @@ class Workload:
         self._kinds: dict[str, list[tuple[Dataset, Sequence[int]]]] = {}
         for dataset in datasets.values():
             engine.check_dataset(dataset)
-            for kind, rows in self.recipe.kinds_in(dataset).items():
+        engine.start_training(list(datasets.values()))
+        for dataset in datasets.values():
+            for kind, rows in engine.training_rows(dataset).items():
                 self._kinds.setdefault(kind, []).append((dataset, rows))
         if not self._kinds:
             raise UserError("data.train has no kind of sample that this recipe uses")
-        engine.start_training(list(datasets.values()))
         self._model = cache(lambda recomputes: meta_model(engine, recomputes))
         self.sizes = self._sizes(self._model(self.recipe.train.checkpoint_activations))
         self.micro_batches = cache(self._micro_batches)
@@ -73,7 +74,7 @@ class Workload:
         """The run's length, or None if it is given in epochs and the samples are generated."""
         if not self.recipe.data.train:
             return self.recipe.train.steps
-        return Mixture(self.recipe, self._datasets).total_steps
+        return Mixture(self.recipe, self._datasets, rows_of=self.engine.training_rows).total_steps
 
     def _sizes(self, model: nn.Module) -> ModelSizes:
         """Count the model's parameters and buffers, and the task's frozen networks."""

@@ -1,0 +1,3 @@
+# A few minutes of tiny, for `ds-train demo`.
+extends: chat/tiny
+train: {steps: 500}

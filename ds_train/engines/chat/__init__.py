@@ -1,0 +1,1 @@
+"""Fine-tune a language or vision-language model on conversations, captions or plain text."""
