@@ -429,6 +429,11 @@ class Recipe(Section):
         """The value of `data.lanes`, with its default filled in."""
         return self.data.lanes or self.train.micro_batches
 
+    @property
+    def active_lora(self) -> Lora | None:
+        """The `lora` section if it turns adapters on. A task that defines its own `lora` key keeps it."""
+        return self.lora if isinstance(self.lora, Lora) and self.lora.rank else None
+
     def kinds_in(self, dataset: Dataset) -> Mapping[str, Sequence[int]]:
         """Return the rows of each kind of sample that the task uses, such as "stills" or "clips".
 
@@ -456,7 +461,7 @@ class Recipe(Section):
             yield IgnoredKeys(("optim.warmup_ratio",), "optim.warmup", "optim.warmup above 0")
         if not (optim.weight_decay or optim.final_weight_decay):
             yield IgnoredKeys(("optim.no_decay",), "optim.weight_decay", "optim.weight_decay above 0")
-        if not self.lora.rank:
+        if isinstance(self.lora, Lora) and not self.lora.rank:
             keys = ("lora.alpha", "lora.dropout", "lora.targets", "lora.train")
             yield IgnoredKeys(keys, "lora.rank", "lora.rank above 0")
         if not self.data.remote.cache:

@@ -7,13 +7,21 @@ from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
+import yaml
 
 from data_tools.errors import UserError
-from data_tools.util.files import naming, new_file
+from data_tools.util.files import naming, new_file, read_settings
 from ds_train.checkpoint import header
+from ds_train.checkpoint.adapters import LORA_FACTS, merged_weights, saved_lora
 from ds_train.checkpoint.outputs import check_place, new_export
-from ds_train.checkpoint.saved import SavedModel
-from ds_train.checkpoint.transformers_files import as_transformers, copy_from_trainer, write_companions
+from ds_train.checkpoint.peft_files import ADAPTER_CONFIG, as_peft
+from ds_train.checkpoint.saved import ADAPTER_WEIGHTS, SavedModel
+from ds_train.checkpoint.transformers_files import (
+    as_transformers,
+    copy_from_trainer,
+    copy_tokenizer,
+    write_companions,
+)
 from ds_train.checkpoint.verify import require_sound
 from ds_train.tensors.floats import PRECISIONS
 from ds_train.tensors.formats import weight_files
@@ -41,11 +49,14 @@ class ExportOptions:
 
 
 def export(saved: SavedModel, out: Path, options: ExportOptions) -> None:
-    """Write a model's weights to `out`: a folder, unless it is named like a weights file."""
+    """Write a model's weights to `out`: a folder, unless it is named like a weights file.
+
+    A LoRA run's adapters are merged into the weights.
+    """
     check_place(out, saved.path)
     require_sound(saved)
     checks = BackgroundChecks()
-    stored = saved.weights(checks)
+    stored = merged_weights(saved, checks)
     tensors = prepare(stored, options)
     suffix = out.suffix.lower()
     if suffix in _FILE_SUFFIXES:
@@ -59,6 +70,8 @@ def export(saved: SavedModel, out: Path, options: ExportOptions) -> None:
     with new_export(out, options.overwrite) as scratch:
         if saved.has_recipe:
             header.copy_description(saved.path, scratch)
+            if saved_lora(saved):
+                _turn_lora_off(scratch)
             model = as_transformers(saved.assets, stored, tensors)
             if model and options.format == "safetensors":
                 write_companions(saved.assets, scratch, model.config, dtype)
@@ -67,6 +80,39 @@ def export(saved: SavedModel, out: Path, options: ExportOptions) -> None:
         else:
             copy_from_trainer(saved.path, scratch, dtype)
         write_weights(scratch, tensors, options, **facts)
+        checks.wait()
+
+
+def _turn_lora_off(folder: Path) -> None:
+    """Make an export's recipe and assets describe the model without adapters."""
+    path = folder / header.RECIPE
+    recipe = read_settings(path) | {"lora": {"rank": 0}}
+    with naming(path):
+        path.write_text(yaml.safe_dump(recipe, sort_keys=False, allow_unicode=True), encoding="utf-8")
+    (folder / header.ASSETS / LORA_FACTS).unlink()
+
+
+def export_adapter(saved: SavedModel, out: Path, options: ExportOptions) -> None:
+    """Write a LoRA run's adapters to the folder `out` as peft would, with the tokenizer or processor."""
+    if options.include or options.exclude or options.strip_prefixes or options.format != "safetensors":
+        raise UserError("--adapter takes no --include, --exclude, --strip-prefix or --format")
+    if out.suffix.lower() in _FILE_SUFFIXES:
+        raise UserError(f"{out}: is named like a weights file, but --adapter writes a folder")
+    check_place(out, saved.path)
+    require_sound(saved)
+    lora = saved_lora(saved)
+    if not lora:
+        raise UserError(f"{saved.path}: has no adapters; --adapter needs a run that trained with lora.rank")
+    checks = BackgroundChecks()
+    tensors, config = as_peft(saved, saved.weights(checks), lora)
+    with new_export(out, options.overwrite) as scratch:
+        copy_tokenizer(saved.assets, scratch)
+        with naming(scratch / ADAPTER_CONFIG):
+            (scratch / ADAPTER_CONFIG).write_text(json.dumps(config, indent=2) + "\n")
+        checksum = write_safetensors(scratch / ADAPTER_WEIGHTS, prepare(tensors, options))
+        files = header.list_files(scratch, {ADAPTER_WEIGHTS: checksum})
+        facts = {"step": saved.header.get("step"), "adapter": True, "files": files}
+        header.write_header(scratch, header.EXPORT_FORMAT, facts, durable=False)
         checks.wait()
 
 

@@ -18,6 +18,7 @@ from ds_train.tensors.stored import StoredTensor
 
 CHECKPOINTS = "checkpoints"
 LATEST = "latest"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
 # The names that DeepSpeed and the transformers Trainer give.
 _OTHERS_NAMES = r"(?:global_step|checkpoint-)(\d+)"
 _OUR_NAMES = r"step-(\d+)"
@@ -111,6 +112,8 @@ class SavedModel:
     @property
     def recipe(self) -> Path:
         """The path of the saved recipe. Raises UserError if there is none."""
+        if self.header.get("adapter"):
+            raise UserError(f"{self.path}: holds only adapters, for peft; name the run or its merged export")
         if not self.has_recipe:
             raise UserError(f"{self.path}: has no recipe; `ds-ckpt import` gives published weights one")
         return self.path / RECIPE
@@ -124,6 +127,8 @@ class SavedModel:
         """Open the model's state dict. Tied weights are one tensor under several names."""
         if self.is_checkpoint:
             return ZeroCheckpoint(self.path, checker).weights
+        if self.header.get("adapter"):
+            return open_tensors(self.path / ADAPTER_WEIGHTS)
         file = self.path if self.path.is_file() else weights_in(self.path)
         if not file:
             raise UserError(f"{self.path}: its weights file is missing")

@@ -88,15 +88,21 @@ def copy_from_trainer(source: Path, folder: Path, dtype: np.dtype) -> None:
 
 def write_companions(source: Path, folder: Path, config: Mapping[str, Any], dtype: np.dtype) -> None:
     """Write `config`, and copy the generation config and the tokenizer or processor from `source`."""
-    for path in {path for pattern in _COMPANIONS for path in source.glob(pattern) if path.is_file()}:
-        target = folder / path.relative_to(source)
-        target.parent.mkdir(exist_ok=True)
-        with naming(target):
-            shutil.copyfile(path, target)
+    copy_tokenizer(source, folder)
     # from_pretrained would otherwise round the export to the type that the model was trained in.
     config = _with_dtype({**config, "dtype": None}, name_of(dtype))
     with naming(folder / _CONFIG):
         (folder / _CONFIG).write_text(json.dumps(config, indent=2) + "\n")
+
+
+def copy_tokenizer(source: Path, folder: Path) -> None:
+    """Copy the tokenizer or processor and the generation config, without the model's own config."""
+    found = {path for pattern in _COMPANIONS for path in source.glob(pattern) if path.is_file()}
+    for path in found - {source / _CONFIG}:
+        target = folder / path.relative_to(source)
+        target.parent.mkdir(exist_ok=True)
+        with naming(target):
+            shutil.copyfile(path, target)
 
 
 def _with_dtype(config: Mapping[str, Any], dtype: str) -> dict[str, Any]:

@@ -11,7 +11,7 @@ import typer
 from data_tools.errors import UserError, run_command
 from data_tools.util.commands import Commands
 from ds_train.checkpoint.diff import differences, tensors_of
-from ds_train.checkpoint.export import ExportOptions, export
+from ds_train.checkpoint.export import ExportOptions, export, export_adapter
 from ds_train.checkpoint.info import describe
 from ds_train.checkpoint.reshard import reshard
 from ds_train.checkpoint.saved import SavedModel
@@ -60,6 +60,9 @@ def export_command(
         list[str] | None,
         typer.Option(metavar="PREFIX", help="Remove this from the names that start with it."),
     ] = None,
+    adapter: Annotated[
+        bool, typer.Option("--adapter", help="Write a LoRA run's adapters for peft, instead of merging them.")
+    ] = False,
     overwrite: Overwrite = False,
 ) -> None:
     """Write the master weights whole, with the recipe or configuration and the tokenizer."""
@@ -73,7 +76,8 @@ def export_command(
         overwrite=overwrite,
     )
     saved = SavedModel.find(checkpoint)
-    export(saved, out, options)
+    write = export_adapter if adapter else export
+    write(saved, out, options)
     print(f"exported {saved.path} to {out}")
 
 

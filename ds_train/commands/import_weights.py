@@ -41,6 +41,8 @@ def import_published(
         raise UserError(f"the {recipe.task} task has no published checkpoints")
     # All of the file's tensors are wanted, even in a recipe that would fine-tune with a new head.
     own = [f"{recipe.published_key}={file.absolute()}", "init.weights=null", "init.replace=[]"]
+    if recipe.active_lora:
+        own.append("lora.rank=0")
     recipe = load_recipe(source, [*overrides, *own])
     with new_export(out, options.overwrite) as scratch:
         assets = scratch / header.ASSETS

@@ -10,10 +10,14 @@ import torch
 from torch import nn
 
 from data_tools.reader import Dataset
+from ds_train.checkpoint.adapters import LORA_FACTS, LoraFacts, merged_weights
 from ds_train.checkpoint.saved import SavedModel
 from ds_train.checkpoint.verify import require_sound
 from ds_train.config import Recipe
-from ds_train.modeling.building import empty_model, seeded_generators, shapes_in, tensors_of
+from ds_train.modeling.building import PartFile, build_plain, seeded_generators, shapes_in, tensors_of
+from ds_train.modeling.first_weights import plain_first_model
+from ds_train.modeling.lora import is_transposed
+from ds_train.recipe.loading import run_identity
 from ds_train.task import Engine, Origins
 from ds_train.tensors.stored import StoredTensor
 
@@ -39,11 +43,44 @@ def write_assets(
         saved = SavedModel.find(path)
         require_sound(saved)
         opened.append(saved)
-        return saved.weights(), _assets_of(saved)
+        return merged_weights(saved), _assets_of(saved)
 
     engine_type.write_assets(recipe, Origins(list(datasets), inherited, open_model, shapes_only), folder)
-    if not shapes_only and (folder / "config.json").is_file():
-        _describe_transformers_model(empty_model(engine_type(recipe, folder)), folder)
+    (folder / LORA_FACTS).unlink(missing_ok=True)  # The task may have copied an earlier run's assets.
+    if shapes_only:
+        return
+    if (folder / "config.json").is_file():
+        _describe_transformers_model(build_plain(engine_type(recipe, folder)).module, folder)
+    if recipe.active_lora:
+        _lora_facts(engine_type(recipe, folder)).write(folder)
+
+
+def _lora_facts(engine: Engine[Any]) -> LoraFacts:
+    """Find what a resume and an export must know about a new LoRA run's model, which they do not load."""
+    first = plain_first_model(engine)
+    new = first.new_parameters()
+    # If no file supplies anything, there is no new part to tell from a pretrained one.
+    is_from_scratch = len(new) == len(list(first.module.parameters()))
+    layers = first.module.named_modules(remove_duplicate=False)
+    return LoraFacts(
+        new_parameters=[] if is_from_scratch else new,
+        transposed_layers=[name for name, layer in layers if is_transposed(layer)],
+        base_model=_base_model(engine),
+    )
+
+
+def _base_model(engine: Engine[Any]) -> str | None:
+    """Return the name or folder from which transformers loads the run's first weights, if there is one."""
+    parent = engine.recipe.init.weights
+    if parent:
+        return str(parent.absolute()) if (parent / "config.json").is_file() else None
+    files = engine.pretrained()
+    if len(files) != 1 or not isinstance(files[0], PartFile):
+        return None
+    name = run_identity(engine.recipe).get(files[0].key)
+    if not isinstance(name, str):
+        return None
+    return str(Path(name).absolute()) if Path(name).is_dir() else name
 
 
 def _describe_transformers_model(model: nn.Module, folder: Path) -> None:

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ds_train.modeling import lora
 from ds_train.modeling.deferred import DeferredTensors
 from ds_train.modeling.refusals import check_model
 from ds_train.task import Engine, WeightFile
@@ -70,8 +71,15 @@ PartLoader = Callable[[nn.Module, Hashable], None]
 _part_loader: ContextVar[PartLoader | None] = ContextVar("part_loader", default=None)
 
 
-def build(engine: Engine[Any], files: Sequence[PartFile] = (), *, defer: bool = True) -> BuiltModel:
-    """Build a task's model from the run's seed, alike on every rank.
+def build(engine: Engine[Any]) -> BuiltModel:
+    """Build the model that a run trains: the task's own, with the adapters that the recipe asks for."""
+    built = build_plain(engine)
+    add_adapters(engine, built)
+    return built
+
+
+def build_plain(engine: Engine[Any], files: Sequence[PartFile] = (), *, defer: bool = True) -> BuiltModel:
+    """Build a task's model, without adapters, from the run's seed and alike on every rank.
 
     Args:
         files: Offered to the parts of the model as they are built.
@@ -93,9 +101,21 @@ def build(engine: Engine[Any], files: Sequence[PartFile] = (), *, defer: bool = 
             module = engine.build_model()
     finally:
         _part_loader.reset(outer)
+    lora.freeze(module, engine.recipe.train.freeze)
     check_model(module)
     deferred.allocate_all_but(module.parameters())
     return BuiltModel(module, deferred, loaded)
+
+
+def add_adapters(engine: Engine[Any], built: BuiltModel, *, defer: bool = True) -> None:
+    """Add LoRA's adapters to a plain model, from the run's seed, if the recipe has any."""
+    settings = engine.recipe.active_lora
+    if settings:
+        # Imported here, so that nothing that peft does on import is seeded or deferred.
+        import ds_train.modeling.peft_layers  # noqa: F401
+
+        with seeded_generators(engine.recipe.run.seed), built.deferred if defer else nullcontext():
+            lora.add_adapters(built.module, engine, settings)
 
 
 def load_part(model: nn.Module, part: Hashable) -> None:

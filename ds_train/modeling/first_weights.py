@@ -8,8 +8,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ds_train.checkpoint.adapters import plain_name
 from ds_train.frozen import usual_values
-from ds_train.modeling.building import BuiltModel, PartFile, build, read_tensor, shapes_in, tensors_of
+from ds_train.modeling.building import (
+    BuiltModel,
+    PartFile,
+    add_adapters,
+    build,
+    build_plain,
+    read_tensor,
+    shapes_in,
+    tensors_of,
+)
 from ds_train.modeling.extra_state import load_extra_state
 from ds_train.modeling.weight_sources import refuse_lacking, supplied_tensors
 from ds_train.task import Engine
@@ -43,6 +53,9 @@ class FirstModel:
         self.summary = ""
         self._engine = engine
         self._stored = stored
+        self._built = built
+        # The adapters that `start_adapters` added, by name.
+        self._adapters: dict[str, Tensor] = {}
         # Detached, so that they outlive whatever becomes of the module's parameters.
         self._own = {name: (built, tensor) for name, tensor in _named_tensors(built.module).items()}
         if unloaded:
@@ -56,8 +69,24 @@ class FirstModel:
                 buffer.detach().copy_(self._own[name][1])
         load_extra_state(self.module, stored)
 
+    def start_adapters(self, *, defer: bool) -> None:
+        """Add the recipe's adapters, if any. Files and the task's hooks keep to the model's plain names."""
+        plain = set(self.module.parameters())
+        add_adapters(self._engine, self._built, defer=defer)
+        named = self.module.named_parameters()
+        self._adapters = {name: parameter.detach() for name, parameter in named if parameter not in plain}
+
+    def new_parameters(self) -> list[str]:
+        """Name the parameters that no file supplies, in a model that has no adapters yet."""
+        names = [name for name, _ in self.module.named_parameters()]
+        return [name for name in names if name not in self._stored and not self.file_of(name)]
+
     def value(self, name: str) -> Tensor:
         """Compute the whole first value of a parameter, in fp32."""
+        if name in self._adapters:
+            return self._built.deferred.value(self._adapters[name]).float()
+        if self._adapters:
+            name = plain_name(name)
         stored = self._stored.get(name)
         if stored is not None and stored.shape == self._own[name][1].shape:
             return read_tensor(stored)
@@ -103,15 +132,22 @@ def first_model(engine: Engine[Any], *, defer: bool = True) -> FirstModel:
     Args:
         defer: False builds it as plain PyTorch would, with all its memory.
     """
+    first = plain_first_model(engine, defer=defer)
+    first.start_adapters(defer=defer)
+    return first
+
+
+def plain_first_model(engine: Engine[Any], *, defer: bool = True) -> FirstModel:
+    """Build the model that a new run starts from, as it is before any adapters are added."""
     init = engine.recipe.init
     files = [] if init.weights else engine.pretrained()
-    built = build(engine, [file for file in files if isinstance(file, PartFile)], defer=defer)
+    built = build_plain(engine, [file for file in files if isinstance(file, PartFile)], defer=defer)
     by_file = supplied_tensors(engine, built.module, [file for file in files if file not in built.loaded])
     origins = {name: path for path, tensors in by_file.items() for name in tensors}
     _check_loaded_parts(built, [*init.replace, *origins])
 
     stored = {name: by_file[path][name] for name, path in origins.items()}
-    unloaded = build(engine, defer=defer) if built.loaded and init.replace else None
+    unloaded = build_plain(engine, defer=defer) if built.loaded and init.replace else None
     first = FirstModel(engine, built, stored, unloaded)
     first.summary = _summary(first, origins)
     return first

@@ -10,9 +10,10 @@ from typing import Any
 from torch import nn
 
 from data_tools.errors import UserError
+from ds_train.checkpoint.adapters import merged_weights
 from ds_train.checkpoint.saved import SavedModel
 from ds_train.checkpoint.verify import require_sound
-from ds_train.modeling.building import PartFile, build, shapes_in, tensors_of
+from ds_train.modeling.building import PartFile, build_plain, shapes_in, tensors_of
 from ds_train.recipe.registry import suggest
 from ds_train.task import Engine, WeightFile
 from ds_train.tensors.formats.weight_files import open_tensors
@@ -41,7 +42,7 @@ def starting_weights(
 ) -> dict[str, StoredTensor]:
     """The tensors that files supply for a new run, by the model's names."""
     files = [] if engine.recipe.init.weights else engine.pretrained()
-    by_file = supplied_tensors(engine, build(engine).module, files, remedy, adapt)
+    by_file = supplied_tensors(engine, build_plain(engine).module, files, remedy, adapt)
     return {name: tensor for tensors in by_file.values() for name, tensor in tensors.items()}
 
 
@@ -117,7 +118,7 @@ def has_grown(stored: Sequence[int], shape: Sequence[int]) -> bool:
 def _parent(path: Path) -> Offer:
     parent = SavedModel.find(path)
     require_sound(parent)
-    return Offer(parent.path, parent.weights(), covers=("",), may_grow=True)
+    return Offer(parent.path, merged_weights(parent), covers=("",), may_grow=True)
 
 
 def _open(file: WeightFile, replace: Collection[str]) -> Offer:

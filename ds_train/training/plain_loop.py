@@ -21,6 +21,7 @@ from ds_train.modeling.building import tensors_of
 from ds_train.modeling.constants import move_constants
 from ds_train.modeling.deferred import LARGE
 from ds_train.modeling.first_weights import first_model
+from ds_train.modeling.lora import parameter_group_of
 from ds_train.modeling.modes import start_training
 from ds_train.recipe.schedule import learning_rate, weight_decay
 from ds_train.task import Engine, Outcome, Pairs
@@ -49,7 +50,7 @@ def train_plainly(engine: Engine[Any], model: nn.Module, mixture: Mixture, devic
     move_constants(model, device)
     start_training(model.to(device))
     parameters = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
-    groups = {name: engine.parameter_group(name) for name in parameters}
+    groups = {name: parameter_group_of(engine)(name) for name in parameters}
     optimizer = torch.optim.AdamW(
         [{"params": [parameter], "name": name} for name, parameter in parameters.items()],
         betas=optim.betas,

@@ -36,6 +36,7 @@ from data_tools.errors import UserError
 from ds_train.checkpoint.zero.state import ParameterState
 from ds_train.distributed.ranks import Ranks
 from ds_train.modeling.first_weights import FirstModel
+from ds_train.modeling.lora import parameter_group_of
 from ds_train.modeling.modes import evaluation_mode
 from ds_train.task import Engine
 from ds_train.zero import internals
@@ -86,7 +87,7 @@ class ZeroEngine:
         }
         trained_sizes = [size for parameter, size in sizes.items() if parameter.requires_grad]
         config = tuned(config, trained_sizes, on_gpu=ranks.device.type == "cuda")
-        self.optimizer = Optimizer(self.module, engine.parameter_group, self._recipe.optim, total_steps)
+        self.optimizer = Optimizer(self.module, parameter_group_of(engine), self._recipe.optim, total_steps)
         gradients = GradientWatch(self.module)
         with redirect_stdout(io.StringIO()):  # Some set-ups print a page of memory figures.
             self.model = deepspeed.initialize(

@@ -19,6 +19,7 @@ from ds_train.data.loader import Job, MicroBatch, load
 from ds_train.data.mixture import Mixture, Pick
 from ds_train.distributed.ranks import Ranks
 from ds_train.modeling.assets import write_assets
+from ds_train.modeling.lora import parameter_group_of
 from ds_train.recipe.registry import engine_type
 from ds_train.run.folder import open_datasets
 from ds_train.task import Context, Engine
@@ -79,7 +80,7 @@ class Workload:
     def _sizes(self, model: nn.Module) -> ModelSizes:
         """Count the model's parameters and buffers, and the task's frozen networks."""
         frozen = [network.on(META) for network in self.engine.frozen()]
-        groups = group_parameters(model, self.engine.parameter_group, self.engine.recipe.optim.no_decay)
+        groups = group_parameters(model, parameter_group_of(self.engine), self.engine.recipe.optim.no_decay)
         return ModelSizes(
             groups=[[tensor.numel() for tensor in group.values()] for group in groups.values()],
             untrained=sum(tensor.numel() for tensor in model.parameters() if not tensor.requires_grad),
