@@ -14,6 +14,7 @@ from zlib_ng.zlib_ng import crc32
 from data_tools.errors import UserError
 from data_tools.util.files import check_format, naming, read_text, write_atomically
 from ds_train.checkpoint.saved_secrets import clean_header, copy_recipe
+from ds_train.checkpoint.zero.frozen import frozen_file
 from ds_train.tensors.checksums import Checksum, checksum_of
 
 HEADER = "ds-train.json"
@@ -24,7 +25,8 @@ RUN_HEADER = "run.json"
 LOCK_FOLDER = ".lock"
 CHECKPOINT_FORMAT = "ds-train checkpoint"
 EXPORT_FORMAT = "ds-train export"
-VERSIONS = {CHECKPOINT_FORMAT: 1, EXPORT_FORMAT: 1}
+# The newest version of each format. Version 2 of a checkpoint has frozen parameters in `frozen/`.
+VERSIONS = {CHECKPOINT_FORMAT: 2, EXPORT_FORMAT: 1}
 # The first release listed every bad sample in the header, at 35 bytes each.
 MAX_HEADER_BYTES = 512 << 20
 
@@ -83,8 +85,10 @@ def write_header(folder: Path, format_name: str, facts: Mapping[str, Any], *, du
         facts: Values that JSON can hold.
         durable: Whether to flush it, which waits for whatever else the disk has been given.
     """
+    # Whatever an older release can read keeps its version.
+    version = 2 if frozen_file(0) in facts.get("files", ()) else 1
     # The checksum is of what a reader will see: JSON turns every key into text, which sorts differently.
-    header = json.loads(json.dumps({**facts, "format": format_name, "version": VERSIONS[format_name]}))
+    header = json.loads(json.dumps({**facts, "format": format_name, "version": version}))
     text = json.dumps({**header, "crc32": _crc(header)}, indent=1) + "\n"
     if len(text) > MAX_HEADER_BYTES:
         raise UserError(
@@ -108,13 +112,16 @@ def copy_description(source: Path, folder: Path) -> None:
 
 
 def copy_assets(source: Path, folder: Path) -> None:
-    """Copy the contents of the folder `source` into `folder`, without their permissions."""
+    """Copy the contents of the folder `source` into `folder`, without their permissions.
+
+    A file that `folder` already has is left alone, as it may be a link to another checkpoint's.
+    """
     folder.mkdir(exist_ok=True)
     for path in sorted(source.rglob("*")):
         target = folder / path.relative_to(source)
         if path.is_dir():
-            target.mkdir()
-        else:
+            target.mkdir(exist_ok=True)
+        elif not target.exists():
             with naming(target):
                 shutil.copyfile(path, target)
 

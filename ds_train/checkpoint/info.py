@@ -1,5 +1,6 @@
 """Describe a checkpoint or export for `ds-ckpt info`, without reading its tensors."""
 
+import math
 from collections import Counter
 from collections.abc import Iterable
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 from data_tools.errors import UserError
 from data_tools.util.tensor_types import name_of
 from ds_train.checkpoint.saved import SavedModel, saved_checkpoints
+from ds_train.checkpoint.zero.frozen import FROZEN_FOLDER
 from ds_train.checkpoint.zero.reader import ZeroCheckpoint
 from ds_train.tensors.floats import PRECISIONS
 from ds_train.tensors.formats.checks import never
@@ -64,8 +66,17 @@ def _describe_layout(checkpoint: ZeroCheckpoint) -> dict[str, Any]:
         "precision": precisions.get(checkpoint.dtype, name_of(checkpoint.dtype)),
         "buffers": len(checkpoint.buffers),
         "tied": checkpoint.ties,
+        "frozen": _describe_frozen(checkpoint),
         "optimizer": optimizer,
     }
+
+
+def _describe_frozen(checkpoint: ZeroCheckpoint) -> str | None:
+    """Summarise the frozen parameters that the run stores once, if there are any."""
+    if not checkpoint.frozen_index:
+        return None
+    values = sum(map(math.prod, checkpoint.frozen_index["shapes"].values()))
+    return f"{values:,} values in {FROZEN_FOLDER}/, stored once per run"
 
 
 def _describe_group(checkpoint: ZeroCheckpoint, index: int) -> str:

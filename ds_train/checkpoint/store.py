@@ -13,11 +13,13 @@ from pathlib import Path
 from typing import Any
 
 from data_tools.errors import UserError
-from data_tools.util.files import sync, write_atomically
-from ds_train.checkpoint import header
+from data_tools.util.files import naming, sync, write_atomically
+from ds_train.checkpoint import header, links
 from ds_train.checkpoint.holds import excluding_readers
 from ds_train.checkpoint.saved import CHECKPOINTS, LATEST, checkpoint_name, saved_checkpoints
-from ds_train.tensors.checksums import Checksum, size_problem
+from ds_train.checkpoint.zero.frozen import frozen_file
+from ds_train.tensors import checksums
+from ds_train.tensors.checksums import Checksum
 
 _MAX_POINTER_BYTES = 64
 
@@ -46,24 +48,57 @@ class Store:
 
         Args:
             partial: The checkpoint's folder in the scratch folder, already under its final name.
-            rank_files: The checksums of the files that the ranks have written and flushed there.
+            rank_files: The checksums of the files that the ranks have written or linked there.
             facts: The content of its header.
         """
         for name, expected in rank_files.items():
-            problem = size_problem(partial / name, expected)
+            problem = checksums.size_problem(partial / name, expected)
             if problem:
                 raise UserError(f"{problem}; every machine must see the same run folder")
+        linked = self._link_assets(partial)
         header.copy_description(self._run, partial)
         for path in partial.rglob("*"):
             if path.name not in rank_files:
                 sync(path)
-        files = header.list_files(partial, rank_files)
+        files = header.list_files(partial, {**rank_files, **linked})
         header.write_header(partial, header.CHECKPOINT_FORMAT, {**facts, "files": files})
         header.read_header(partial)  # Older checkpoints are about to be pruned in favour of this one.
         if (self.folder / partial.name).exists():  # What a user had kept in a checkpoint that was pruned.
             self.set_aside(self.folder / partial.name, ending="files")
         partial.rename(self.folder / partial.name)
         sync(self.folder)
+
+    def _link_assets(self, partial: Path) -> dict[str, Checksum]:
+        """Link a new checkpoint to the latest one's large assets, and return their checksums."""
+        earlier = saved_checkpoints(self.folder)
+        if not earlier:
+            return {}
+        has_frozen = (partial / frozen_file(0)).is_file()
+        min_bytes = links.MIN_LINKED_ASSET_BYTES_BESIDE_FROZEN if has_frozen else links.MIN_LINKED_ASSET_BYTES
+        return links.link_assets(self._run, earlier[-1], partial, min_bytes)
+
+    def mend_assets(self, checkpoint: Path) -> list[Path]:
+        """Repair a checkpoint's damaged assets that others share, from the run's copies where those match.
+
+        Falling back on an earlier checkpoint would not help, since it has the same file.
+
+        Returns:
+            The files that were repaired.
+        """
+        mended = []
+        with suppress(header.DamagedHeader):
+            listed = header.read_header(checkpoint).get("files", {})
+            for path in sorted((checkpoint / header.ASSETS).rglob("*")):
+                name = path.relative_to(checkpoint).as_posix()
+                if name not in listed or path.stat().st_nlink == 1:
+                    continue
+                own_copy = self._run / name
+                if checksums.problem(path, listed[name]) and not checksums.problem(own_copy, listed[name]):
+                    with naming(path):
+                        shutil.copyfile(own_copy, path)  # In place, which repairs every link to it.
+                    sync(path)
+                    mended.append(path)
+        return mended
 
     def amend(self, state: Mapping[str, Any]) -> None:
         """Replace the state of a checkpoint whose tensors have not changed."""

@@ -89,6 +89,8 @@ def load_model(engine: Engine[Any], start: Start, ranks: Ranks, total_steps: int
         engine, restored_model(engine, checkpoint.weights, checkpoint.folder), ranks, total_steps
     )
     zero.load_optimizer(checkpoint.optimizer, start.state.loss_scaler, start.state.step)
+    if checkpoint.frozen_index:
+        zero.frozen.reuse(checkpoint.frozen_index, checkpoint.folder, start.saved.header["files"])
     return zero
 
 
@@ -104,6 +106,8 @@ def _resume(run: Run, ranks: Ranks) -> Start | None:
     damaged: dict[Path, str] = {}
     for path in ranks.on_rank_zero(run.checkpoints):
         problem = _first_problem(path, ranks)
+        if problem and ranks.on_rank_zero(partial(_mend_assets, Store(run.folder), path)):
+            problem = _first_problem(path, ranks)
         if problem:
             damaged[path] = problem
             continue
@@ -118,6 +122,14 @@ def _resume(run: Run, ranks: Ranks) -> Start | None:
             f"{run.folder}: no checkpoint is whole:{problems}\nRestore one, or choose another run.dir."
         )
     return None
+
+
+def _mend_assets(store: Store, checkpoint: Path) -> list[Path]:
+    """Repair the assets that a checkpoint shares with others, and log and return each that was damaged."""
+    mended = store.mend_assets(checkpoint)
+    for path in mended:
+        log.warning("%s: was damaged, and has been restored from the run's own assets", path)
+    return mended
 
 
 def _set_aside(store: Store, damaged: dict[Path, str], state: RunState) -> None:

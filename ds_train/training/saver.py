@@ -1,7 +1,8 @@
 """Save checkpoints in the background.
 
 Each rank writes its own files into a hidden folder. Once all have, rank 0 publishes the checkpoint with
-`Store.publish`, in `checkpoint/store.py`.
+`Store.publish`, in `checkpoint/store.py`. Frozen parameters are written at a run's first save, while
+training waits, and later checkpoints link to them.
 """
 
 import shutil
@@ -15,8 +16,11 @@ from typing import Any
 import torch
 
 from data_tools.errors import UserError, describe
+from data_tools.util.files import sync
+from ds_train.checkpoint.links import LinkSource
 from ds_train.checkpoint.saved import checkpoint_name
 from ds_train.checkpoint.store import Store
+from ds_train.checkpoint.zero.frozen import FROZEN_FOLDER
 from ds_train.data.mixture import Mixture
 from ds_train.distributed.ranks import Ranks
 from ds_train.run.folder import Run
@@ -24,6 +28,9 @@ from ds_train.run.state import RunState
 from ds_train.tensors.checksums import Checksum, ChecksumWriter
 from ds_train.training.snapshot import Snapshots
 from ds_train.zero.engine import ZeroEngine, conversion_script
+
+# The checksums of some files, by their paths in a checkpoint, or else what went wrong.
+Receipt = dict[str, Checksum] | str
 
 
 class Saver:
@@ -89,12 +96,18 @@ class Saver:
             "stream_steps": self._mixture.stream_steps(state.step),
             "state": state.to_json(),
         }
+        folder = self._scratch / checkpoint_name(state.step)
+        frozen = self._zero.frozen
+        frozen.prepare_save()
+        # These are written from the model itself, which the next step could change.
+        frozen_receipt = {} if frozen.source else _result_or_problem(lambda: frozen.write(folder))
+        self._ranks.expect_all()
         files = self._zero.checkpoint_files()
         if self._policy.background:
             files = self._snapshots.take(files)
         self._ranks.expect_all()  # A rank may have had no memory for its copy.
 
-        self._writing = self._writer.submit(self._write, files, header, prune=prune)
+        self._writing = self._writer.submit(self._write, folder, files, frozen_receipt, header, prune=prune)
         self.saved_step = state.step
         if not self._policy.background:
             self.finish()
@@ -119,32 +132,54 @@ class Saver:
             self._store.prune(state, self._policy.keep)
             self._store.clear_scratch()
 
-    def _write(self, files: dict[str, Any], header: dict[str, Any], *, prune: bool) -> None:
+    def _write(
+        self,
+        folder: Path,
+        files: dict[str, Any],
+        frozen_receipt: Receipt,
+        header: dict[str, Any],
+        *,
+        prune: bool,
+    ) -> None:
         """Write this rank's files on the writing thread, and wait for rank 0 to publish them."""
-        folder = self._scratch / checkpoint_name(header["step"])
-        receipt = _result_or_problem(lambda: self._write_files(folder, files))
+        receipt = _result_or_problem(lambda: self._write_files(folder, files, frozen_receipt))
         receipts = self._ranks.send_to_rank_zero(f"{folder}/written", receipt)
-        problem = None
+        outcome = None
         if self._ranks.is_rank_zero:
-            problem = _result_or_problem(lambda: self._publish(folder, receipts, header, prune=prune))
-        problem = self._ranks.receive_from_rank_zero(f"{folder}/published", problem)
-        if problem:
+            outcome = _result_or_problem(lambda: self._publish(folder, receipts, header, prune=prune))
+        outcome = self._ranks.receive_from_rank_zero(f"{folder}/published", outcome)
+        if isinstance(outcome, str):
             raise UserError(
-                f"step {header['step']} could not be saved: {problem}. Earlier checkpoints are intact; "
+                f"step {header['step']} could not be saved: {outcome}. Earlier checkpoints are intact; "
                 "once that is put right, the same command resumes from the latest"
             )
+        if outcome:
+            self._zero.frozen.source = LinkSource.of(self._store.folder / folder.name, outcome)
 
-    def _write_files(self, folder: Path, files: dict[str, Any]) -> dict[str, Checksum]:
+    def _write_files(self, folder: Path, files: dict[str, Any], frozen_receipt: Receipt) -> Receipt:
+        """Put this rank's files on the disk, with the frozen parameters that it has written or links to."""
+        if isinstance(frozen_receipt, str):
+            return frozen_receipt
         folder.mkdir(parents=True, exist_ok=True)
-        checksums = {}
+        checksums = dict(frozen_receipt)
+        for name in checksums:
+            sync(folder / name)
+        source = self._zero.frozen.source
+        if source and self._ranks.is_rank_zero:
+            source.link_into(folder)
+            checksums |= source.files
         for name, content in files.items():
             with ChecksumWriter(folder / name, durable=True, on_progress=self._ranks.heartbeat.beat) as file:
                 torch.save(content, file)  # type: ignore[arg-type]
             checksums[name] = file.checksum
         return checksums
 
-    def _publish(self, folder: Path, receipts: list[Any], header: dict[str, Any], *, prune: bool) -> None:
-        """Make the checkpoint the run's latest, given each rank's checksums or its problem."""
+    def _publish(self, folder: Path, receipts: list[Any], header: dict[str, Any], *, prune: bool) -> Receipt:
+        """Make the checkpoint the run's latest, given each rank's receipt.
+
+        Returns:
+            The checksums of its files of frozen parameters.
+        """
         try:
             for receipt in receipts:
                 if isinstance(receipt, str):
@@ -159,6 +194,7 @@ class Saver:
             self._store.clear_scratch()  # After a failure, this gives the space back.
         with suppress(OSError):
             shutil.copy(conversion_script(), self._store.folder)
+        return {name: value for name, value in checksums.items() if name.startswith(f"{FROZEN_FOLDER}/")}
 
 
 def _result_or_problem(action: Callable[[], Any]) -> Any:

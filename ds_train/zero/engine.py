@@ -41,6 +41,7 @@ from ds_train.modeling.modes import evaluation_mode
 from ds_train.task import Engine
 from ds_train.zero import internals
 from ds_train.zero.ds_config import resolve_deepspeed
+from ds_train.zero.frozen_weights import FrozenWeights
 from ds_train.zero.gathering import gathered_copy, should_gather
 from ds_train.zero.optimizer import MISSED_STEPS, Optimizer, Stretch
 from ds_train.zero.passes import GradientWatch, Passes
@@ -69,6 +70,7 @@ class ZeroEngine:
         module: The task's own `nn.Module`.
         model: DeepSpeed's engine, through which forward passes must go.
         passes: Runs a step's forward and backward passes.
+        frozen: The frozen parameters that are stored once per run, and not in `checkpoint_files`.
         gathers: Whether evaluation gets a whole model, which each rank may call as often as it likes.
     """
 
@@ -104,6 +106,9 @@ class ZeroEngine:
             self.optimizer.adamw.state[tensor] = {"step": torch.zeros((), device=tensor.device), **moments}
             self.optimizer.stretches[tensor] = []
         self._load_weights(first)
+        self.frozen = FrozenWeights(
+            self.module, self._recipe.precision, ranks, is_partitioned=self.stage == 3
+        )
         _trim_heap()
         if first.summary:
             log.info("first weights: %s", first.summary)
@@ -243,7 +248,13 @@ class ZeroEngine:
             if missed_steps[group]:
                 adamw.state[tensor][MISSED_STEPS] = missed_steps[group]
         # At stage 0 nothing else says which parameter each optimizer state belongs to.
-        return internals.capture_checkpoint(self.model, {"parameter_names": self.optimizer.names})
+        client_state = {"parameter_names": self.optimizer.names}
+        stored_apart = set(self.frozen.parameters.values())
+        files = internals.capture_checkpoint(self.model, client_state, stored_apart)
+        return {
+            name: self.frozen.leave_out(content) if stored_apart and "module" in content else content
+            for name, content in files.items()
+        }
 
     def close(self) -> None:
         """Remove DeepSpeed's hooks, and free its memory."""

@@ -4,7 +4,8 @@ In this module, `engine` is DeepSpeed's engine and not a task's.
 """
 
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections import OrderedDict
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -106,6 +107,11 @@ def _partition(parameter: Any) -> tuple[int, int]:
     length = parameter.ds_tensor.ds_numel
     start = min(length * torch.distributed.get_rank(), parameter.ds_numel)
     return start, min(length, parameter.ds_numel - start)
+
+
+def working_copy(parameter: nn.Parameter) -> Tensor:
+    """Return the weights that the forward pass uses. Under ZeRO-3 that is this rank's flat, padded part."""
+    return getattr(parameter, "ds_tensor", parameter).detach()
 
 
 def set_working_copy(parameter: nn.Parameter, value: Tensor) -> None:
@@ -253,8 +259,24 @@ class _Capture(TorchCheckpointEngine):
         self.files[Path(path).name] = state_dict
 
 
-def capture_checkpoint(engine: Any, client_state: dict[str, Any]) -> dict[str, Any]:
-    """Return what `save_checkpoint` would write, by file name. No disk is touched, so no rank fails alone."""
+def capture_checkpoint(
+    engine: Any, client_state: dict[str, Any], stored_apart: Collection[nn.Parameter] = frozenset()
+) -> dict[str, Any]:
+    """Return what `save_checkpoint` would write, by file name. No disk is touched, so no rank fails alone.
+
+    Args:
+        client_state: Further entries for the model's file.
+        stored_apart: A set of frozen parameters to leave out of `frozen_param_fragments`, for which
+            DeepSpeed would copy them to the host. Its own option leaves out all or none.
+    """
+    describe_frozen = engine._get_zero_frozen_param_attributes
+
+    def describe_the_rest(describe: Callable[[nn.Parameter], Any]) -> dict[str, Any] | None:
+        described = describe_frozen(lambda tensor: None if tensor in stored_apart else describe(tensor))
+        return OrderedDict((name, value) for name, value in described.items() if value is not None) or None
+
+    if stored_apart:
+        engine._get_zero_frozen_param_attributes = describe_the_rest
     original = engine.checkpoint_engine
     engine.checkpoint_engine = capture = _Capture()
     engine._copy_recovery_script = lambda folder: None
@@ -263,6 +285,7 @@ def capture_checkpoint(engine: Any, client_state: dict[str, Any]) -> dict[str, A
     finally:
         engine.checkpoint_engine = original
         del engine._copy_recovery_script
+        vars(engine).pop("_get_zero_frozen_param_attributes", None)
     return capture.files
 
 

@@ -13,6 +13,7 @@ import numpy as np
 from data_tools.errors import UserError
 from data_tools.util.torch_files import Checker, at_once
 from ds_train.checkpoint.zero.files import SHARED_MODEL_FILE, ZeroFiles
+from ds_train.checkpoint.zero.frozen import FROZEN_INDEX, FrozenIndex, with_frozen_weights
 from ds_train.checkpoint.zero.partitioned import FlatGroups, SplitParameters, gather
 from ds_train.checkpoint.zero.state import Group, ParameterState, steps_taken
 from ds_train.checkpoint.zero.unpartitioned import WholeGroups
@@ -31,10 +32,11 @@ class ZeroCheckpoint:
 
     Attributes:
         weights: The model's state dict: fp32 masters, frozen and tied parameters, and buffers.
-        working: The weights that the forward pass used. At stage 3, its parameters are empty placeholders.
+        working: The weights that the forward pass used. At stage 3, most parameters are empty placeholders.
         buffers: The names of the model's buffers.
         ties: The first name of a tied tensor, by each of its further names.
         model: The content of rank 0's model file, with DeepSpeed's facts and the program's client state.
+        frozen_index: Describes the parameters that were read from `frozen/`, if any were.
         shard: Rank 0's part of the optimizer, as it was saved.
         world: The number of ranks that saved it.
     """
@@ -44,6 +46,9 @@ class ZeroCheckpoint:
         self.files = ZeroFiles(folder, checker)
         with self._reporting("its files do not form a ZeRO checkpoint"):
             self.model: dict[str, Any] = self.files.open(self.files.model_files[0]).content
+            self.frozen_index: FrozenIndex | None = self.model.get(FROZEN_INDEX)
+            if self.frozen_index:
+                self.model = with_frozen_weights(self.model, folder)
             shards = [
                 self.files.open(name).content["optimizer_state_dict"] for name in self.files.optimizer_files
             ]

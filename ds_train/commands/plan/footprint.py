@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ds_train.checkpoint.zero.frozen import is_worth_storing_once
 from ds_train.config import Recipe
 
 # DeepSpeed's default for how many gathered elements ZeRO-3 may hold, and how far ahead it looks for reuse.
@@ -36,7 +37,7 @@ class ModelSizes(NamedTuple):
 
 @dataclass(frozen=True)
 class Footprint:
-    """Sizes in bytes, without activations. All are for one GPU, except that of the checkpoint."""
+    """Sizes in bytes, without activations. All are for one GPU, except those on disk."""
 
     weights: float
     gradients: float
@@ -46,6 +47,8 @@ class Footprint:
     offloaded: float
     sent_per_step: float
     checkpoint: float
+    # The most that frozen parameters take, if the run stores them once. `checkpoint` then leaves them out.
+    stored_once: float
 
 
 def footprint(config: dict[str, Any], sizes: ModelSizes, recipe: Recipe, gpus: int) -> Footprint:
@@ -95,6 +98,7 @@ def footprint(config: dict[str, Any], sizes: ModelSizes, recipe: Recipe, gpus: i
         2: 8 * trained * accumulation + width * trained,
         3: (4 * trained + 2 * width * sizes.parameters) * accumulation,
     }
+    stored_once = width * sizes.untrained if is_worth_storing_once(sizes.untrained, trained) else 0
     saved_by_stage = {
         0: 4 * sizes.parameters + 8 * trained,
         1: width * sizes.parameters + 12 * trained,
@@ -108,7 +112,8 @@ def footprint(config: dict[str, Any], sizes: ModelSizes, recipe: Recipe, gpus: i
         buffers=buffers,
         offloaded=offloaded,
         sent_per_step=(gpus - 1) / gpus * sent_by_stage[stage],
-        checkpoint=saved_by_stage[stage] + sizes.buffer_bytes + sizes.frozen_bytes,
+        checkpoint=saved_by_stage[stage] + sizes.buffer_bytes + sizes.frozen_bytes - stored_once,
+        stored_once=stored_once,
     )
 
 
