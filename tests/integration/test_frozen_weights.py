@@ -110,6 +110,11 @@ def test_a_frozen_weight_that_changes_is_saved_each_time(root):
     assert copies(root / "drifting", FROZEN) == 2
 
 
+def test_a_second_run_writes_the_same_frozen_file_with_which_to_repair_the_first(root):
+    first, second = (step(root / name, 1) / FROZEN for name in ("whole", "drifting"))
+    assert first.read_bytes() == second.read_bytes()
+
+
 def test_a_branch_links_only_to_the_same_frozen_values(root):
     parent = step(root / "whole", 4)
     assert saved_checkpoints(root / "pruned" / "checkpoints") == [step(root / "pruned", 5)]
