@@ -112,7 +112,7 @@ def _example() -> data.Example:
     clip, positions = referred_shapes.make_clip("benchmark"), np.arange(_FRAMES) % referred_shapes.FRAMES
     frames = [resize(pictures.decode(clip.frames[at][1]), _SHAPE).numpy() for at in positions]
     masks = enlarged(
-        torch.tensor(np.stack([pictures.mask_numbers(clip.masks[at][1]) == 1 for at in positions])).float(),
+        torch.tensor(np.stack([pictures.decode_mask(clip.masks[at][1]) == 1 for at in positions])).float(),
         _SHAPE,
     )
     return data.Example(np.stack(frames), masks.numpy() > 0.5, clip.annotations[0]["caption"])

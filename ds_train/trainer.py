@@ -93,7 +93,7 @@ class Trainer:
             match_classes = datasets.prepare(run, start, self.engine, ranks)
         self.mixture = Mixture(recipe, run.train, state.mixture_start, self.engine.training_rows)
         if not start.resumes:
-            self.mixture.check_steps_remain(state.step)
+            self.mixture.check_new_run(state.step)
         total_steps = self.mixture.total_steps
         self.last_step = min(total_steps, recipe.run.stop_after or total_steps)
 

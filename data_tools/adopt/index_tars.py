@@ -16,7 +16,7 @@ from data_tools.shards import index
 from data_tools.shards.manifest import UNFINISHED
 from data_tools.storage.checksums import Checksummed
 from data_tools.storage.location import Location, reference, stamp_of
-from data_tools.storage.overlap import check_apart
+from data_tools.storage.overlap import check_no_overlap
 from data_tools.util import progress
 from data_tools.util.parallel import ordered_map, tick
 
@@ -45,7 +45,7 @@ def adopt(
         overwrite: Whether an index in `out` may be replaced.
     """
     # An index changes no tar, so it may lie among them. Only its work folder is ever emptied.
-    check_apart(out / UNFINISHED, tars)
+    check_no_overlap(out / UNFINISHED, tars)
     _refuse_compressed(tars[0])
     with tars[0].open("rb") as first:
         tar_format = TarFormat.detect(Checksummed(first), tars[0], fields, optional, key_end)

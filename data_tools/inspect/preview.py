@@ -19,7 +19,7 @@ from data_tools.media.pictures import Size
 from data_tools.media.videos import evenly_spaced
 from data_tools.reader import Dataset, Sample
 from data_tools.shards.record import KEYFRAMES
-from data_tools.storage.overlap import check_apart
+from data_tools.storage.overlap import check_no_overlap
 from data_tools.util.files import write_atomically
 
 _FRAMES_SHOWN = 4
@@ -38,7 +38,7 @@ def write_preview(dataset: Dataset, rows: Sequence[int], out: Path, *, overwrite
     """Write a page of these rows to `out`, whole or not at all. `overwrite` replaces only another preview."""
     if out.exists() and not overwrite:
         raise UserError(f"{out}: already exists; name a new file, or pass --overwrite")
-    check_apart(out, dataset.locations())
+    check_no_overlap(out, dataset.locations())
     if out.exists() and not _is_replaceable(out):
         raise UserError(f"{out}: is not a preview page, so it is not replaced; name a new file")
     text = _page(dataset, rows).encode(errors="replace").decode()
@@ -139,7 +139,7 @@ def _mask(sample: Sample, position: int) -> np.ndarray:
     if sample.frames:  # Adopted tars were not aligned by packing.
         header = pictures.header(*sample.read([sample.frames[position]]))
         _, payload = labels.aligned_mask(payload, header, labels.DrawnOn.UPRIGHT)
-    return pictures.mask_numbers(payload).astype(np.int32)
+    return pictures.decode_mask(payload).astype(np.int32)
 
 
 def _instance_overlay(instance: labels.Instance, number: int, shown: Size, size: Size) -> Iterator[str]:

@@ -15,7 +15,7 @@ from data_tools.packing.skips import Budget, SkipLog
 from data_tools.reader import Dataset, Sample
 from data_tools.shards.mapping import parse_fields
 from data_tools.shards.record import BAD_ROW, FIELDS_MEMBER, KEYFRAMES, VIDEOS, Skip
-from data_tools.storage.overlap import check_apart
+from data_tools.storage.overlap import check_no_overlap
 from data_tools.util import progress
 from data_tools.util.files import naming, parse_json, plain_name, text_lines
 from data_tools.util.folder_swap import replacing_folder
@@ -37,7 +37,7 @@ def unpack_dataset(dataset: Dataset, out: Path, *, skip_bad: int, overwrite: boo
         skip_bad: How many unreadable records may be left out.
         overwrite: Whether to replace an earlier output. The user's own files in it are kept.
     """
-    check_apart(out, dataset.locations())
+    check_no_overlap(out, dataset.locations())
     skipped = SkipLog(Budget(skip_bad))
     # Where videos are also cut into clips, the clips would only repeat their frames.
     wanted = dataset.groups.get(VIDEOS, range(len(dataset)))

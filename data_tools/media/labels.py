@@ -47,14 +47,14 @@ def aligned_mask(payload: bytes, picture: Header, drawn_on: DrawnOn | None) -> t
     mask = pictures.header(payload)
     has_own_rotation = mask.turn != UPRIGHT
     if has_own_rotation and mask.size == picture.size:
-        return moved_mask(payload, mask.turn, picture.size)
+        return transform_mask(payload, mask.turn, picture.size)
     turn = turn_needed(picture, mask.stored_size, drawn_on)
     if has_own_rotation or turn != UPRIGHT:
-        return moved_mask(payload, turn, picture.size)
+        return transform_mask(payload, turn, picture.size)
     return pictures.checked(payload)
 
 
-def moved_mask(payload: bytes, turn: Turn, size: Size) -> tuple[str, bytes]:
+def transform_mask(payload: bytes, turn: Turn, size: Size) -> tuple[str, bytes]:
     """Rotate a mask and resize it to `size`. Return `"png"` and its bytes, with values and palette kept."""
     with pictures.opened(payload) as stored:
         mask = Image.fromarray(turn.pixels(np.asarray(stored)))
@@ -63,7 +63,7 @@ def moved_mask(payload: bytes, turn: Turn, size: Size) -> tuple[str, bytes]:
         return pictures.encode(mask.resize(size, Image.Resampling.NEAREST), "png")
 
 
-def moved_instance(instance: Instance, old: Size, turn: Turn, new: Size) -> Instance:
+def transform_instance(instance: Instance, old: Size, turn: Turn, new: Size) -> Instance:
     """Return a copy of an instance that follows its image through a rotation and then a resize.
 
     Args:

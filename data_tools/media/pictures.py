@@ -100,7 +100,7 @@ def decode(payload: bytes) -> np.ndarray:
         return _exif_turn(image.info.get("exif")).pixels(np.array(_rgb(image)))
 
 
-def mask_numbers(payload: bytes) -> np.ndarray:
+def decode_mask(payload: bytes) -> np.ndarray:
     """Decode a mask to [height, width], with a number for each object and 0 for the background."""
     with opened(payload) as mask:
         return np.asarray(mask.convert("L") if len(mask.getbands()) > 1 else mask)

@@ -81,7 +81,7 @@ class Conversion:
     def _with_labels_resized(self, record: Record, sizes: list[Size]) -> Record:
         """Resize a record's masks and instances, given each frame's original (width, height)."""
         masks = [
-            mask if self._size(size) == size else labels.moved_mask(mask[1], UPRIGHT, self._size(size))
+            mask if self._size(size) == size else labels.transform_mask(mask[1], UPRIGHT, self._size(size))
             for mask, size in zip(record.masks, sizes, strict=False)
         ]
         old, new = sizes[0], self._size(sizes[0])
@@ -95,5 +95,7 @@ def _resized(fields: dict[str, Any], old: Size, new: Size) -> dict[str, Any]:
         return fields
     if "width" in fields and "height" in fields:
         fields = {**fields, "width": new[0], "height": new[1]}
-    moved = [labels.moved_instance(instance, old, UPRIGHT, new) for instance in labels.instances_of(fields)]
+    moved = [
+        labels.transform_instance(instance, old, UPRIGHT, new) for instance in labels.instances_of(fields)
+    ]
     return {**fields, "instances": moved} if moved else fields

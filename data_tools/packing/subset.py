@@ -10,13 +10,13 @@ from data_tools.errors import BadSample, UserError
 from data_tools.packing.assembly import Assembly
 from data_tools.packing.conditions import Condition
 from data_tools.packing.contents import ContentsBuilder
+from data_tools.packing.ids_and_classes import id_text
 from data_tools.packing.output import open_output
 from data_tools.packing.skips import Budget, SkipLog
-from data_tools.packing.values import id_text
 from data_tools.reader import Dataset, Sample
 from data_tools.shards.record import BAD_ROW, Skip
 from data_tools.storage.location import Location, reference
-from data_tools.storage.overlap import check_apart
+from data_tools.storage.overlap import check_no_overlap
 from data_tools.util import progress
 from data_tools.util.lists import read_ids
 
@@ -50,7 +50,7 @@ def write_subset(
         raise UserError(
             f"{dataset.path}: is still being put in place; let its command finish, or run that again"
         )
-    check_apart(out, [*dataset.locations(), *([ids] if ids else [])])
+    check_no_overlap(out, [*dataset.locations(), *([ids] if ids else [])])
     with open_output(out, overwrite, borrows_shards=True) as output:
         assembly = Assembly(output, Budget(skip_bad))
         chosen = _choose(dataset, ids, conditions, assembly.skipped, invert=invert)

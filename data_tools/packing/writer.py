@@ -16,12 +16,12 @@ from data_tools.packing.conversion import Conversion
 from data_tools.packing.inputs import refuse_output_among_images
 from data_tools.packing.output import Output, open_outputs, publish_together, shard_name
 from data_tools.packing.plan import Arrangement, Item, Plan
-from data_tools.packing.shard import ShardWriter
+from data_tools.packing.shard_writer import ShardWriter
 from data_tools.packing.skips import Budget
 from data_tools.shards import manifest
 from data_tools.shards.record import Record, Resources, Source, stored_size
 from data_tools.storage.location import Location
-from data_tools.storage.overlap import check_apart
+from data_tools.storage.overlap import check_no_overlap
 from data_tools.util import progress
 from data_tools.util.parallel import ordered_map, threaded_map, tick
 from data_tools.util.scratch import text_of
@@ -63,7 +63,7 @@ def write_dataset(source: Source[Any], out: Location, options: PackOptions) -> l
         raise UserError(f"{out}: is a dataset itself; name a new folder for the splits")
     folders = [out / split if split else out for split in splits]
     for folder in folders:
-        check_apart(folder, source.inputs)
+        check_no_overlap(folder, source.inputs)
     source = refuse_output_among_images(source, folders)
     with ExitStack() as stack:
         outputs = stack.enter_context(open_outputs(folders, options.overwrite))

@@ -14,8 +14,8 @@ import typer
 from data_tools.errors import BadSample, UserError, placed
 from data_tools.media import labels, pictures
 from data_tools.packing import media_files
+from data_tools.packing.ids_and_classes import class_name, id_text
 from data_tools.packing.media_files import Files
-from data_tools.packing.values import class_name, id_text
 from data_tools.shards.record import BAD_ROW, Entry, Record, Skip, Source
 from data_tools.sources import options
 from data_tools.util import progress
@@ -201,7 +201,9 @@ def _upright(
     turn = labels.turn_needed(header, next(iter(sizes), None), drawn_on)
     if not any(turn):
         return instances
-    return [labels.moved_instance(instance, header.stored_size, turn, header.size) for instance in instances]
+    return [
+        labels.transform_instance(instance, header.stored_size, turn, header.size) for instance in instances
+    ]
 
 
 def _side(value: Any) -> int:

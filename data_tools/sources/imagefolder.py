@@ -9,8 +9,8 @@ import typer
 
 from data_tools.errors import UserError
 from data_tools.packing import media_files
+from data_tools.packing.ids_and_classes import class_labels, class_name
 from data_tools.packing.media_files import Files, has_extension, is_hidden
-from data_tools.packing.values import class_labels, class_name
 from data_tools.shards.mapping import MAX_FIELD_BYTES
 from data_tools.shards.record import BAD_ROW, Entry, Resources, Skip, Source
 from data_tools.sources import options

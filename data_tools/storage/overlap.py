@@ -14,7 +14,7 @@ from data_tools.storage.location import Location
 _Identity = tuple[int, int] | str
 
 
-def check_apart(out: Location, inputs: Iterable[Location]) -> None:
+def check_no_overlap(out: Location, inputs: Iterable[Location]) -> None:
     """Raise UserError if `out` is one of the inputs, lies inside one, or holds one."""
     output_lineage = _lineage(out)
     lineage_of_folder = lru_cache(1024)(_lineage)

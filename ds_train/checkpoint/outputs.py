@@ -4,7 +4,7 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 
 from data_tools.errors import UserError
-from data_tools.storage.overlap import check_apart, lies_in
+from data_tools.storage.overlap import check_no_overlap, lies_in
 from data_tools.util.folder_swap import replacing_folder
 from ds_train.checkpoint import header
 from ds_train.checkpoint.saved import CHECKPOINTS
@@ -16,7 +16,7 @@ def check_place(out: Path, source: Path) -> None:
     if out.is_dir() and holds_zero_files(out):
         raise UserError(f"{out}: is a checkpoint; name a new folder")
     # An index stands for the shards beside it.
-    check_apart(out, [source.parent if source.name.endswith(".index.json") else source])
+    check_no_overlap(out, [source.parent if source.name.endswith(".index.json") else source])
     real = out.resolve()
     for folder in real.parents:
         if (folder / header.RUN_HEADER).is_file():

@@ -29,7 +29,7 @@ def cache(
         signals.catch()
     from data_tools.reader import Dataset
     from data_tools.storage.location import locate
-    from data_tools.storage.overlap import check_apart
+    from data_tools.storage.overlap import check_no_overlap
     from ds_train.recipe.loading import load_recipe
     from ds_train.recipe.registry import engine_type
 
@@ -37,7 +37,7 @@ def cache(
     remote = loaded.data.remote.options
     source = Dataset(dataset, remote)
     target = locate(out, remote)
-    check_apart(target, source.locations())
+    check_no_overlap(target, source.locations())
     if not launch.is_rank():
         run_on_ranks(context, ranks)
 

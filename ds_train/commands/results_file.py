@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from data_tools.errors import UserError
-from data_tools.storage.overlap import check_apart
+from data_tools.storage.overlap import check_no_overlap
 from data_tools.util.files import new_file, read_settings
 from ds_train.checkpoint.header import RUN_HEADER
 
@@ -14,7 +14,7 @@ def check_place(out: Path, model: Path, datasets: Iterable[Path]) -> None:
     place = out.resolve()
     if place.is_dir():
         raise UserError(f"{out}: is a folder; name a file for the results")
-    check_apart(out, [model, *datasets])
+    check_no_overlap(out, [model, *datasets])
     is_in_a_run = any((folder / RUN_HEADER).is_file() for folder in place.parents)
     if place.is_file() and (is_in_a_run or place.suffix == ".tar") and not _holds_results(place):
         raise UserError(f"{out}: exists, and does not hold earlier results; name another file")

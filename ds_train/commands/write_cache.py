@@ -16,12 +16,12 @@ from data_tools.errors import UserError
 from data_tools.packing.assembly import Assembly
 from data_tools.packing.contents import Contents
 from data_tools.packing.output import Output, open_output, shard_name
-from data_tools.packing.shard import ShardWriter
+from data_tools.packing.shard_writer import ShardWriter
 from data_tools.packing.skips import Budget
 from data_tools.reader import Dataset
 from data_tools.shards.record import Record
 from data_tools.storage.location import Location
-from data_tools.storage.overlap import check_apart
+from data_tools.storage.overlap import check_no_overlap
 from ds_train.config import Recipe
 from ds_train.data.loader import Job, load
 from ds_train.data.mixture import CACHE_OF, Pick
@@ -64,7 +64,7 @@ def write_cache(
     Returns:
         Whether the cache is finished. It is not if the job was asked to stop.
     """
-    ranks.on_rank_zero(lambda: check_apart(out, source.locations()))
+    ranks.on_rank_zero(lambda: check_no_overlap(out, source.locations()))
     ranks.on_rank_zero(source.check_shards)
     with ExitStack() as stack:
         output = ranks.on_rank_zero(lambda: stack.enter_context(open_output(out, options.overwrite)))

@@ -177,7 +177,7 @@ class Mixture:
             steps -= taken
             yield taken
 
-    def check_steps_remain(self, done: int) -> None:
+    def check_new_run(self, done: int) -> None:
         """Refuse a new run or branch that has no step to take after `done`, or that would leave data out.
 
         A run that resumes is not checked, because it can no longer change its batch size or its data.

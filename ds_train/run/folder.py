@@ -86,7 +86,7 @@ class Run:
         if self.checkpoints():
             return config
         if init.branch:
-            mixture.check_steps_remain(
+            mixture.check_new_run(
                 branch.first_state(branch.find_parent(init.branch), self.recipe, self.identity).step
             )
         elif init.weights:

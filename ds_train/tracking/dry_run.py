@@ -62,7 +62,7 @@ def dry_run(
     Raises:
         RuntimeError: If the engine reads a tensor's values, as `item` and boolean indexing do.
     """
-    with kernels_of(on_gpu), _CostCounter() as counter:
+    with FusedKernels(on_gpu), _CostCounter() as counter:
         if embeds_first:
             with torch.no_grad():
                 engine.pairs(model, moved(batch, META))
@@ -107,7 +107,7 @@ def _storages(values: Any) -> dict[int, torch.UntypedStorage]:
     return {id(storage): storage for storage in found}
 
 
-class kernels_of(TorchFunctionMode):
+class FusedKernels(TorchFunctionMode):
     """Runs attention and dropout on the meta device with the fused kernels that a real device would use.
 
     The meta device would take the plain ones, which keep far more activations.

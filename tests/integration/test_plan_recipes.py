@@ -16,7 +16,7 @@ from ds_train.commands.plan.workload import open_workload
 from ds_train.data.loader import moved
 from ds_train.modeling.first_weights import whole_model
 from ds_train.recipe.loading import built_in_recipes, load_recipe
-from ds_train.tracking.dry_run import META, backpropagate, dry_run, kernels_of, meta_model
+from ds_train.tracking.dry_run import META, FusedKernels, backpropagate, dry_run, meta_model
 from tests.support.helpers import SMALL_OF, command
 
 # Without these, a recipe's sizes would have to be fetched.
@@ -125,7 +125,7 @@ class Waits(TorchDispatchMode):
 def test_no_engine_waits_for_the_device(small):
     model = meta_model(small.engine)
     for one in small.micro_batches(2):
-        with kernels_of(on_gpu=True):
+        with FusedKernels(on_gpu=True):
             backpropagate(small.engine, model, moved(one.batch, META))  # Constants are copied once.
             with Waits() as waits:
                 backpropagate(small.engine, model, moved(one.batch, META))

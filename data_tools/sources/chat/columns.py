@@ -4,8 +4,8 @@ import json
 from typing import Any
 
 from data_tools.errors import BadSample, UserError, placed
+from data_tools.packing.ids_and_classes import id_text
 from data_tools.packing.media_files import has_extension
-from data_tools.packing.values import id_text
 from data_tools.shards.mapping import assignments
 from data_tools.sources.chat.messages import as_list, as_text, parsed, read_messages, read_tools
 from data_tools.sources.table.rows import column_name

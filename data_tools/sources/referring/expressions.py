@@ -11,8 +11,8 @@ import typer
 from data_tools.errors import BadSample, UserError, at_place, placed
 from data_tools.media import pictures
 from data_tools.packing import media_files
+from data_tools.packing.ids_and_classes import class_labels, class_name, id_text
 from data_tools.packing.media_files import Files
-from data_tools.packing.values import class_labels, class_name, id_text
 from data_tools.shards.record import BAD_ROW, DAVIS, YOUTUBE, Entry, Record, Skip, Source
 from data_tools.sources.referring import windows
 from data_tools.util import progress
@@ -200,7 +200,7 @@ def _load(ticket: tuple[Files, int]) -> Record:
         raise BadSample("its frames must be pictures of one size")
     for path, (_, payload) in zip(files.masks, record.masks, strict=True):
         with placed(path):
-            objects.append(set(np.flatnonzero(np.bincount(pictures.mask_numbers(payload).ravel())).tolist()))
+            objects.append(set(np.flatnonzero(np.bincount(pictures.decode_mask(payload).ravel())).tolist()))
     if objects and not any(
         sentence["object"] in frame for sentence in record.annotations for frame in objects
     ):

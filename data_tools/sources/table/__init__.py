@@ -11,8 +11,8 @@ import typer
 from data_tools.errors import BadSample
 from data_tools.media.labels import DrawnOn
 from data_tools.packing import media_files
+from data_tools.packing.ids_and_classes import id_text
 from data_tools.packing.media_files import Files
-from data_tools.packing.values import id_text
 from data_tools.shards.mapping import assignments
 from data_tools.shards.record import BAD_ROW, Entry, Skip, Source
 from data_tools.sources import options

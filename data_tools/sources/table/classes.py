@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from data_tools.errors import BadSample, UserError
-from data_tools.packing.values import class_labels, class_name
+from data_tools.packing.ids_and_classes import class_labels, class_name
 
 MAX_CLASSES = 1_000_000
 _NUMBER = re.compile(r"[-+]?\d{1,15}(\.\d*)?([eE][-+]?\d\d?)?")

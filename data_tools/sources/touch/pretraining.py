@@ -6,8 +6,8 @@ from functools import partial
 from pathlib import Path
 
 from data_tools.errors import BadSample, UserError
+from data_tools.packing.ids_and_classes import id_text
 from data_tools.packing.media_files import image_names
-from data_tools.packing.values import id_text
 from data_tools.sources.touch.moments import Index, Listed, each_row, for_each_row, whole_number
 from data_tools.util import sensors
 from data_tools.util.files import read_settings

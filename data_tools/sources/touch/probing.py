@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from data_tools.errors import BadSample, UserError
-from data_tools.packing.values import id_text
+from data_tools.packing.ids_and_classes import id_text
 from data_tools.shards.record import Skip
 from data_tools.sources.touch.moments import Index, Listed, Moment, each_row, for_each_row, whole_number
 from data_tools.util import pickles, sensors

@@ -7,7 +7,7 @@ from typing import Any
 from data_tools.errors import BadSample, placed
 from data_tools.media import videos
 from data_tools.packing import media_files
-from data_tools.packing.values import class_name, id_text
+from data_tools.packing.ids_and_classes import class_name, id_text
 from data_tools.sources.table.rows import check_renamed_columns, column_name, read_rows
 from data_tools.sources.touch.moments import (
     CLIP_FRAMES,

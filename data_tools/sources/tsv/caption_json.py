@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from data_tools.errors import UserError
-from data_tools.packing.values import id_text
+from data_tools.packing.ids_and_classes import id_text
 from data_tools.sources.tsv.catalog import Catalog
 from data_tools.util.json_stream import Section, sections
 

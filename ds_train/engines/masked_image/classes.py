@@ -7,7 +7,7 @@ from functools import cached_property
 from pathlib import Path
 
 from data_tools.errors import BadSample, UserError
-from data_tools.packing.values import class_name
+from data_tools.packing.ids_and_classes import class_name
 from data_tools.reader import Dataset, Sample
 from ds_train.engines.masked_image.config import MaskedImageRecipe
 from ds_train.task import Origins

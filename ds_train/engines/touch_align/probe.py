@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from data_tools.errors import UserError
-from data_tools.packing.values import class_name
+from data_tools.packing.ids_and_classes import class_name
 from ds_train.task import Batch, Context, Evaluation
 from ds_train.toolkit.reproducibility import derive_seed
 

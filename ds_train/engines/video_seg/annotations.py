@@ -50,7 +50,7 @@ def mask_files(sample: Sample, positions: range | list[int]) -> list[bytes]:
 
 def decode_objects(payload: bytes, shape: Shape) -> np.ndarray:
     """Decode a mask file into the number of each pixel's object, as [height, width]."""
-    objects = pictures.mask_numbers(payload)
+    objects = pictures.decode_mask(payload)
     if objects.shape != shape:
         raise BadSample("a mask is {1}×{0}, but its frame is {3}×{2}".format(*objects.shape, *shape))
     return objects

@@ -168,7 +168,7 @@ def test_a_corrupt_sample_is_dropped_and_a_lost_shard_is_an_error(datasets, tmp_
 
 def test_a_new_run_is_refused_if_it_would_never_train_on_a_kind_of_sample(datasets, tmp_path, caplog):
     with pytest.raises(UserError, match=r"both: its 13 stills do not fill .* never be trained on"):
-        mixture_of(datasets, "train.global_batch=14").check_steps_remain(0)
+        mixture_of(datasets, "train.global_batch=14").check_new_run(0)
     stray = dataset_of(tmp_path / "d", [record(at, frames=1 if at else 3) for at in range(100)])
-    mixture_of(datasets, f"data.train={stray.path}").check_steps_remain(0)
+    mixture_of(datasets, f"data.train={stray.path}").check_new_run(0)
     assert "its 1 clips do not fill one global batch of 6" in caplog.text

@@ -14,7 +14,7 @@ from PIL import Image
 from data_tools.errors import UserError
 from data_tools.packing import writer
 from data_tools.packing.output import open_output
-from data_tools.packing.shard import tar_header
+from data_tools.packing.shard_writer import tar_header
 from data_tools.reader import Dataset
 from data_tools.util import progress
 from tests.support.datasets import by_id, encoded, files_in, pack, shard, write

@@ -46,7 +46,7 @@ def test_a_video_is_stored_once_and_windows_show_their_object():
         assert sample.fields["label"] == 2 - sample.fields["object"]
         assert len(sample.members) == 1 + 2 * len(sample.frames)
         for at, mask in zip(frames_of(sample), sample.read(sample.masks), strict=True):
-            assert np.array_equal(pictures.mask_numbers(mask), referring.objects_at(at))
+            assert np.array_equal(pictures.decode_mask(mask), referring.objects_at(at))
     assert sorted(one.frame_count for one in of_kind(dataset, "videos")) == [2] * 4 + [19] * 4
     shard("verify", "out", "--decode")
 
@@ -67,7 +67,7 @@ def test_held_out_videos_take_all_their_sentences_and_unpack_whole():
     shard("unpack", "out/val", "files")
     again = pack("table", "files/metadata.jsonl", out="again")
     assert len(again) == 2 and again.manifest.records == 1 and again[0].frame_count >= 10
-    assert pictures.mask_numbers(*again[0].read(again[0].masks[:1])).shape == (16, 20)
+    assert pictures.decode_mask(*again[0].read(again[0].masks[:1])).shape == (16, 20)
 
 
 def test_davis_numbers_its_sentences_by_object_and_annotator():
@@ -204,5 +204,5 @@ def test_a_generated_sentence_fits_one_of_at_least_three_objects():
     for number in range(20):
         clip = referred_shapes.make_clip(str(number))
         sentences = [one["caption"] for one in clip.annotations]
-        shown = {value for _, mask in clip.masks for value in np.unique(pictures.mask_numbers(mask))}
+        shown = {value for _, mask in clip.masks for value in np.unique(pictures.decode_mask(mask))}
         assert len(set(sentences)) == len(sentences) >= 3 and shown == set(range(len(sentences) + 1))
