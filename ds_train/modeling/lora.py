@@ -77,7 +77,7 @@ def _targets(model: nn.Module, settings: Lora, open_weights: Collection[nn.Param
         f"{name}.weight": layer
         for name, layer in model.named_modules(remove_duplicate=False)
         if name and _is_plain_linear(layer) and layer not in never_called
-        if layer.weight in open_weights and owners[layer.weight] == 1  # type: ignore[index]
+        if layer.weight in open_weights and owners[layer.weight] == 1
     }
     noun = "plain linear layer that is not frozen, tied or trained in full"
     if settings.targets:

@@ -34,7 +34,7 @@ def with_adapter(layer: nn.Module, settings: Lora, *, is_transposed: bool) -> nn
     """
     config = peft.LoraConfig(
         r=settings.rank,
-        lora_alpha=settings.effective_alpha,  # type: ignore[arg-type]
+        lora_alpha=settings.effective_alpha,
         lora_dropout=settings.dropout,
         target_modules=["layer"],
         fan_in_fan_out=is_transposed,
