@@ -15,6 +15,8 @@ from ds_train.run.state import RunState
 
 # These decide which samples a position in the data stands for.
 FIXED_KEYS = ("task", "run.seed", "train.global_batch", "data.lanes")
+# With LoRA, these decide what trains in full. An export for peft holds only what the last checkpoint trains.
+_FULL_TRAINING_KEYS = ("lora.train", "train.freeze", "init.replace")
 _MIXTURE_KEYS = ("data.mix", "data.train (content)", "data.train (weights)", "data.train (repeats)")
 
 # A live run does not prune a checkpoint while it is open, and every rank has yet to read its recipe.
@@ -87,6 +89,13 @@ def first_state(parent: SavedModel, recipe: Recipe, own_identity: Mapping[str, A
         raise UserError(
             f"a branch keeps its parent's place in the data, which these keys would lose:\n"
             f"{recipe_changes.table(fixed, 'parent', 'branch')}\n"
+            f"To start from its weights alone, train with init.weights={parent.path}"
+        )
+    retrained = {key: changed[key] for key in _FULL_TRAINING_KEYS if key in changed}
+    if retrained and recipe.active_lora:
+        raise UserError(
+            f"a branch with LoRA trains the same modules as its parent, which these keys would change:\n"
+            f"{recipe_changes.table(retrained, 'parent', 'branch')}\n"
             f"To start from its weights alone, train with init.weights={parent.path}"
         )
     for skipped in set(recipe.train.skip) - set(header["identity"].get("train.skip", ())):

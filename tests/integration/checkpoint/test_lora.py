@@ -16,6 +16,8 @@ from ds_train.checkpoint.saved import SavedModel
 from ds_train.distributed.ranks import Ranks
 from ds_train.inference import evaluate_saved
 from ds_train.modeling.first_weights import first_model
+from ds_train.recipe.loading import run_identity
+from ds_train.run import branch
 from tests.integration.checkpoint.test_transformers_export import (
     KIND,
     Language,
@@ -126,6 +128,12 @@ def test_a_new_run_starts_from_what_a_lora_run_has_learnt(runs, lora):
     recipe = recipe_of(runs, "unused", init={"weights": runs / "whole"}, lora=lora)
     model = first_model(ENGINE(recipe, SavedModel.find(runs / "whole").assets)).whole().eval()
     torch.testing.assert_close(logits(model), logits(ds_train.load(runs / "whole").model))
+
+
+def test_a_branch_cannot_drop_a_trained_module_from_the_adapter(runs):
+    recipe = recipe_of(runs, "unused", lora=LORA | {"train": "model.norm"})
+    with pytest.raises(UserError, match=r"trains the same modules(.|\n)*lora\.train"):
+        branch.first_state(SavedModel.find(runs / "whole"), recipe, run_identity(recipe))
 
 
 def test_exporting_needs_no_torch(runs, tmp_path):
