@@ -12,7 +12,7 @@ from pycocotools.cocoeval import COCOeval
 
 from data_tools.media import rle
 
-__all__ = ["Json", "filled", "mask_precision"]
+__all__ = ["Json", "mask_precision", "polygon_mask"]
 
 # An object of COCO's JSON formats.
 Json = dict[str, Any]
@@ -20,7 +20,7 @@ Json = dict[str, Any]
 _STATISTICS = {"ap": 0, "ap50": 1, "ap75": 2, "ar": 8}
 
 
-def filled(rings: Sequence[Sequence[float]], shape: tuple[int, int]) -> np.ndarray:
+def polygon_mask(rings: Sequence[Sequence[float]], shape: tuple[int, int]) -> np.ndarray:
     """Rasterize polygons into one mask.
 
     Args:

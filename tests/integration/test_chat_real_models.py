@@ -11,6 +11,7 @@ from ds_train.data.loader import step_jobs
 from ds_train.data.mixture import Mixture
 from ds_train.distributed.ranks import Ranks
 from ds_train.modeling.first_weights import first_model
+from ds_train.modeling.hub import pretrained_weights
 from ds_train.recipe.loading import load_recipe
 from ds_train.recipe.registry import engine_type
 from ds_train.run.folder import Run
@@ -56,7 +57,6 @@ def plain_loss(model, tokenizer, samples):
 @pytest.mark.parametrize("method", ["full", "lora"])
 def test_ten_steps_match_a_plain_loop_and_the_export_has_the_trained_logits(gsm8k, tmp_path, method):
     keys = [*COMMON, "train.steps=10", "max_length=256", "optim.schedule=constant", "optim.warmup=0"]
-    keys += ["checkpoint.every=2", "checkpoint.keep=5"] if method == "lora" else []
     data = [f"data.train={gsm8k[0]}", f"data.val={gsm8k[1]}"]
     recipe = load_recipe(f"chat/{method}", [*keys, *data, f"run.dir={tmp_path / 'run'}"])
     train(1, [recipe])
@@ -104,14 +104,20 @@ def test_ten_steps_match_a_plain_loop_and_the_export_has_the_trained_logits(gsm8
         command("ds-ckpt", "export", run.folder, tmp_path / "adapter", "--adapter")
         base = transformers.AutoModelForCausalLM.from_pretrained(LANGUAGE, dtype=torch.float32)
         opened.append(peft.PeftModel.from_pretrained(base, tmp_path / "adapter"))
-        files = {path.stat().st_ino: path.stat().st_size for path in run.folder.glob("checkpoints/**/*")}
-        print(f"five checkpoints: {sum(files.values()) / 1e6:.0f} MB")
-        assert len(list(run.folder.glob("checkpoints/step-*"))) == 5
-        assert sum(files.values()) < 1.2 * 4 * base.num_parameters()
     tokens = tokenizer("Two and two make", return_tensors="pt")
     with torch.no_grad():
         for exported in opened:
             torch.testing.assert_close(exported(**tokens).logits, model(**tokens).logits, rtol=0, atol=2e-3)
+
+
+def test_five_checkpoints_of_a_small_adapter_take_little_more_than_the_models_file(gsm8k, tmp_path):
+    keys = ["lora.rank=8", "lora.targets=[q_proj, v_proj]", "checkpoint.every=1", "checkpoint.keep=5"]
+    keys += ["train.steps=5", "train.global_batch=1", "max_length=256", f"data.train={gsm8k[1]}"]
+    train(1, [load_recipe("chat/lora", [*COMMON, *keys, f"run.dir={tmp_path}"])])
+    sizes = {path.stat().st_ino: path.stat().st_size for path in tmp_path.glob("checkpoints/**/*")}
+    share = sum(sizes.values()) / pretrained_weights("model", LANGUAGE).stat().st_size
+    print(f"five checkpoints: {share:.3f} of the model's file")
+    assert len(list(tmp_path.glob("checkpoints/step-*"))) == 5 and share < 1.2
 
 
 def test_smolvlm_takes_lora_steps_at_zero_3_where_some_ranks_have_no_picture(shared, tmp_path):

@@ -18,6 +18,7 @@ _ROWS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "sent_per_step": ("Sent per GPU and step", bytes_text),
     "filler_share": ("Filler waste", "{:.0%}".format),
     "checkpoint": ("Checkpoint", bytes_text),
+    "stored_once": ("Frozen weights, once", bytes_text),
 }
 
 

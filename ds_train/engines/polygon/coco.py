@@ -7,7 +7,7 @@ from shapely import Polygon
 
 from data_tools.geo.outlines import Ring, coco_shape, rings_of
 from ds_train.engines.polygon.data import Prediction
-from ds_train.toolkit.coco_scores import Json, filled
+from ds_train.toolkit.coco_scores import Json, polygon_mask
 
 CATEGORY = {"id": 100, "name": "building"}
 
@@ -32,7 +32,7 @@ def truth_and_results(predictions: Sequence[Prediction]) -> tuple[Json, list[Jso
 
 def mask_of(buildings: Sequence[Polygon], size: tuple[int, int]) -> np.ndarray:
     """Rasterise buildings as pycocotools does, in an image of this (width, height)."""
-    return filled([_keyhole(building).ravel().tolist() for building in buildings], (size[1], size[0]))
+    return polygon_mask([_keyhole(building).ravel().tolist() for building in buildings], (size[1], size[0]))
 
 
 def _keyhole(building: Polygon) -> Ring:

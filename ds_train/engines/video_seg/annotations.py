@@ -9,7 +9,7 @@ from data_tools.errors import BadSample
 from data_tools.media import labels, pictures, rle
 from data_tools.reader import Dataset, Sample
 from ds_train.engines.video_seg.config import Shape
-from ds_train.toolkit.coco_scores import filled
+from ds_train.toolkit.coco_scores import polygon_mask
 
 
 def is_labelled(dataset: Dataset) -> bool:
@@ -68,7 +68,8 @@ def still_mask(sample: Sample, shape: Shape) -> np.ndarray:
     if not outlines:
         raise BadSample("the sample has no mask")
     masks = [
-        rle.decode(outline) if isinstance(outline, dict) else filled(outline, shape) for outline in outlines
+        rle.decode(outline) if isinstance(outline, dict) else polygon_mask(outline, shape)
+        for outline in outlines
     ]
     if any(mask.shape != shape for mask in masks):
         raise BadSample("its mask and its picture differ in size")
