@@ -110,9 +110,9 @@ def test_the_example_learns_from_the_real_model(data_of, tmp_path):
 @pytest.fixture
 def site(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
-    registry._installed.cache_clear()
+    registry._installed_tasks.cache_clear()
     yield tmp_path
-    registry._installed.cache_clear()
+    registry._installed_tasks.cache_clear()
 
 
 def test_an_entry_point_names_a_task(site):
