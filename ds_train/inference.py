@@ -15,6 +15,7 @@ from ds_train.checkpoint.verify import require_sound
 from ds_train.data import classes
 from ds_train.distributed.ranks import Ranks
 from ds_train.distributed.team import RankTeam
+from ds_train.modeling.building import make_engine
 from ds_train.modeling.first_weights import restored_model
 from ds_train.modeling.precision import DTYPES, place_model
 from ds_train.recipe.loading import load_recipe, split_overrides
@@ -154,4 +155,4 @@ def _require_predict(engine: Engine[Any]) -> None:
 
 def _engine_of(saved: SavedModel, overrides: Sequence[str]) -> Engine[Any]:
     recipe = load_recipe(saved.recipe, overrides)
-    return engine_type(recipe)(recipe, saved.assets)
+    return make_engine(engine_type(recipe), recipe, saved.assets)

@@ -163,11 +163,12 @@ def _other_gradients(run: Path, expected: Mapping[str, np.ndarray], beta: float)
 def _compare_with_plain_loop(recipe: Recipe, ranks: "Ranks") -> dict[str, Any]:
     """Train a finished run's recipe in a plain loop, and list how the two differ."""
     from ds_train.modeling.blocks import find_blocks
+    from ds_train.modeling.building import make_engine
     from ds_train.modeling.first_weights import first_model
     from ds_train.training.plain_loop import means_for_sums, other_first_weights, train_plainly
 
     run = Run(recipe)
-    engine = engine_type(recipe)(recipe, run.assets)
+    engine = make_engine(engine_type(recipe), recipe, run.assets)
     engine.start_training(list(run.train.values()))
     model = first_model(engine).whole()
     differences = list(other_first_weights(engine, model))

@@ -15,6 +15,7 @@ from ds_train.data.loader import MicroBatch, training_batches
 from ds_train.data.mixture import Mixture
 from ds_train.distributed.ranks import Ranks
 from ds_train.distributed.roll_call import Interrupted
+from ds_train.modeling.building import make_engine
 from ds_train.modeling.precision import tf32_products
 from ds_train.run.folder import Run
 from ds_train.run.guard import guarded
@@ -89,7 +90,7 @@ class Trainer:
         self._starts_a_branch = start.saved is not None and not start.resumes
 
         with self.stop_requests.ending_together():
-            self.engine = engine_type(recipe, run.assets)
+            self.engine = make_engine(engine_type, recipe, run.assets)
             match_classes = datasets.prepare(run, start, self.engine, ranks)
         self.mixture = Mixture(recipe, run.train, state.mixture_start, self.engine.training_rows)
         if not start.resumes:

@@ -29,6 +29,7 @@ from ds_train.distributed import signals
 from ds_train.distributed.ranks import Ranks
 from ds_train.distributed.team import Interrupted, RankTeam
 from ds_train.modeling.assets import write_assets
+from ds_train.modeling.building import make_engine
 from ds_train.task import UNUSABLE, Cacher, Context, Engine
 
 log = logging.getLogger(__name__)
@@ -72,7 +73,7 @@ def write_cache(
         shutil.rmtree(assets, ignore_errors=True)  # A killed try may have had another recipe.
         assets.mkdir(parents=True)
         write_assets(engine_type, recipe, [source], assets)
-        cacher = engine_type(recipe, assets).cacher(source, options.crops)
+        cacher = make_engine(engine_type, recipe, assets).cacher(source, options.crops)
         cache = _CacheWriter(cacher, recipe, source, output, options.shard_samples, ranks)
         shards = range(math.ceil(len(source) / options.shard_samples))
         try:

@@ -20,6 +20,7 @@ from ds_train.modeling.lora import is_transposed
 from ds_train.recipe.loading import run_identity
 from ds_train.task import Engine, Origins
 from ds_train.tensors.stored import StoredTensor
+from ds_train.util.seeds import derive_seed
 
 
 def write_assets(
@@ -45,7 +46,8 @@ def write_assets(
         opened.append(saved)
         return merged_weights(saved), _assets_of(saved)
 
-    engine_type.write_assets(recipe, Origins(list(datasets), inherited, open_model, shapes_only), folder)
+    with seeded_generators(derive_seed(recipe.run.seed, "assets")):
+        engine_type.write_assets(recipe, Origins(list(datasets), inherited, open_model, shapes_only), folder)
     (folder / LORA_FACTS).unlink(missing_ok=True)  # The task may have copied an earlier run's assets.
     if shapes_only:
         return

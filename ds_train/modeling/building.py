@@ -13,12 +13,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ds_train.config import Recipe
 from ds_train.modeling import lora
 from ds_train.modeling.deferred import DeferredTensors
 from ds_train.modeling.refusals import check_model
 from ds_train.task import Engine, WeightFile
 from ds_train.tensors.stored import Shapes, StoredTensor, is_extra_state
 from ds_train.util.global_generators import preserving_globals
+from ds_train.util.seeds import derive_seed
 
 
 @dataclass(frozen=True)
@@ -116,6 +118,12 @@ def add_adapters(engine: Engine[Any], built: BuiltModel, *, defer: bool = True) 
 
         with seeded_generators(engine.recipe.run.seed), built.deferred if defer else nullcontext():
             lora.add_adapters(built.module, engine, settings)
+
+
+def make_engine(engine_type: type[Engine[Any]], recipe: Recipe, assets: Path) -> Engine[Any]:
+    """Make a task's engine. Whatever its constructor draws at random follows the seed, on every rank."""
+    with seeded_generators(derive_seed(recipe.run.seed, "engine")):
+        return engine_type(recipe, assets)
 
 
 def load_part(model: nn.Module, part: Hashable) -> None:

@@ -17,6 +17,7 @@ from data_tools.errors import UserError
 from ds_train import pretrained
 from ds_train.config import Recipe
 from ds_train.modeling.assets import write_assets
+from ds_train.modeling.building import make_engine
 from ds_train.modeling.first_weights import first_model
 from ds_train.task import Engine, WeightFile
 
@@ -30,7 +31,7 @@ def engine_of(build, folder, seed=0, init=None, **methods):
     kind = type("Task", (Engine,), {**unused, "build_model": build, **methods})
     assets = Path(tempfile.mkdtemp(dir=folder))
     write_assets(kind, recipe, [], assets)
-    return kind(recipe, assets)
+    return make_engine(kind, recipe, assets)
 
 
 def state_of(engine):
@@ -61,6 +62,22 @@ def test_first_values_are_those_of_seeded_plain_pytorch(tmp_path):
     assert_equal(state_of(engine_of(lambda _: Gated(), tmp_path, seed=7)), expected)
     assert torch.equal(state, torch.get_rng_state())
     assert not torch.equal(state_of(engine_of(lambda _: Gated(), tmp_path))["drawn"], expected["drawn"])
+
+
+def test_an_engines_own_draws_follow_the_seed(tmp_path):
+    def construct(self, recipe, assets):
+        self.recipe, self.drawn = recipe, (torch.rand(()).item(), (assets / "drawn").read_text())
+
+    def write(cls, recipe, origins, folder):
+        (folder / "drawn").write_text(str(np.random.rand()))
+
+    def draws(seed):
+        engine = engine_of(
+            lambda _: Gated(), tmp_path, seed, __init__=construct, write_assets=classmethod(write)
+        )
+        return engine.drawn
+
+    assert draws(0) == draws(0) and not set(draws(0)) & set(draws(1))
 
 
 def test_initialize_changes_only_what_it_names_and_empty_parameters_are_filled(tmp_path):
@@ -150,6 +167,17 @@ def test_pretrained_weights_are_those_of_from_pretrained(folder, tmp_path):
         assert_equal(first.whole().state_dict(), plain(folder).state_dict())
         count = len(list(first.module.parameters()))
         assert first.summary == f"{count} tensors from {source / 'model.safetensors'}"
+
+
+def test_build_model_may_call_from_pretrained_itself(folder, tmp_path):
+    def build(_):
+        return transformers.AutoModelForSequenceClassification.from_pretrained(
+            folder, num_labels=4096, dtype=torch.float32
+        )
+
+    found = state_of(engine_of(build, tmp_path))
+    assert found.pop("score.weight").std() == pytest.approx(0.02, rel=0.05)
+    assert_equal(found, {name: plain(folder).state_dict()[name] for name in found})
 
 
 def test_the_assets_describe_a_transformers_model_unless_it_was_changed(folder, tmp_path):
