@@ -68,6 +68,7 @@ RECIPE, ENGINE = StartupRecipe, StartupEngine
 def start_trainer(model_folder: str, out: str, deepspeed_json: str) -> None:
     from transformers import Trainer, TrainingArguments
 
+    sys.modules["deepspeed"].init_distributed(torch.distributed.get_backend())
     automatic = dict.fromkeys(("train_micro_batch_size_per_gpu", "train_batch_size"), "auto")
     # The arguments come first, so that `from_pretrained` partitions the model as it loads.
     arguments = TrainingArguments(
