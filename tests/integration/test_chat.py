@@ -13,7 +13,7 @@ from ds_train.testing import check_task
 from tests.support.helpers import SMALL_CHAT, curve, rows_of
 from tests.support.many_runs import LAYOUTS, Resuming, TaskRuns, train, train_layouts
 
-BATCH = ["train.steps=20", "train.global_batch=3", "train.micro_batch=1", "run.deterministic=true"]
+BATCH = ["train.steps=20", "train.global_batch=5", "train.micro_batch=1", "run.deterministic=true"]
 BATCH += ["optim.lr=5e-3"]
 
 
