@@ -151,8 +151,11 @@ class TrainingStep:
 
 def check_counts(engine: Engine[Any], micro_batches: Sequence[MicroBatch]) -> None:
     """Refuse a loss term that has a weight and no count."""
+    if not micro_batches:
+        return
+    weights = engine.weights(micro_batches[0].job.context)  # A step's micro-batches share one context.
     for micro_batch in micro_batches:
-        require_terms(engine.weights(micro_batch.job.context), "`weights`", micro_batch.counts, "`counts`")
+        require_terms(weights, "`weights`", micro_batch.counts, "`counts`")
 
 
 def _loss_scales(weights: Mapping[str, float], micro_batches: Sequence[MicroBatch], ranks: Ranks) -> Tensor:
