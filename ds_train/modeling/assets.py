@@ -14,7 +14,14 @@ from ds_train.checkpoint.adapters import LORA_FACTS, LoraFacts, merged_weights
 from ds_train.checkpoint.saved import SavedModel
 from ds_train.checkpoint.verify import require_sound
 from ds_train.config import Recipe
-from ds_train.modeling.building import PartFile, build_plain, seeded_generators, shapes_in, tensors_of
+from ds_train.modeling.building import (
+    PartFile,
+    build_plain,
+    make_engine,
+    seeded_generators,
+    shapes_in,
+    tensors_of,
+)
 from ds_train.modeling.first_weights import plain_first_model
 from ds_train.modeling.lora import is_transposed
 from ds_train.recipe.loading import run_identity
@@ -52,9 +59,9 @@ def write_assets(
     if shapes_only:
         return
     if (folder / "config.json").is_file():
-        _describe_transformers_model(build_plain(engine_type(recipe, folder)).module, folder)
+        _describe_transformers_model(build_plain(make_engine(engine_type, recipe, folder)).module, folder)
     if recipe.active_lora:
-        _lora_facts(engine_type(recipe, folder)).write(folder)
+        _lora_facts(make_engine(engine_type, recipe, folder)).write(folder)
 
 
 def _lora_facts(engine: Engine[Any]) -> LoraFacts:
