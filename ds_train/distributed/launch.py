@@ -34,12 +34,14 @@ def local_world() -> int:
 
 
 def own_gpu(visible: int) -> int:
-    """Return the index of this rank's GPU among the `visible` ones. CUDA_VISIBLE_DEVICES is never changed."""
-    if visible == 1 and os.environ.get("LOCAL_RANK") == os.environ.get("SLURM_LOCALID", ""):
-        os.environ["LOCAL_RANK"] = "0"  # srun has bound this task to a GPU. DeepSpeed reads this too.
-    index = int(os.environ.get("LOCAL_RANK", 0))
-    if index >= visible:
-        raise UserError(f"{local_world()} ranks were started here, but only {visible} GPUs are visible")
+    """Return the index of this rank's GPU among the `visible` ones. CUDA_VISIBLE_DEVICES is never changed.
+
+    Ranks take the GPUs in turn. So a rank that srun has bound to one GPU takes that, and where there are
+    more ranks than GPUs, they share.
+    """
+    index = int(os.environ.get("LOCAL_RANK", 0)) % visible
+    if is_rank():
+        os.environ["LOCAL_RANK"] = str(index)  # DeepSpeed takes this for the number of its GPU.
     return index
 
 

@@ -1,6 +1,7 @@
 """This process's place among the ranks, and the few collectives that the core needs."""
 
 import json
+import logging
 import os
 import resource
 import time
@@ -20,6 +21,8 @@ from ds_train.distributed import launch
 from ds_train.distributed.heartbeat import Heartbeat
 from ds_train.distributed.roll_call import RollCall
 from ds_train.util.global_generators import seed_globals
+
+log = logging.getLogger(__name__)
 
 Value = TypeVar("Value")
 
@@ -70,13 +73,15 @@ class Ranks:
             with suppress(OSError):
                 os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
         store, rank, world = _rendezvous()
+        gpu = str(torch.cuda.get_device_properties(device).uuid) if on_gpu else None
+        backend = choose_backend(distributed.PrefixStore("backend", store), world, gpu)
         distributed.init_process_group(
-            "nccl" if on_gpu else "gloo",
+            backend,
             store=distributed.PrefixStore("collectives", store),
             rank=rank,
             world_size=world,
             timeout=_COLLECTIVE_TIMEOUT,
-            device_id=device if on_gpu else None,
+            device_id=device if backend == "nccl" else None,
         )
         heartbeat = Heartbeat()
         # A connection of its own, because waiting on one locks other threads out of it.
@@ -180,6 +185,25 @@ def _rendezvous() -> tuple[Any, int, int]:
         raise UserError(f"the ranks could not meet at {address}: {cause}\nRemedy: {NETWORK_REMEDY}") from None
     # torchrun's store outlives the ranks that it restarts.
     return distributed.PrefixStore(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"), store), rank, world
+
+
+def choose_backend(store: Any, world: int, gpu: str | None) -> str:
+    """Agree with the other ranks on "nccl" if each has a GPU to itself, and on "gloo" if not.
+
+    Args:
+        gpu: The unique id of this rank's GPU, or None on a CPU.
+    """
+    if gpu is None:
+        return "gloo"
+    if store.add(gpu, 1) > 1:
+        store.set("shared", "")
+    if store.add("arrived", 1) == world:
+        store.set("complete", "")
+    store.wait(["complete"])
+    if not store.check(["shared"]):
+        return "nccl"
+    log.warning("there are more ranks than GPUs, so ranks share them, and talk over gloo, which is slow")
+    return "gloo"
 
 
 def _allow_open_files() -> None:

@@ -14,7 +14,6 @@ from pathlib import Path
 
 from rich.console import Console
 
-from data_tools.errors import UserError
 from ds_train.distributed import launch, signals
 from ds_train.distributed.nodes import ONE_NODE, Nodes
 
@@ -46,10 +45,7 @@ def count_gpus() -> int:
 
 def count_ranks(asked: int | None) -> int:
     """Return how many ranks to start here: as `asked`, or else one per GPU, or one where there is no GPU."""
-    gpus = count_gpus()
-    if gpus and asked and asked > gpus:
-        raise UserError(f"--ranks is {asked}, but only {gpus} GPUs are visible")
-    return asked or gpus or 1
+    return asked or count_gpus() or 1
 
 
 def supervise(count: int, arguments: Sequence[str], nodes: Nodes = ONE_NODE) -> int:

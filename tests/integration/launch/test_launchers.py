@@ -2,6 +2,7 @@
 
 import os
 import signal
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from data_tools.errors import UserError
 from ds_train.distributed import launch
 from ds_train.distributed.launch import free_port
 from ds_train.distributed.nodes import Nodes, adopt_slurm_task, first_host
+from ds_train.distributed.ranks import choose_backend
 from tests.support.helpers import ROOT, need_ranks, wait_until
 from tests.support.jobs import Started, recipe_file
 from tests.support.many_runs import assert_same_run
@@ -155,7 +157,14 @@ def test_sruns_tasks_are_nodes_or_ranks(monkeypatch):
     assert [launch.own_gpu(visible) for visible in (4, 1)] == [1, 0]
 
 
-def test_a_rank_takes_no_gpu_that_the_job_was_not_given(monkeypatch):
-    monkeypatch.setattr(os, "environ", {"LOCAL_RANK": "1", "LOCAL_SIZE": "2"})
-    with pytest.raises(UserError, match="2 ranks were started here, but only 1 GPUs are visible"):
-        launch.own_gpu(1)
+def test_more_ranks_than_gpus_take_them_in_turn_and_tell_deepspeed(monkeypatch):
+    monkeypatch.setattr(os, "environ", {"RANK": "3", "LOCAL_RANK": "3", "WORLD_SIZE": "4"})
+    assert launch.own_gpu(2) == 1 and os.environ["LOCAL_RANK"] == "1"
+
+
+@pytest.mark.parametrize(("gpus", "backend"), [("abc", "nccl"), ("aba", "gloo")])
+def test_all_ranks_use_gloo_if_any_two_share_a_gpu(gpus, backend, caplog):
+    store = torch.distributed.HashStore()
+    with ThreadPoolExecutor(3) as pool:
+        assert list(pool.map(lambda gpu: choose_backend(store, 3, gpu), gpus)) == [backend] * 3
+    assert ("more ranks than GPUs" in caplog.text) == (backend == "gloo")
