@@ -90,20 +90,19 @@ class ZeroEngine:
         trained_sizes = [size for parameter, size in sizes.items() if parameter.requires_grad]
         config = tuned(config, trained_sizes, on_gpu=ranks.device.type == "cuda")
         self.optimizer = Optimizer(self.module, parameter_group_of(engine), self._recipe.optim, total_steps)
+        internals.vouch_for(Optimizer)
         gradients = GradientWatch(self.module)
         with redirect_stdout(io.StringIO()):  # Some set-ups print a page of memory figures.
-            self.model = deepspeed.initialize(
-                model=self.module, optimizer=self.optimizer.adamw, config=config
-            )[0]
+            self.model = deepspeed.initialize(model=self.module, optimizer=self.optimizer, config=config)[0]
         _trim_heap()
         # Losses carry a factor of the world size. Taking it out of the scale makes fp16 gradients, and so
         # the steps that overflow, the same on any number of ranks.
         factor = self._recipe.train.micro_batches / ranks.world
         self._scale = internals.LossScale(self.model, factor) if self._recipe.precision == "fp16" else None
         # AdamW's state is created now and not at the first step, so that resuming can fill it.
-        for _, tensor in internals.optimized_tensors(self.model, self.optimizer.adamw):
+        for _, tensor in internals.optimized_tensors(self.model, self.optimizer):
             moments = {name: torch.zeros_like(tensor) for name in ("exp_avg", "exp_avg_sq")}
-            self.optimizer.adamw.state[tensor] = {"step": torch.zeros((), device=tensor.device), **moments}
+            self.optimizer.state[tensor] = {"step": torch.zeros((), device=tensor.device), **moments}
             self.optimizer.stretches[tensor] = []
         self._load_weights(first)
         self.frozen = FrozenWeights(
@@ -131,7 +130,7 @@ class ZeroEngine:
         for name, parameter in self.module.named_parameters():
             value = first.value(name)
             internals.set_working_copy(parameter, value)
-            owned = internals.owned_fragment(self.model, self.optimizer.adamw, parameter)
+            owned = internals.owned_fragment(self.model, self.optimizer, parameter)
             if owned:
                 owned.of(owned.flat).copy_(value.reshape(-1)[owned.start : owned.start + owned.size])
                 insort(
@@ -150,25 +149,24 @@ class ZeroEngine:
             loss_scaler: What the property `loss_scaler` gave when the checkpoint was saved.
             step: The checkpoint's step.
         """
-        adamw = self.optimizer.adamw
         frozen = [name for names in self.optimizer.names for name in names if name not in saved]
         if frozen:
             raise UserError(
                 f"the checkpoint did not train {frozen[0]}; start from it with init.weights instead"
             )
-        for group, tensor in internals.optimized_tensors(self.model, adamw):
-            adamw.state[tensor]["step"].fill_(saved[self.optimizer.names[group][0]].step)
+        for group, tensor in internals.optimized_tensors(self.model, self.optimizer):
+            self.optimizer.state[tensor]["step"].fill_(saved[self.optimizer.names[group][0]].step)
         self.optimizer.trained = {
             group for group, names in enumerate(self.optimizer.names) if saved[names[0]].step
         }
         for names, missed_steps in zip(self.optimizer.names, self.optimizer.missed_steps, strict=True):
             missed_steps.update(saved[names[0]].scalars.get(MISSED_STEPS, {}))
         for name, parameter in self.module.named_parameters():
-            owned = internals.owned_fragment(self.model, adamw, parameter)
+            owned = internals.owned_fragment(self.model, self.optimizer, parameter)
             if owned and owned.size:
                 for key, moment in saved[name].moments.items():
                     values = moment.read(owned.start, owned.start + owned.size)
-                    owned.of(adamw.state[owned.flat][key]).copy_(torch.tensor(values))
+                    owned.of(self.optimizer.state[owned.flat][key]).copy_(torch.tensor(values))
         if self._scale:
             self._scale.restore(loss_scaler)
         self.model.global_steps = step
@@ -242,11 +240,10 @@ class ZeroEngine:
 
     def checkpoint_files(self) -> dict[str, Any]:
         """Return this rank's DeepSpeed checkpoint files, by name. Their tensors are live, not copies."""
-        adamw = self.optimizer.adamw
         missed_steps = [dict(counts) for counts in self.optimizer.missed_steps]
-        for group, tensor in internals.optimized_tensors(self.model, adamw):
+        for group, tensor in internals.optimized_tensors(self.model, self.optimizer):
             if missed_steps[group]:
-                adamw.state[tensor][MISSED_STEPS] = missed_steps[group]
+                self.optimizer.state[tensor][MISSED_STEPS] = missed_steps[group]
         # At stage 0 nothing else says which parameter each optimizer state belongs to.
         client_state = {"parameter_names": self.optimizer.names}
         stored_apart = set(self.frozen.parameters.values())

@@ -35,6 +35,12 @@ def prepare_deepspeed(device: torch.device) -> None:
         deepspeed.get_accelerator().is_fp16_supported = lambda: True
 
 
+def vouch_for(optimizer_type: type[torch.optim.Optimizer]) -> None:
+    """Add an optimizer to those that ZeRO runs without a warning."""
+    if optimizer_type not in zero_utils.ZERO_SUPPORTED_OPTIMIZERS:
+        zero_utils.ZERO_SUPPORTED_OPTIMIZERS.append(optimizer_type)
+
+
 def partitioner(config: dict[str, Any], dtype: torch.dtype) -> Callable[[nn.Parameter], None]:
     """Return a function that turns one parameter into a ZeRO-3 parameter, and keeps only this rank's part.
 
@@ -63,7 +69,7 @@ def full_shape(tensor: Tensor) -> tuple[int, ...]:
 class Fragment:
     """The stretch of one parameter that this rank's optimizer owns."""
 
-    # The tensor that AdamW sees, and where the stretch lies in it.
+    # The tensor that the optimizer sees, and where the stretch lies in it.
     flat: Tensor
     offset: int
     # Where the stretch lies in the flattened parameter.
@@ -75,15 +81,17 @@ class Fragment:
         return tensor.detach().view(-1).narrow(0, self.offset, self.size)
 
 
-def optimized_tensors(engine: Any, adamw: torch.optim.Optimizer) -> list[tuple[int, Tensor]]:
-    """Return (index of its parameter group, tensor) for each tensor that AdamW steps on this rank."""
+def optimized_tensors(engine: Any, optimizer: torch.optim.Optimizer) -> list[tuple[int, Tensor]]:
+    """Return (index of its parameter group, tensor) for each tensor that the optimizer steps on this rank."""
     if engine.zero_optimization_stage() == 3:
         flats = engine.optimizer.fp32_partitioned_groups_flat
         return [(engine.optimizer.sub_group_to_group_id[index], flat) for index, flat in enumerate(flats)]
-    return [(index, tensor) for index, group in enumerate(adamw.param_groups) for tensor in group["params"]]
+    return [
+        (index, tensor) for index, group in enumerate(optimizer.param_groups) for tensor in group["params"]
+    ]
 
 
-def owned_fragment(engine: Any, adamw: torch.optim.Optimizer, parameter: Any) -> Fragment | None:
+def owned_fragment(engine: Any, optimizer: torch.optim.Optimizer, parameter: Any) -> Fragment | None:
     """Locate this rank's fp32 master weights of a parameter. Return None if it has none, or is frozen."""
     stage = engine.zero_optimization_stage()
     if not parameter.requires_grad:
@@ -97,7 +105,7 @@ def owned_fragment(engine: Any, adamw: torch.optim.Optimizer, parameter: Any) ->
     mapping = parameter._hp_mapping
     if mapping is None:
         return None
-    flat = adamw.param_groups[mapping.param_group_index]["params"][0]
+    flat = optimizer.param_groups[mapping.param_group_index]["params"][0]
     in_parameter = mapping.lp_fragment_address
     return Fragment(flat, mapping.hp_fragment_address.start, in_parameter.start, in_parameter.numel)
 

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 from itertools import groupby
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +15,7 @@ from ds_train.config import Optim
 from ds_train.recipe.schedule import learning_rate, weight_decay
 from ds_train.task import ParameterGroup
 from ds_train.tensors.stored import matches
+from ds_train.zero.updates import Part, adamw_step
 
 log = logging.getLogger(__name__)
 
@@ -62,7 +63,7 @@ def group_parameters(
     return members
 
 
-class Optimizer:
+class Optimizer(torch.optim.Optimizer):
     """AdamW with a schedule that depends only on the step, which can hold groups or single parameters still.
 
     Args:
@@ -80,21 +81,20 @@ class Optimizer:
             raise UserError("the model has no parameter that requires a gradient, so nothing would train")
         self.groups = list(members)
         self.names = [list(parameters) for parameters in members.values()]
-        self.adamw = torch.optim.AdamW(
+        super().__init__(
             [
-                {
-                    "params": list(members[group].values()),
-                    "weight_decay": config.weight_decay if group.decay else 0.0,
-                    "id": index,
-                }
+                {"params": list(members[group].values()), "id": index}
                 for index, group in enumerate(self.groups)
             ],
-            lr=config.lr,
-            betas=config.betas,
-            eps=config.eps,
-            fused=True,
+            {
+                "lr": config.lr,
+                "betas": config.betas,
+                "eps": config.eps,
+                "weight_decay": config.weight_decay,
+                "fused": True,
+            },
         )
-        # Called as AdamW is about to step, which ZeRO has it do once for each group.
+        # Called first in `step`, which ZeRO calls once for each group.
         self.before_step: Callable[[], object] = lambda: None
         # The indices of the groups that must not move in this step.
         self._held: set[int] = set()
@@ -108,17 +108,13 @@ class Optimizer:
         self._idle: Collection[str] = ()
         # For each group, how many of its steps each parameter sat out.
         self.missed_steps = [Counter[str]() for _ in self.groups]
-        self._hidden: list[tuple[dict[str, Any], list[Tensor]]] = []
-        self._views: list[Tensor] = []
-        self.adamw.register_step_pre_hook(self._hide_held)
-        self.adamw.register_step_post_hook(self._restore_held)
 
     def set_rates(self, done: int) -> dict[str, float]:
         """Set the learning rate and weight decay that follow `done` steps. Return the rates by group name."""
         self._steps_done = done
         rates = {}
         decay = weight_decay(self.config, done, self.total)
-        for group, options in zip(self.groups, self.adamw.param_groups, strict=True):
+        for group, options in zip(self.groups, self.param_groups, strict=True):
             rates[group.name] = options["lr"] = learning_rate(self.config, done, self.total, group.lr_scale)
             options["weight_decay"] = decay if group.decay else 0.0
         return rates
@@ -165,43 +161,35 @@ class Optimizer:
             if self._idle and index not in self._held:
                 self.missed_steps[index].update(name for name in names if name in self._idle)
 
-    def _hide_held(self, adamw: torch.optim.Optimizer, *_: Any) -> None:
-        """Just before AdamW steps, take whatever must not move out of its parameter groups."""
+    @torch.no_grad()
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        """Update the tensors that are now in `param_groups`, from their `grad`. DeepSpeed calls this."""
         self.before_step()
-        self._hidden = [(group, group["params"]) for group in adamw.param_groups]
-        for group, tensors in self._hidden:
-            index = group["id"]  # ZeRO steps one group at a time, so its position says nothing.
-            if index in self._held:
-                group["params"] = []
-            elif self._idle or self.missed_steps[index]:
-                group["params"] = [part for tensor in tensors for part in self._moving_parts(tensor, index)]
+        for options in self.param_groups:
+            group = options["id"]  # ZeRO steps one group at a time, so its position says nothing.
+            tensors = options["params"]
+            if group in self._held or not tensors:
+                continue
+            parts = [part for tensor in tensors for part in self._moving_parts(tensor, group)]
+            if parts:
+                adamw_step(parts, **{key: options[key] for key in ("lr", "betas", "eps", "weight_decay")})
+            torch._foreach_add_([self.state[tensor]["step"] for tensor in tensors], 1)
 
-    def _moving_parts(self, tensor: Tensor, group: int) -> Iterator[Tensor]:
-        """Yield views of the tensor's parameters that have a gradient, each with its own count of steps."""
+    def _moving_parts(self, tensor: Tensor, group: int) -> Iterator[Part]:
+        """Yield the stretches of a tensor that have a gradient, joining neighbours with equal step counts."""
 
         def steps_behind(stretch: Stretch) -> int | None:
             return None if stretch.name in self._idle else self.missed_steps[group][stretch.name]
 
-        runs = [(behind, list(run)) for behind, run in groupby(self.stretches[tensor], steps_behind)]
-        if all(behind == 0 for behind, _ in runs):
-            yield tensor
-            return
-        state = self.adamw.state[tensor]
-        for behind, run in runs:
+        state = self.state[tensor]
+        for behind, neighbours in groupby(self.stretches[tensor], steps_behind):
             if behind is None or tensor.grad is None:
                 continue
-            part = slice(run[0].start, run[-1].stop)
-            view = tensor.detach().view(-1)[part]
-            view.grad = tensor.grad.view(-1)[part]
-            moments = {name: state[name].view(-1)[part] for name in ("exp_avg", "exp_avg_sq")}
-            self.adamw.state[view] = {"step": state["step"] - behind, **moments}
-            self._views.append(view)
-            yield view
-        state["step"] += 1
-
-    def _restore_held(self, *_: Any) -> None:
-        """Just after AdamW has stepped, undo `_hide_held`."""
-        for group, tensors in self._hidden:
-            group["params"] = tensors
-        while self._views:
-            del self.adamw.state[self._views.pop()]
+            run = list(neighbours)
+            span = slice(run[0].start, run[-1].stop)
+            yield Part(
+                weights=tensor.view(-1)[span],
+                gradient=tensor.grad.reshape(-1)[span],
+                moments=[state[name].view(-1)[span] for name in ("exp_avg", "exp_avg_sq")],
+                steps=state["step"] - behind if behind else state["step"],
+            )
