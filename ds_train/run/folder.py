@@ -27,6 +27,7 @@ from ds_train.recipe.loading import dump_recipe, run_identity
 from ds_train.run import branch, recipe_changes
 from ds_train.run.job_records import changed_files, describe_job, earlier_jobs
 from ds_train.run.state import RunState
+from ds_train.util.ending import forget_ending
 from ds_train.zero.ds_config import resolve_deepspeed
 
 log = logging.getLogger(__name__)
@@ -149,6 +150,7 @@ class Run:
             source: A hash of each of the task's files.
         """
         self.folder.mkdir(parents=True, exist_ok=True)
+        forget_ending(self.folder)
         scratch = self.folder / _NEW_ASSETS
         shutil.rmtree(scratch, ignore_errors=True)
         try:
