@@ -85,8 +85,7 @@ def measure(folder: Path, device: torch.device) -> Iterator[str]:
             "ours": _step(engine, model, batch, engine.losses),
             "plain": _step(engine, model, batch, partial(plain_outcome, engine)),
         }
-        # A run's first epoch fills the cache of captions. Counting then warms both up.
-        engine.captions.embeddings(batch.get("tokens", ()), device)
+        # Counting warms both up.
         (our_loss, ours), (plain_loss, plain) = map(with_gigaflops, rivals.values())
         torch.testing.assert_close(our_loss, plain_loss, rtol=1e-4, atol=0)
         times = race(rivals, rounds, warm_up=0)

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from statistics import fmean
 
 import numpy as np
 import shapely
@@ -74,7 +75,7 @@ def dataset_metrics(
     for metrics in by_tile:
         for name, values in metrics.items():
             joined[name] += values
-    means = {name: float(np.mean(values)) for name, values in joined.items() if values}
+    means = {name: fmean(values) for name, values in joined.items() if values}
     # The original's IoU has no value until something is predicted, but keeping the best checkpoint needs one.
     return {"iou": 0.0} | means | mask_precision(*coco.truth_and_results(predictions))
 

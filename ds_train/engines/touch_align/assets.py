@@ -50,7 +50,7 @@ class ClipSizes:
         stored = read_sizes(assets, _SIZES_FILE, "touch-align")
         self.embedding: int = stored["embedding"]
         self.vision: Any = CLIPVisionConfig(**stored["vision"], attn_implementation="sdpa")
-        # A caption is embedded alone and read at its last token, so the tower needs no special token's id.
+        # A caption is read at its last token, so the tower needs no special token's id.
         special_ids = {"bos_token_id": None, "eos_token_id": 2, "pad_token_id": None}
         self.text: Any = CLIPTextConfig(
             **stored["text"], **special_ids, projection_dim=self.embedding, attn_implementation="sdpa"

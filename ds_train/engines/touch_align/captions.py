@@ -1,12 +1,13 @@
-"""Tokenize captions, and embed each distinct one once with the frozen text tower."""
+"""Tokenize captions, and embed them with the frozen text tower."""
 
 from collections.abc import Mapping, Sequence
-from functools import cached_property, lru_cache
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from data_tools.errors import BadSample, UserError
 from ds_train.engines.touch_align.assets import KEY, TEXT_WEIGHTS, ClipSizes
@@ -15,17 +16,17 @@ from ds_train.frozen import Frozen
 from ds_train.toolkit.text import TOKENIZER, read_tokenizer, token_ids
 
 Tokens = tuple[int, ...]
-CACHED_CAPTIONS = 1 << 17
+# The most captions that pass the text tower at once.
+_BATCH = 256
 
 
 class Captions:
-    """A model's tokenizer and frozen text tower, with a cache of the embeddings."""
+    """A model's tokenizer and frozen text tower."""
 
     def __init__(self, assets: Path, sizes: ClipSizes) -> None:
         self._assets = assets
         self._sizes = sizes
         self.tower = Frozen(assets / TEXT_WEIGHTS, sizes.text_tower)
-        self._cached_embedding = lru_cache(CACHED_CAPTIONS)(self._embed)
 
     @cached_property
     def tokenizer(self) -> Any:
@@ -55,13 +56,25 @@ class Captions:
         return tuple(token_ids(self.tokenizer, text))
 
     def embeddings(self, captions: Sequence[Tokens], device: torch.device) -> Tensor:
-        """Return the unit embeddings of tokenized captions, as [captions, embedding]."""
-        rows = [self._cached_embedding(tokens, device) for tokens in captions]
-        return torch.stack(rows) if rows else torch.zeros(0, self._sizes.embedding, device=device)
+        """Return the unit embeddings of tokenized captions, as [captions, embedding].
+
+        Nothing is kept between calls. A caption's last bits depend on the others in its batch, so a cache
+        would make them depend on which micro-batches a rank had seen.
+        """
+        if not captions:
+            return torch.zeros(0, self._sizes.embedding, device=device)
+        distinct = sorted(dict.fromkeys(captions), key=len)
+        batches = [distinct[start : start + _BATCH] for start in range(0, len(distinct), _BATCH)]
+        embeddings = torch.cat([self._embed(batch, device) for batch in batches])
+        row_of = {tokens: row for row, tokens in enumerate(distinct)}
+        rows = torch.tensor([row_of[tokens] for tokens in captions])
+        return embeddings[rows.to(device, non_blocking=True)]
 
     @torch.no_grad()
-    def _embed(self, tokens: Tokens, device: torch.device) -> Tensor:
-        """Embed one caption alone, so that not even its last bit depends on a rank's other captions."""
+    def _embed(self, captions: Sequence[Tokens], device: torch.device) -> Tensor:
+        """Embed one batch. Attention is causal, so the padding after a caption needs no mask."""
         tower = self.tower.on(device)
-        ids = torch.tensor([tokens]).to(device, non_blocking=True)
-        return unit(tower.text_projection(tower.text_model(input_ids=ids).last_hidden_state[0, -1]))
+        ids = pad_sequence([torch.tensor(tokens) for tokens in captions], batch_first=True)
+        last = torch.tensor([len(tokens) - 1 for tokens in captions]).to(device, non_blocking=True)
+        hidden = tower.text_model(input_ids=ids.to(device, non_blocking=True)).last_hidden_state
+        return unit(tower.text_projection(hidden[torch.arange(len(ids), device=device), last]))

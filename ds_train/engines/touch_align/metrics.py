@@ -72,8 +72,9 @@ def recalls(
     rivals = np.stack([first_target[key] for key in order])
     # A key's rivals are those of the keys that follow it, around the shuffled order.
     following = {key: (index + np.arange(1, among)) % len(order) for index, key in enumerate(order)}
+    # A matrix product's last bits would depend on how many threads a rank has.
     scores = [
-        np.vstack([target, rivals[following[key]]]) @ query
+        (np.vstack([target, rivals[following[key]]]) * query).sum(axis=1)
         for query, target, key in zip(queries, targets, keys, strict=True)
     ]
     ranks = ranks_of(np.stack(scores), np.zeros(len(scores), int), tolerance=1e-6)

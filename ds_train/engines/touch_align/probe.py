@@ -4,7 +4,8 @@ The validation data picks the best epoch, and the test data is scored once.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -119,6 +120,17 @@ def _label(config: Any, label: Any, classes: Sequence[str]) -> str:
     return str(not {value, name}.isdisjoint(map(class_name, config.positive))) if config.positive else name
 
 
+@contextmanager
+def _one_thread() -> Iterator[None]:
+    """Compute on one thread. How many a rank has depends on the layout, and changes the last bits of sums."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+
+
 class Classifier:
     """A linear classifier that trains on the CPU, so every rank gets the same. Two classes share a logit."""
 
@@ -145,6 +157,7 @@ class Classifier:
         """Number the labels. A class that training lacked gets -1, so it is always wrong."""
         return torch.tensor([self._classes.get(label, -1) for label in data.labels])
 
+    @_one_thread()
     @torch.enable_grad()
     def train_epoch(self, data: Labelled, epoch: int) -> None:
         """Train for one epoch, on a cosine schedule that spans all epochs."""
@@ -164,6 +177,7 @@ class Classifier:
         """Copy the weight and the bias."""
         return [tensor.detach().clone() for tensor in self._weights]
 
+    @_one_thread()
     def accuracy(self, data: Labelled, weights: Sequence[Tensor] | None = None) -> float:
         """Return the share of right answers, with the present weights or a snapshot."""
         guesses = self._logits(data.features, weights or self._weights).argmax(1)

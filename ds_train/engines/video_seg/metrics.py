@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from statistics import fmean
 from typing import NamedTuple
 
 import numpy as np
@@ -137,12 +138,13 @@ def _j_and_f(predicted: np.ndarray, true: np.ndarray) -> tuple[float, float]:
 
 
 def summarize(scores: Iterable[Score]) -> dict[str, float]:
-    """Average J and F over objects, and then over annotators, in percent."""
-    grouped: dict[str, dict[int, list[tuple[float, float]]]] = defaultdict(lambda: defaultdict(list))
+    """Average J and F over objects, and then over annotators, in percent. Their order changes no bit."""
+    grouped: dict[str, dict[int, list[Score]]] = defaultdict(lambda: defaultdict(list))
     for score in scores:
-        grouped[score.prefix][score.annotator].append((score.j, score.f))
+        grouped[score.prefix][score.annotator].append(score)
     metrics: dict[str, float] = {}
     for prefix, annotators in grouped.items():
-        j, f = (100 * np.mean([np.mean(pairs, axis=0) for pairs in annotators.values()], axis=0)).tolist()
+        j = 100 * fmean(fmean(score.j for score in own) for own in annotators.values())
+        f = 100 * fmean(fmean(score.f for score in own) for own in annotators.values())
         metrics |= {f"{prefix}j_and_f": (j + f) / 2, f"{prefix}j": j, f"{prefix}f": f}
     return metrics

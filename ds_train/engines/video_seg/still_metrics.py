@@ -1,6 +1,7 @@
 """Score stills and key frames by mask AP, IoU and precision, as A2D-Sentences does."""
 
 from collections.abc import Sequence
+from statistics import fmean
 from typing import NamedTuple
 
 import numpy as np
@@ -83,7 +84,7 @@ def summarize(answers: Sequence[Answer]) -> dict[str, float]:
     shares = {
         **mask_precision(coco_truth(answers), coco_results(answers)),
         "overall_iou": intersections.sum() / max(1, unions.sum()),
-        "mean_iou": ious.mean(),
+        "mean_iou": fmean(ious),
         **{f"p@{threshold}": (ious > threshold).mean() for threshold in _THRESHOLDS},
     }
     return {name: 100 * float(share) for name, share in shares.items()}

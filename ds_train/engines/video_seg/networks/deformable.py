@@ -4,13 +4,11 @@ transformers' layers would sample in the model's own precision, and wait for the
 """
 
 import math
-from collections.abc import Sequence
-from functools import lru_cache
 
 import torch
 from torch import Tensor, nn
 
-from ds_train.engines.video_seg.config import Model, Shape
+from ds_train.engines.video_seg.config import Model
 from ds_train.engines.video_seg.networks.feature_levels import Cells
 from ds_train.engines.video_seg.networks.layers import Residual, attention_block, mlp_block
 from ds_train.engines.video_seg.networks.sampling import weighted_samples
@@ -51,21 +49,15 @@ class DeformableAttention(nn.Module):
         if references.shape[-1] == 4:  # Offsets scale with a box, and are in cells around a point.
             steps = references[..., 2:] * shares / (2 * POINTS)
         else:
-            steps = _cell_sizes(tuple(cells.shapes), shares.device)
+            steps = 1 / cells.levels[:, None, :2]
         values = self.value_proj(tokens) * cells.real[:, None, :, None]
         sampled = weighted_samples(
             values.flatten(0, 1).unflatten(-1, (self.heads, -1)),
-            cells.shapes,
+            cells.levels,
             torch.addcmul(references[..., :2] * shares, offsets, steps).flatten(0, 1),
             weights.flatten(0, 1).unflatten(-1, (LEVELS, POINTS)),
         )
         return self.output_proj(sampled.reshape(queries.shape))
-
-
-@lru_cache(maxsize=64)
-def _cell_sizes(shapes: Sequence[Shape], device: torch.device) -> Tensor:
-    """Return a cell's width and height as shares of its level, as [levels, 1, 2]."""
-    return torch.tensor([[(1 / width, 1 / height)] for height, width in shapes], device=device)
 
 
 def first_offsets(heads: int) -> Tensor:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ds_train.engines.video_seg.config import Shape
 from ds_train.engines.video_seg.networks.layers import sines
+from ds_train.engines.video_seg.networks.sampling import level_table
 
 
 class Cells(NamedTuple):
@@ -20,6 +21,8 @@ class Cells(NamedTuple):
     centres: Tensor
     # [clips, levels, 2]: how much of each level the unpadded picture takes.
     shares: Tensor
+    # What `level_table` makes of `shapes`. Layers read this, so that one compiled layer serves every shape.
+    levels: Tensor
 
     @classmethod
     def of(cls, shapes: Sequence[Shape], sizes: Tensor, padded: Shape) -> "Cells":
@@ -39,7 +42,8 @@ class Cells(NamedTuple):
             centres.append(grid / torch.stack([real_columns, real_rows], dim=-1)[:, None])
             shares.append(torch.stack([real_columns / width, real_rows / height], dim=-1))
         joined = torch.cat(centres, dim=1)
-        return cls(shapes, (joined < 1).all(dim=-1), joined, torch.stack(shares, dim=1))
+        real = (joined < 1).all(dim=-1)
+        return cls(shapes, real, joined, torch.stack(shares, dim=1), level_table(shapes, sizes.device))
 
     @property
     def counts(self) -> list[int]:

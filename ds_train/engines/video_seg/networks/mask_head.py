@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -71,4 +72,30 @@ def mask_logits(features: Tensor, kernels: Tensor, centres: Tensor) -> Tensor:
 def enlarged(logits: Tensor, size: Sequence[int]) -> Tensor:
     """Resize the last two axes to `size`, bilinearly."""
     flat = logits.reshape(-1, 1, *logits.shape[-2:])
-    return functional.interpolate(flat, tuple(size), mode="bilinear").view(*logits.shape[:-2], *size)
+    return _BilinearResize.apply(flat, list(size)).view(*logits.shape[:-2], *size)
+
+
+class _BilinearResize(torch.autograd.Function):
+    """Bilinear resizing whose gradient is two matrix products.
+
+    On a GPU, torch's own gradient adds in any order, and its deterministic stand-in is slow both ways.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, images: Tensor, size: list[int]) -> Tensor:
+        """Resize [images, 1, rows, columns] to [images, 1, *size]."""
+        ctx.shape = images.shape[-2:]
+        return torch.ops.aten.upsample_bilinear2d(images, size, align_corners=False)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        """Carry the gradient [images, 1, *size] back to [images, 1, rows, columns]."""
+        down = _resize_matrix(ctx.shape[0], gradient.shape[-2], gradient)
+        across = _resize_matrix(ctx.shape[1], gradient.shape[-1], gradient)
+        return down @ (gradient @ across.T), None
+
+
+def _resize_matrix(before: int, after: int, like: Tensor) -> Tensor:
+    """Return what each cell along an axis gives to each resized one, as [before, after]."""
+    identity = torch.eye(before, dtype=like.dtype, device=like.device)
+    return functional.interpolate(identity[None], after, mode="linear")[0]

@@ -1,7 +1,6 @@
 """Weighted sums of bilinear samples from several feature maps: the core of deformable attention."""
 
 from collections.abc import Sequence
-from functools import lru_cache
 from itertools import accumulate
 
 import torch
@@ -11,7 +10,7 @@ from torch.nn import functional
 from ds_train.engines.video_seg.config import Shape
 
 
-def weighted_samples(values: Tensor, shapes: Sequence[Shape], locations: Tensor, weights: Tensor) -> Tensor:
+def weighted_samples(values: Tensor, levels: Tensor, locations: Tensor, weights: Tensor) -> Tensor:
     """Sum weighted bilinear samples from every level. Outside a map, samples are zero.
 
     One embedding bag for each query and head never stores the samples, as `grid_sample` must. Its gradient
@@ -19,7 +18,7 @@ def weighted_samples(values: Tensor, shapes: Sequence[Shape], locations: Tensor,
 
     Args:
         values: [images, cells, heads, channels], with the levels end to end.
-        shapes: Each level's rows and columns.
+        levels: What `level_table` returned.
         locations: [images, queries, heads, levels, points, 2], as x and y from 0 to 1.
         weights: [images, queries, heads, levels, points].
 
@@ -27,7 +26,7 @@ def weighted_samples(values: Tensor, shapes: Sequence[Shape], locations: Tensor,
         [images, queries, heads, channels].
     """
     images, cells, heads, channels = values.shape
-    widths, heights, starts = _layout(tuple(shapes), weights.shape[-1], values.device)
+    widths, heights, starts = levels.T.repeat_interleave(weights.shape[-1], dim=1)
     weights = weights.flatten(-2)
     x, y = locations.flatten(-3, -2).unbind(-1)
     columns, rows = _neighbours(x, widths), _neighbours(y, heights)
@@ -56,9 +55,8 @@ def _neighbours(locations: Tensor, lengths: Tensor) -> list[tuple[Tensor, Tensor
     return pairs
 
 
-@lru_cache(maxsize=64)
-def _layout(shapes: tuple[Shape, ...], points: int, device: torch.device) -> Tensor:
-    """Return the width, height and first cell of each point's level, as [3, levels × points]."""
+def level_table(shapes: Sequence[Shape], device: torch.device) -> Tensor:
+    """Return each level's columns, rows and first cell, as int32 [levels, 3]."""
     starts = accumulate((height * width for height, width in shapes), initial=0)
     table = [(width, height, start) for (height, width), start in zip(shapes, starts, strict=False)]
-    return torch.tensor(table, dtype=torch.int32).T.repeat_interleave(points, dim=1).to(device)
+    return torch.tensor(table, dtype=torch.int32).to(device, non_blocking=True)

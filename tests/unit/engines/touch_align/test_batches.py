@@ -12,6 +12,7 @@ from data_tools.reader import Dataset, Sample
 from data_tools.shards.shard_files import ShardFiles
 from ds_train.data.mixture import Mixture
 from ds_train.engines.touch_align import colours, data
+from ds_train.engines.touch_align.probe import Classifier, Labelled
 from ds_train.engines.touch_align.sensor_table import UNIVERSAL_ROW
 from ds_train.engines.touch_align.triplets import Partners, anchors
 from ds_train.recipe.loading import load_recipe
@@ -184,12 +185,17 @@ def test_missing_modalities_cost_nothing_and_every_module_still_runs(make_engine
     assert trained - reached == {"matcher.weight", "matcher.bias"}
 
 
-def test_a_caption_passes_the_text_tower_once(make_engine):
-    captions, calls = make_engine().captions, []
-    captions.tower.on(torch.device("cpu")).text_projection.register_forward_hook(lambda *_: calls.append(1))
-    texts = [captions.encode(text) for text in ("a small disc", "A LARGE disc", "a small disc")]
-    first, again = (captions.embeddings(texts, torch.device("cpu")) for _ in range(2))
-    assert len(calls) == 2 and torch.equal(first, again) and not torch.equal(first[0], first[1])
+def test_distinct_captions_pass_the_text_tower_together_whatever_came_before(make_engine):
+    captions, calls, cpu = make_engine().captions, [], torch.device("cpu")
+    texts = [
+        captions.encode(text) for text in ("a small disc on a disc", "A LARGE disc", "disc", "a large disc")
+    ]
+    alone = torch.cat([captions.embeddings([text], cpu) for text in texts])
+    captions.tower.on(cpu).text_projection.register_forward_hook(lambda *call: calls.append(len(call[2])))
+    together = captions.embeddings(texts, cpu)
+    assert calls == [3] and not torch.allclose(together[0], together[1], atol=1e-3)
+    torch.testing.assert_close(together, alone)
+    assert torch.equal(together, make_engine().captions.embeddings(texts, cpu))
     with pytest.raises(BadSample, match="40 ids"):
         captions.tokens_of({"tokens": [49406, 320, 49407]})
 
@@ -211,3 +217,16 @@ def test_a_long_or_short_clip_gives_four_frames():
     )
     Clip.frame_count = 3
     assert data.window(Clip, None, training=True) == [0, 1, 2, 2]
+
+
+def test_a_probe_learns_the_same_bits_on_any_number_of_threads(make_engine):
+    config = make_engine().recipe.probe.resolved().model_copy(update={"batch": 2048})
+    data = Labelled(torch.randn(4096, 771), [str(row % 45) for row in range(4096)])
+    before, learned = torch.get_num_threads(), []
+    for threads in (1, 3):
+        torch.set_num_threads(threads)
+        classifier = Classifier(data, config)
+        classifier.train_epoch(data, 0)
+        learned.append(classifier.snapshot()[0])
+    torch.set_num_threads(before)
+    assert learned[0].any() and torch.equal(*learned)

@@ -11,7 +11,8 @@ from transformers.models.deformable_detr.modeling_deformable_detr import MultiSc
 
 from ds_train.engines.video_seg import convert_weights, losses, metrics
 from ds_train.engines.video_seg.model import Tracks
-from ds_train.engines.video_seg.networks.sampling import weighted_samples
+from ds_train.engines.video_seg.networks.mask_head import enlarged
+from ds_train.engines.video_seg.networks.sampling import level_table, weighted_samples
 from ds_train.recipe.loading import load_recipe
 from ds_train.recipe.schedule import learning_rate
 from ds_train.tensors.stored import in_memory
@@ -60,7 +61,9 @@ def test_the_worked_sample():
     places, weights = torch.tensor([[0.5, 0.5], [1, 0.25]]), torch.tensor([0.75, 0.25])
     values = torch.arange(1.0, 5).view(1, 4, 1, 1)
     assert (
-        weighted_samples(values, [(2, 2)], places.view(1, 1, 1, 1, 2, 2), weights.view(1, 1, 1, 1, 2))
+        weighted_samples(
+            values, level_table([(2, 2)], "cpu"), places.view(1, 1, 1, 1, 2, 2), weights.view(1, 1, 1, 1, 2)
+        )
         == 2.125
     )
 
@@ -72,7 +75,7 @@ def test_samples_and_their_gradients_equal_those_of_transformers():
     places = torch.rand(2, 6, 3, 3, 2, 2) * 1.6 - 0.3
     weights = torch.rand(2, 6, 3, 3, 2)
     leaves = [one.requires_grad_() for one in (values, places, weights)]
-    ours = weighted_samples(values, shapes, places, weights).flatten(2)
+    ours = weighted_samples(values, level_table(shapes, "cpu"), places, weights).flatten(2)
     theirs = MultiScaleDeformableAttention()(values, torch.tensor(shapes), shapes, None, places, weights, 64)
     torch.testing.assert_close(ours, theirs)
     torch.testing.assert_close(
@@ -108,3 +111,19 @@ def test_a_kinetics_backbone_loses_its_final_norm_and_the_time_axis_of_its_patch
     (name, tensor), *others = convert_weights.from_swin(dict.fromkeys(names, in_memory(kernel))).items()
     assert name == names[0] and not others
     np.testing.assert_allclose(tensor.whole(), kernel[:, :, :1] + kernel[:, :, 1:])
+
+
+@pytest.mark.parametrize("size", [(20, 28), (18, 27), (3, 4)])
+def test_enlarging_has_the_values_and_the_gradient_of_interpolate(size):
+    logits = torch.randn(2, 3, 5, 7, requires_grad=True)
+    ours, theirs = enlarged(logits, size), torch.nn.functional.interpolate(logits, size, mode="bilinear")
+    gradient = torch.randn_like(ours)
+    torch.testing.assert_close(ours, theirs)
+    torch.testing.assert_close(*(torch.autograd.grad(result, logits, gradient) for result in (ours, theirs)))
+
+
+def test_the_order_of_scores_changes_no_bit_of_their_summary():
+    rng = np.random.default_rng(0)
+    scores = [metrics.Score("", index % 4, *rng.random(2)) for index in range(1000)]
+    summaries = [metrics.summarize(scores[index] for index in rng.permutation(1000)) for _ in range(8)]
+    assert all(summary == summaries[0] for summary in summaries)
