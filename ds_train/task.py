@@ -76,11 +76,14 @@ class Pairs(NamedTuple):
         first: [pairs, width], of unit length, with at most one row for each sample.
         second: [pairs, width]. Each row matches the same row of `first`.
         scale: A scalar that multiplies the similarities: the inverse temperature.
+        bias: A scalar that is then added to them. With one, the loss is SigLIP's sigmoid loss. Without, it is
+            CLIP's softmax loss.
     """
 
     first: Tensor
     second: Tensor
     scale: Tensor
+    bias: Tensor | None = None
 
 
 @dataclass

@@ -142,11 +142,12 @@ class TrainingStep:
             rows = slice(None if is_counted else 0)
             embeddings.append(
                 {
-                    term: Pairs(first[rows], second[rows], scale)
-                    for term, (first, second, scale) in pairs.items()
+                    term: one._replace(first=one.first[rows], second=one.second[rows])
+                    for term, one in pairs.items()
                 }
             )
-        return gather_step(embeddings, len(micro_batches[0].job.picks), self._ranks.concatenate)
+        count = self._engine.recipe.train.micro_batches
+        return gather_step(embeddings, count, len(micro_batches[0].job.picks), self._ranks.concatenate)
 
 
 def check_counts(engine: Engine[Any], micro_batches: Sequence[MicroBatch]) -> None:
