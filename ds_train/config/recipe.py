@@ -35,6 +35,7 @@ class Recipe(Section):
         "run.deterministic",
         "run.dir",
         "run.hang_seconds",
+        "run.hooks",
         "run.max_minutes",
         "run.max_nonfinite_steps",
         "run.restarts",

@@ -192,6 +192,10 @@ class Mixture:
                 f"the branch starts at step {done} and ends at step {self.total_steps}; raise train.steps"
             )
 
+    def epoch(self, done: int) -> float:
+        """Return how many epochs have passed after `done` steps."""
+        return done / self.steps_per_epoch
+
     def is_due(self, every: int | str, step: int) -> bool:
         """Return whether an interval of the recipe ends at this step. The run's last step ends them all.
 
