@@ -39,6 +39,10 @@ _FINAL = (waiting.GaveUp, FileNotFoundError, PermissionError, ValueError, TypeEr
 _FINAL_NAMES = ("NoCredentialsError", "PartialCredentialsError", "ProfileNotFound", "ParamValidationError")
 
 
+class Outage(UserError):
+    """A store kept failing for longer than the patience, in a way that may yet pass."""
+
+
 @dataclass(frozen=True)
 class RemoteOptions:
     """Settings for reading remote datasets.
@@ -191,7 +195,7 @@ class Url:
         parts = secrets.restored(self.text)
         return parts.lacks_login or parts.lacks_query
 
-    def _failure(self, cause: str) -> UserError:
+    def _failure(self, cause: str, error_type: type[UserError] = UserError) -> UserError:
         """Build the error for a failed request, without any secret that a library quoted in `cause`."""
         parts = secrets.restored(self.text)
         for secret in (parts.query, parts.login, parts.login.partition(":")[2]):
@@ -199,16 +203,16 @@ class Url:
                 cause = cause.replace(secret, secrets.HIDDEN)
         if self._lacks_secret:
             cause += (
-                ". Its password or signature is never saved: give the dataset's whole URL again, "
+                ". Its password or signature is never saved: give the whole URL again, "
                 f"in the command (such as data.val=URL) or, for a subset, in {secrets.VARIABLE}=URL"
             )
-        return UserError(f"{self}: {cause}")
+        return error_type(f"{self}: {cause}")
 
     def _call(self, action: Callable[[Any], Result]) -> Result:
         """Call `action` with this URL's fsspec file system, and retry until the patience runs out."""
         options = self.options
         try:
-            store = _filesystem(self.protocol, options.timeout_seconds, options.requests, os.getpid())
+            connect = _connector(self.protocol, self._address, options)
         except (ImportError, ValueError) as error:
             remedy = "pip install s3fs" if self.protocol == "s3" else str(error)
             raise UserError(f"{self}: cannot open {self.protocol}:// URLs: {remedy}") from None
@@ -221,7 +225,7 @@ class Url:
         )
         started = time.monotonic()
         try:
-            return retrying(waiting.wait_for, lambda: action(store))
+            return retrying(waiting.wait_for, lambda: action(connect()))
         except waiting.GaveUp:
             raise
         except FileNotFoundError:
@@ -232,6 +236,7 @@ class Url:
             cause = str(error) or type(error).__name__
             if _is_temporary(error):
                 cause = f"the storage still fails after {time.monotonic() - started:.0f} s: {cause}"
+                raise self._failure(cause, Outage) from None
             raise self._failure(cause) from None
 
     def _pause(self, state: tenacity.RetryCallState) -> float:
@@ -253,6 +258,20 @@ def _is_temporary(error: BaseException) -> bool:
 def _warn_of_outage(folder: str, minute: int) -> None:
     """Warn of failing requests. The cache makes that once per folder and minute."""
     log.warning("%s: requests are failing; trying again", folder)
+
+
+def _connector(protocol: str, address: str, options: RemoteOptions) -> Callable[[], Any]:
+    """Return a function that gives the file system for one request to `address`."""
+    import fsspec
+
+    is_usual = protocol in (*WEB, "s3")
+    if is_usual or not fsspec.get_filesystem_class(protocol)._get_kwargs_from_urls(address):
+        store = _filesystem(protocol, options.timeout_seconds, options.requests, os.getpid())
+        return lambda: store
+    # The URL names a host or a login. SFTP's and FTP's connections serve one thread and do not outlive an
+    # outage, so each request gets its own.
+    is_shared = fsspec.get_filesystem_class(protocol).async_impl
+    return lambda: fsspec.url_to_fs(address, use_listings_cache=False, skip_instance_cache=not is_shared)[0]
 
 
 @cache
