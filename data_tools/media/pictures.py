@@ -11,12 +11,47 @@ import simplejpeg
 from PIL import ExifTags, Image
 
 from data_tools.errors import BadSample
+from data_tools.media import deep_pixels
 
 MAX_PIXELS = 64_000_000
-EXTENSIONS = ("jpg", "jpeg", "png", "webp", "gif", "bmp", "tif", "tiff", "jpe", "jfif")
-# Pillow's other readers stay off: some of them start programs.
-_FORMATS = {"JPEG": "jpg", "PNG": "png", "WEBP": "webp", "GIF": "gif", "BMP": "bmp", "TIFF": "tif"}
+# Pillow's readers of pictures, each with its extensions, the usual one first. Those for EPS, IPTC and WMF
+# stay off, as they can start programs. TGA and IM files have no signature, so they are tried last.
+_FORMATS = {
+    "JPEG": "jpg jpeg jpe jfif",
+    "PNG": "png apng",
+    "WEBP": "webp",
+    "GIF": "gif",
+    "BMP": "bmp",
+    "TIFF": "tif tiff",
+    "AVIF": "avif",
+    "PPM": "ppm pgm pbm pnm",
+    "JPEG2000": "jp2 j2k j2c jpc jpf jpx",
+    "QOI": "qoi",
+    "PSD": "psd",
+    "PCX": "pcx",
+    "DCX": "dcx",
+    "DDS": "dds",
+    "BLP": "blp",
+    "DIB": "dib",
+    "SGI": "sgi",
+    "SUN": "ras",
+    "FITS": "fits",
+    "PIXAR": "pxr",
+    "MSP": "msp",
+    "XBM": "xbm",
+    "XPM": "xpm",
+    "ICNS": "icns",
+    "ICO": "ico",
+    "TGA": "tga",
+    "IM": "im",
+}
+EXTENSIONS = tuple(" ".join(_FORMATS.values()).split())
 _ENDINGS = {"jpg": b"\xff\xd9", "png": b"IEND\xaeB`\x82"}
+# What Pillow's readers raise for a damaged file.
+_DECODING_ERRORS = (
+    *(OSError, ValueError, TypeError, SyntaxError, EOFError, struct.error),
+    *(ArithmeticError, LookupError, RuntimeError, AssertionError),
+)
 _JPEG_START = b"\xff\xd8\xff"
 
 # Width and height.
@@ -76,7 +111,8 @@ def header(payload: bytes) -> Header:
         return Header("jpg", size, _jpeg_turn(payload))
     with opened(payload) as image:
         # Pillow calls a JPEG with extra views an MPO.
-        return Header(_FORMATS.get(str(image.format), "jpg"), image.size, _exif_turn(image.info.get("exif")))
+        extension = _FORMATS.get(str(image.format), "jpg").split()[0]
+        return Header(extension, image.size, _exif_turn(image.info.get("exif")))
 
 
 def checked(payload: bytes) -> tuple[str, bytes]:
@@ -97,7 +133,11 @@ def decode(payload: bytes) -> np.ndarray:
         with suppress(ValueError):
             return _jpeg_turn(payload).pixels(simplejpeg.decode_jpeg(payload))
     with opened(payload) as image:
-        return _exif_turn(image.info.get("exif")).pixels(np.array(_rgb(image)))
+        turn = _exif_turn(image.info.get("exif"))
+        shallow = deep_pixels.eight_bit(
+            image, lambda: Image.open(io.BytesIO(payload), formats=list(_FORMATS))
+        )
+        return turn.pixels(np.array(_rgb(shallow)))
 
 
 def decode_mask(payload: bytes) -> np.ndarray:
@@ -112,7 +152,7 @@ def encode(image: Image.Image, extension: str, quality: int = 95) -> tuple[str, 
     Returns:
         The new file's extension and its bytes.
     """
-    is_lossy = extension in ("jpg", "webp")
+    is_lossy = extension in ("jpg", "webp", "avif")
     encoded = io.BytesIO()
     image.save(encoded, "JPEG" if is_lossy else "PNG", quality=quality, exif=b"")
     return "jpg" if is_lossy else "png", encoded.getvalue()
@@ -141,10 +181,10 @@ def opened(payload: bytes) -> Iterator[Image.Image]:
             ]
         yield image
     except Image.UnidentifiedImageError:
-        raise BadSample("not a JPEG, PNG, WebP, GIF, BMP or TIFF picture") from None
+        raise BadSample("not a JPEG, a PNG or another kind of picture that Pillow reads") from None
     except Image.DecompressionBombError:
         raise BadSample(f"the picture is over the limit of {MAX_PIXELS:,} pixels") from None
-    except (OSError, ValueError, TypeError, SyntaxError, EOFError, OverflowError, struct.error) as error:
+    except _DECODING_ERRORS as error:
         raise BadSample(f"the picture does not decode: {error}") from None
 
 
@@ -183,11 +223,9 @@ def _plain_jpeg_size(payload: bytes) -> Size | None:
 
 
 def _rgb(image: Image.Image) -> Image.Image:
-    """Convert an image of any mode to 8-bit RGB, on a white background."""
+    """Convert an image of any 8-bit mode to RGB, on a white background."""
     if image.mode == "F":
         raise ValueError("floating-point pixels have no fixed range")
-    if image.mode.startswith("I"):  # Pillow would clip 16-bit values to white.
-        image = Image.fromarray((np.asarray(image).clip(0, 0xFFFF) >> 8).astype(np.uint8))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image if image.mode == "RGB" else image.convert("RGB")
