@@ -1,10 +1,15 @@
 """Shuffle a stream's rows as a pure function of the step, which is as quick at step 10⁷ as at step 0."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 
 from ds_train.util.seeds import derive_seed
 
+# A run keeps the version that it began with, since another order would repeat and skip its samples.
+# In version 1, a lane's last window held only the blocks that were left, and so mixed badly.
+ORDER_VERSION = 2
 MAX_BLOCK_ROWS = 64
 WINDOW_BLOCKS = 128
 _ROUNDS = 6
@@ -53,6 +58,7 @@ class StreamOrder:
     batch: int
     lanes: int
     seed: int
+    version: int = 1
 
     @property
     def steps_per_epoch(self) -> int:
@@ -65,8 +71,9 @@ class StreamOrder:
 
     @property
     def block_rows(self) -> int:
-        """The rows in a block: as many as leave each lane a whole window, since a block is one request."""
-        return max(1, min(MAX_BLOCK_ROWS, self.lane_rows // WINDOW_BLOCKS))
+        """The rows in a block: as many as leave a window all its blocks, since a block is one request."""
+        windows = 1 if self.version == 1 else self._windows
+        return max(1, min(MAX_BLOCK_ROWS, self.lane_rows // (windows * WINDOW_BLOCKS)))
 
     def rows(self, step: int, slots: range) -> list[int]:
         """Return the rows in these slots of the batch, at the stream's own step (from 0)."""
@@ -74,22 +81,46 @@ class StreamOrder:
         lane_rows = self.lane_rows
         block_rows = self.block_rows
         width = self.batch // self.lanes
-        window_rows = block_rows * WINDOW_BLOCKS
-        kept = lane_rows * self.lanes
-        blocks = Permutation(kept // block_rows, derive_seed(self.seed, "blocks", epoch))
-        # Each epoch starts where the last one's leftover rows did, so it drops the next ones along.
-        rotation = derive_seed(self.seed, "rotation") - epoch * (self.size - kept)
+        blocks = _shuffle(lane_rows * self.lanes // block_rows, self.seed, "blocks", epoch)
+        rotation = self._rotation(epoch)
 
-        windows: dict[tuple[int, int], Permutation] = {}
         rows = []
         for slot in slots:
             lane, place = divmod(slot, width)
-            window, within = divmod(step_in_epoch * width + place, window_rows)
-            start = window * window_rows
-            if (lane, window) not in windows:
-                seed = derive_seed(self.seed, "window", epoch, lane, window)
-                windows[lane, window] = Permutation(min(window_rows, lane_rows - start), seed)
-            block, offset = divmod(lane * lane_rows + start + windows[lane, window][within], block_rows)
+            position = step_in_epoch * width + place
+            window, start, stop = self._window_at(position)
+            mixed = start + _shuffle(stop - start, self.seed, "window", epoch, lane, window)[position - start]
+            block, offset = divmod(lane * lane_rows + mixed, block_rows)
             block = blocks[block] if block < blocks.size else block  # A last, short block stays in place.
             rows.append((block * block_rows + offset + rotation) % self.size)
         return rows
+
+    def left_out(self, epoch: int) -> list[int]:
+        """Return the rows that this epoch does not use, which are fewer than a batch."""
+        rotation = self._rotation(epoch)
+        return [(row + rotation) % self.size for row in range(self.lane_rows * self.lanes, self.size)]
+
+    @property
+    def _windows(self) -> int:
+        """The number of windows, of equal length, into which a lane's epoch is cut."""
+        return math.ceil(self.lane_rows / (MAX_BLOCK_ROWS * WINDOW_BLOCKS))
+
+    def _window_at(self, position: int) -> tuple[int, int, int]:
+        """Return the number, start and stop of the window that holds this position of a lane's epoch."""
+        lane_rows = self.lane_rows
+        if self.version == 1:
+            length = self.block_rows * WINDOW_BLOCKS
+            window = position // length
+            return window, window * length, min((window + 1) * length, lane_rows)
+        count = self._windows
+        window = ((position + 1) * count - 1) // lane_rows
+        return window, window * lane_rows // count, (window + 1) * lane_rows // count
+
+    def _rotation(self, epoch: int) -> int:
+        """Return the row at which an epoch starts: where the last one's leftover rows did."""
+        return derive_seed(self.seed, "rotation") - epoch * (self.size % self.batch)
+
+
+@lru_cache(1024)
+def _shuffle(size: int, *seed_parts: int | str) -> Permutation:
+    return Permutation(size, derive_seed(*seed_parts))

@@ -21,7 +21,7 @@ def epoch_rows(order, epoch, slots=None):
 def orders(draw):
     lanes, width = draw(st.integers(1, 4)), draw(st.integers(1, 9))
     size = draw(st.integers(lanes * width, 100) | st.integers(1000, 2500))
-    return StreamOrder(size, lanes * width, lanes, draw(st.integers(0, 2**62)))
+    return StreamOrder(size, lanes * width, lanes, draw(st.integers(0, 2**62)), draw(st.sampled_from([1, 2])))
 
 
 @given(st.integers(1, 600), st.integers(0, 2**63))
@@ -44,6 +44,7 @@ def test_an_epoch_repeats_nothing_and_drops_other_rows_than_the_next(order, epoc
         dropped.append(set(range(order.size)) - set(rows))
         assert len(dropped[-1]) == order.size - len(rows) < order.batch
     assert not dropped[0] & dropped[1]
+    assert set(order.left_out(epoch)) == dropped[0]
 
 
 @given(orders(), st.integers(0, 10**7))
@@ -58,25 +59,38 @@ def test_epochs_and_seeds_differ():
 
 
 def test_a_lane_reads_whole_blocks_a_window_at_a_time():
-    order = StreamOrder(10**9, 8192, 1024, 0)
+    order = StreamOrder(10**9, 8192, 1024, 0, version=2)
     steps = order.block_rows * WINDOW_BLOCKS // 8
     rows = np.array([order.rows(step, range(8)) for step in range(steps)])
-    assert (np.diff(np.sort(rows.ravel())) > 1).sum() + 1 <= WINDOW_BLOCKS
+    assert (
+        len(np.unique((rows - order.left_out(0)[-1] - 1) % order.size // order.block_rows))
+        <= WINDOW_BLOCKS + 2
+    )
     assert np.median(np.ptp(rows, axis=1)) > 10**8  # Yet each micro-batch spans the dataset.
 
 
-def test_the_order_never_changes():
+@pytest.mark.parametrize(
+    ("version", "rows"),
+    [
+        (1, "1239 65773 71836 8516 5508 80938 25469 93209"),
+        (2, "57737 59328 61191 55251 72848 33216 21934 79870"),
+    ],
+)
+def test_a_version_of_the_order_never_changes(version, rows):
     # Saved runs resume from a step number alone, so another order would repeat and skip their data.
-    assert StreamOrder(100_000, 8, 2, 7).rows(12_345_678, range(8)) == [
-        1239,
-        65773,
-        71836,
-        8516,
-        5508,
-        80938,
-        25469,
-        93209,
-    ]
+    assert StreamOrder(100_000, 8, 2, 7, version).rows(12_345_678, range(8)) == list(map(int, rows.split()))
+
+
+@pytest.mark.parametrize("lane_rows", [4096 + 64, 8192 + 448])
+def test_sorted_classes_mix_as_well_at_the_end_of_an_epoch(lane_rows):
+    def classes_in_a_batch(version, step):
+        batches = (StreamOrder(lane_rows, 32, 1, seed, version).rows(step, range(32)) for seed in range(60))
+        return np.mean([len({row * 20 // lane_rows for row in rows}) for rows in batches])
+
+    last = lane_rows // 32 - 1
+    assert classes_in_a_batch(2, last) == pytest.approx(classes_in_a_batch(1, last // 2), abs=0.7)
+    assert classes_in_a_batch(1, last) < 9 < 15 < classes_in_a_batch(2, last)
+    assert sorted(epoch_rows(StreamOrder(lane_rows, 32, 1, 0, version=2), 0)) == list(range(lane_rows))
 
 
 def test_a_source_sorted_by_class_mixes_as_under_a_full_shuffle(tmp_path, tmp_path_factory):
