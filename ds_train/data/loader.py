@@ -111,7 +111,7 @@ def step_jobs(mixture: Mixture, step: int, ranks: Ranks) -> list[Job]:
     context = Context(
         training=True,
         group=stream.group,
-        epoch=done / mixture.steps_per_epoch,
+        epoch=mixture.epoch(done),
         progress=done / mixture.total_steps,
     )
     sample_seed = derive_seed(stream.order.seed, "samples", stream_step // stream.order.steps_per_epoch)

@@ -64,7 +64,7 @@ def test_a_run_on_protected_data_leaks_nothing_and_asks_for_the_secret_again(cli
         first = ["train", "video-text/tiny", *keys, train_key, val_key, "run.stop_after=2"]
         again = ["train", run / "recipe.yaml", "run.stop_after=null"]
         jobs = [command("ds-train", *first, check=False), command("ds-train", *again, check=False)]
-        assert jobs[1].returncode == 1 and "give the dataset's whole URL again" in jobs[1].stderr
+        assert jobs[1].returncode == 1 and "give the whole URL again" in jobs[1].stderr
         jobs += [
             command("ds-train", *again, train_key, val_key),
             command("ds-ckpt", "export", run, export),
