@@ -11,6 +11,7 @@ import numpy as np
 
 from data_tools.util.files import read_settings
 from data_tools.util.torch_files import Checker, at_once
+from ds_train.checkpoint.averages import moving_average
 from ds_train.checkpoint.saved import SavedModel
 from ds_train.tensors.stored import CHUNK, StoredTensor
 
@@ -80,9 +81,15 @@ def adapted_layers(tensors: Mapping[str, StoredTensor]) -> list[str]:
     return [name.removesuffix(LORA_A) for name in tensors if name.endswith(LORA_A)]
 
 
-def merged_weights(saved: SavedModel, checker: Checker = at_once) -> dict[str, StoredTensor]:
-    """Open a saved model's state dict. A LoRA run's has its adapters merged, and the model's plain names."""
-    tensors = saved.weights(checker)
+def merged_weights(
+    saved: SavedModel, checker: Checker = at_once, *, ema: bool = False
+) -> dict[str, StoredTensor]:
+    """Open a saved model's state dict. A LoRA run's has its adapters merged, and the model's plain names.
+
+    Args:
+        ema: Whether to take the moving average of the weights.
+    """
+    tensors = moving_average(saved, checker) if ema else saved.weights(checker)
     lora = saved_lora(saved)
     return merge(tensors, lora) if lora else tensors
 

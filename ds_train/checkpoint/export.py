@@ -13,6 +13,7 @@ from data_tools.errors import UserError
 from data_tools.util.files import naming, new_file, read_settings
 from ds_train.checkpoint import header
 from ds_train.checkpoint.adapters import LORA_FACTS, merged_weights, saved_lora
+from ds_train.checkpoint.averages import mean_weights, moving_average
 from ds_train.checkpoint.outputs import check_place, new_export
 from ds_train.checkpoint.peft_files import ADAPTER_CONFIG, as_peft
 from ds_train.checkpoint.saved import ADAPTER_WEIGHTS, SavedModel
@@ -28,7 +29,7 @@ from ds_train.tensors.formats import weight_files
 from ds_train.tensors.formats.checks import BackgroundChecks
 from ds_train.tensors.formats.safetensors_file import write_safetensors
 from ds_train.tensors.formats.torch_writer import write_torch_file
-from ds_train.tensors.stored import StoredTensor, matches
+from ds_train.tensors.stored import StoredTensor, check_fit, is_extra_state, matches
 
 _FILE_SUFFIXES = (".safetensors", ".pt", ".pth", ".bin")
 
@@ -46,6 +47,8 @@ class ExportOptions:
     exclude: Sequence[str] = ()
     strip_prefixes: Sequence[str] = ()
     overwrite: bool = False
+    # Whether to take the moving average of the weights, which `optim.ema` keeps.
+    ema: bool = False
 
 
 def export(saved: SavedModel, out: Path, options: ExportOptions) -> None:
@@ -56,7 +59,48 @@ def export(saved: SavedModel, out: Path, options: ExportOptions) -> None:
     check_place(out, saved.path)
     require_sound(saved)
     checks = BackgroundChecks()
-    stored = merged_weights(saved, checks)
+    stored = merged_weights(saved, checks, ema=options.ema)
+    _write_export(saved, stored, out, options, checks, _facts(saved, options))
+
+
+def export_mean(models: Sequence[SavedModel], out: Path, options: ExportOptions) -> None:
+    """Write the mean of several models' weights as `export` would, with the last one's recipe and assets."""
+    for saved in models:
+        check_place(out, saved.path)
+        require_sound(saved)
+    if len(models) < 2:
+        raise UserError(
+            "name two or more checkpoints, and then the output. A run alone means its latest; "
+            "RUN/checkpoints/step-* gives all that it has kept."
+        )
+    checks = BackgroundChecks()
+    weights = [merged_weights(saved, checks) for saved in models]
+    shapes = {name: tensor.shape for name, tensor in weights[-1].items() if not is_extra_state(name)}
+    for saved, tensors in zip(models, weights, strict=True):
+        check_fit(saved.path, tensors, shapes, f"The model is that of {models[-1].path}.")
+    facts = _facts(models[-1], options) | {"mean_of_steps": [saved.header.get("step") for saved in models]}
+    _write_export(models[-1], mean_weights(weights), out, options, checks, facts)
+
+
+def _facts(saved: SavedModel, options: ExportOptions) -> dict[str, Any]:
+    """Return what an export's header says about where its weights come from."""
+    return {"step": saved.header.get("step")} | ({"ema": True} if options.ema else {})
+
+
+def _write_export(
+    saved: SavedModel,
+    stored: dict[str, StoredTensor],
+    out: Path,
+    options: ExportOptions,
+    checks: BackgroundChecks,
+    facts: dict[str, Any],
+) -> None:
+    """Write a state dict to `out`, with what describes the model `saved`.
+
+    Args:
+        checks: The checks of the files that `stored` is read from. `out` appears only if they pass.
+        facts: Entries for the header.
+    """
     tensors = prepare(stored, options)
     suffix = out.suffix.lower()
     if suffix in _FILE_SUFFIXES:
@@ -65,7 +109,6 @@ def export(saved: SavedModel, out: Path, options: ExportOptions) -> None:
             write(scratch, tensors)
             checks.wait()
         return
-    facts = {"step": saved.header.get("step")}
     dtype = PRECISIONS[options.dtype]
     with new_export(out, options.overwrite) as scratch:
         if saved.has_recipe:
@@ -104,14 +147,15 @@ def export_adapter(saved: SavedModel, out: Path, options: ExportOptions) -> None
     if not lora:
         raise UserError(f"{saved.path}: has no adapters; --adapter needs a run that trained with lora.rank")
     checks = BackgroundChecks()
-    tensors, config = as_peft(saved, saved.weights(checks), lora)
+    stored = moving_average(saved, checks) if options.ema else saved.weights(checks)
+    tensors, config = as_peft(saved, stored, lora)
     with new_export(out, options.overwrite) as scratch:
         copy_tokenizer(saved.assets, scratch)
         with naming(scratch / ADAPTER_CONFIG):
             (scratch / ADAPTER_CONFIG).write_text(json.dumps(config, indent=2) + "\n")
         checksum = write_safetensors(scratch / ADAPTER_WEIGHTS, prepare(tensors, options))
         files = header.list_files(scratch, {ADAPTER_WEIGHTS: checksum})
-        facts = {"step": saved.header.get("step"), "adapter": True, "files": files}
+        facts = _facts(saved, options) | {"adapter": True, "files": files}
         header.write_header(scratch, header.EXPORT_FORMAT, facts, durable=False)
         checks.wait()
 

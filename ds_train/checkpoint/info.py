@@ -30,6 +30,8 @@ def describe(saved: SavedModel, *, with_tensors: bool) -> dict[str, Any]:
         "format": saved.header.get("format", "DeepSpeed checkpoint" if checkpoint else "weights"),
         "version": saved.header.get("version"),
         "step": saved.header.get("step", checkpoint and checkpoint.model.get("global_steps")),
+        "ema": saved.header.get("ema"),
+        "mean_of_steps": saved.header.get("mean_of_steps"),
         "bytes": sum(path.stat().st_size for path in files),
         "tensors": len(weights),
         "values": _count_values(weights.values()),

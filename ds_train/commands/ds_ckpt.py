@@ -11,7 +11,7 @@ import typer
 from data_tools.errors import UserError, run_command
 from data_tools.util.commands import Commands
 from ds_train.checkpoint.diff import differences, tensors_of
-from ds_train.checkpoint.export import ExportOptions, export, export_adapter
+from ds_train.checkpoint.export import ExportOptions, export, export_adapter, export_mean
 from ds_train.checkpoint.info import describe
 from ds_train.checkpoint.reshard import reshard
 from ds_train.checkpoint.saved import SavedModel
@@ -35,13 +35,14 @@ Dtype = Annotated[
 Overwrite = Annotated[
     bool, typer.Option("--overwrite", help="Replace an earlier export's files, and keep any others.")
 ]
+Out = Annotated[Path, typer.Argument(help="The folder to create, or one .safetensors or .pt file.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
 @app.command("export")
 def export_command(
     checkpoint: Checkpoint,
-    out: Annotated[Path, typer.Argument(help="The folder to create, or one .safetensors or .pt file.")],
+    out: Out,
     dtype: Dtype = "fp32",
     file_format: Annotated[
         Literal["safetensors", "pt"],
@@ -63,6 +64,10 @@ def export_command(
     adapter: Annotated[
         bool, typer.Option("--adapter", help="Write a LoRA run's adapters for peft, instead of merging them.")
     ] = False,
+    ema: Annotated[
+        bool,
+        typer.Option("--ema", help="Write the moving average that optim.ema kept, not the last weights."),
+    ] = False,
     overwrite: Overwrite = False,
 ) -> None:
     """Write the master weights whole, with the recipe or configuration and the tokenizer."""
@@ -74,11 +79,25 @@ def export_command(
         exclude=exclude or (),
         strip_prefixes=strip_prefix or (),
         overwrite=overwrite,
+        ema=ema,
     )
     saved = SavedModel.find(checkpoint)
     write = export_adapter if adapter else export
     write(saved, out, options)
     print(f"exported {saved.path} to {out}")
+
+
+@app.command()
+def average(
+    checkpoints: Annotated[list[Path], typer.Argument(help="Checkpoints, runs, exports or weights files.")],
+    out: Out,
+    dtype: Dtype = "fp32",
+    overwrite: Overwrite = False,
+) -> None:
+    """Export the mean of several models' weights, with the last one's recipe and tokenizer."""
+    models = [SavedModel.find(path) for path in checkpoints]
+    export_mean(models, out, ExportOptions(dtype, overwrite=overwrite))
+    print(f"exported the mean of {len(models)} models to {out}")
 
 
 @app.command()
@@ -105,7 +124,7 @@ def _print_facts(facts: dict[str, Any], indent: str = "") -> None:
             continue
         if isinstance(value, list):
             value = ", ".join(map(str, value))
-        elif isinstance(value, int) and key != "step":
+        elif type(value) is int and key != "step":
             value = f"{value:,}"
         print(f"{indent}{key:{width}}  {value}")
 

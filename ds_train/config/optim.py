@@ -17,18 +17,28 @@ from ds_train.util.field_types import (
     StepsOrShare,
 )
 
+OptimizerName = Literal["adamw", "sgd", "muon"]
+
 
 class Optim(Section):
-    """The `optim` keys: AdamW and its learning rate schedule."""
+    """The `optim` keys: the optimizer, its learning rate schedule, and the average of the weights."""
 
+    name: OptimizerName = "adamw"
+    """The optimizer. `muon` trains the hidden layers' matrices, and leaves the rest to AdamW."""
     lr: PositiveFloat
     """The peak learning rate."""
     betas: tuple[Probability, Probability] = (0.9, 0.999)
     """The decay rates of AdamW's two moments."""
     eps: PositiveFloat = 1e-8
     """The term that AdamW adds to its denominator."""
+    momentum: Probability | None = None
+    """The momentum of SGD, by default 0.9, or of Muon, by default 0.95."""
+    no_muon: Annotated[tuple[str, ...], OneOrMore] = ()
+    """Name patterns for further matrices that Muon leaves to AdamW."""
+    ema: Probability = 0.0
+    """The decay rate of an exponential moving average of the weights, such as 0.999. With 0, none is kept."""
     weight_decay: NonNegativeFloat = 0.0
-    """Decoupled weight decay."""
+    """Weight decay. It is decoupled, except that SGD adds it to the gradient."""
     no_decay: Annotated[tuple[str, ...], OneOrMore] = ()
     """Name patterns, such as `*.bias`, for parameters that get no weight decay."""
     final_weight_decay: NonNegativeFloat | None = None
@@ -60,8 +70,20 @@ class Optim(Section):
             raise ValueError("optim.schedule=step needs optim.milestones")
         return self
 
+    @property
+    def effective_momentum(self) -> float:
+        """`momentum`, or else the usual one for this optimizer."""
+        usual = 0.95 if self.name == "muon" else 0.9
+        return usual if self.momentum is None else self.momentum
+
     def ignored_keys(self) -> Iterator[IgnoredKeys]:
         """Yield the keys of this section that its other keys switch off."""
+        if self.name == "adamw":
+            yield IgnoredKeys(("optim.momentum",), "optim.name", "optim.name=sgd or muon")
+        if self.name == "sgd":
+            yield IgnoredKeys(("optim.betas", "optim.eps"), "optim.name", "optim.name=adamw or muon")
+        if self.name != "muon":
+            yield IgnoredKeys(("optim.no_muon",), "optim.name", "optim.name=muon")
         if self.schedule in ("constant", "step"):
             yield IgnoredKeys(
                 ("optim.hold", "optim.final_ratio"), "optim.schedule", "optim.schedule=linear or cosine"

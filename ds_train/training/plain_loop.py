@@ -1,4 +1,4 @@
-"""Train a task as a plain PyTorch script would: one process, one optimizer, and no DeepSpeed.
+"""Train a task as a plain PyTorch script would: one process, torch's own optimizers, and no DeepSpeed.
 
 `check_task` holds real runs against this. It shares their data order, seeds and schedule, and none of the
 code that takes a step.
@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from ds_train.config import Optim
 from ds_train.data.loader import MicroBatch, load, step_jobs, training_batches
 from ds_train.data.mixture import Mixture
 from ds_train.distributed.ranks import Ranks
@@ -26,6 +27,7 @@ from ds_train.modeling.modes import start_training
 from ds_train.recipe.schedule import learning_rate, weight_decay
 from ds_train.task import Engine, Outcome, Pairs
 from ds_train.tensors.stored import matches
+from ds_train.zero.groups import muon_matrices
 
 
 @dataclass
@@ -37,6 +39,8 @@ class PlainRun:
     # The first step's gradients, after clipping.
     first_gradients: dict[str, np.ndarray] = field(default_factory=dict)
     last_buffers: dict[str, np.ndarray] = field(default_factory=dict)
+    # The moving average of each trained parameter at the end, with `optim.ema`.
+    averages: dict[str, np.ndarray] = field(default_factory=dict)
 
 
 def train_plainly(engine: Engine[Any], model: nn.Module, mixture: Mixture, device: torch.device) -> PlainRun:
@@ -51,11 +55,12 @@ def train_plainly(engine: Engine[Any], model: nn.Module, mixture: Mixture, devic
     start_training(model.to(device))
     parameters = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
     groups = {name: parameter_group_of(engine)(name) for name in parameters}
-    optimizer = torch.optim.AdamW(
-        [{"params": [parameter], "name": name} for name, parameter in parameters.items()],
-        betas=optim.betas,
-        eps=optim.eps,
-    )
+    matrices = muon_matrices(engine, model)
+    optimizers = {
+        name: _torch_optimizer(parameter, optim, is_matrix=name in matrices)
+        for name, parameter in parameters.items()
+    }
+    averages = {name: parameter.detach().clone() for name, parameter in parameters.items() if optim.ema}
 
     run = PlainRun()
     steps = range(1, mixture.total_steps + 1)
@@ -66,7 +71,7 @@ def train_plainly(engine: Engine[Any], model: nn.Module, mixture: Mixture, devic
             if not factors:
                 continue
 
-            optimizer.zero_grad()
+            model.zero_grad()
             run.losses[step], statistics = _backpropagate(engine, model, micro_batches, factors, device)
             for name, group in groups.items():
                 if group.terms and not factors.keys() & group.terms:
@@ -80,17 +85,31 @@ def train_plainly(engine: Engine[Any], model: nn.Module, mixture: Mixture, devic
                     if parameter.grad is not None
                 }
 
-            for settings in optimizer.param_groups:
-                group = groups[settings["name"]]
-                decays = group.decay and not matches(settings["name"], optim.no_decay)
-                settings["lr"] = learning_rate(optim, step - 1, mixture.total_steps, group.lr_scale)
+            for name, optimizer in optimizers.items():
+                settings = optimizer.param_groups[0]
+                decays = groups[name].decay and not matches(name, optim.no_decay)
+                settings["lr"] = learning_rate(optim, step - 1, mixture.total_steps, groups[name].lr_scale)
                 settings["weight_decay"] = weight_decay(optim, step - 1, mixture.total_steps) * decays
-            optimizer.step()
+                optimizer.step()
+            for name, average in averages.items():
+                average.lerp_(parameters[name].detach(), 1 - optim.ema)
             if statistics:
                 with torch.no_grad():
                     engine.absorb(model, statistics)
     run.last_buffers = {name: buffer.cpu().numpy() for name, buffer in model.named_buffers()}
+    run.averages = {name: average.cpu().numpy() for name, average in averages.items()}
     return run
+
+
+def _torch_optimizer(parameter: nn.Parameter, optim: Optim, *, is_matrix: bool) -> torch.optim.Optimizer:
+    """Return torch's own optimizer for one parameter, which is Muon for a matrix of a hidden layer."""
+    if is_matrix:
+        return torch.optim.Muon(
+            [parameter], momentum=optim.effective_momentum, adjust_lr_fn="match_rms_adamw"
+        )
+    if optim.name == "sgd":
+        return torch.optim.SGD([parameter], momentum=optim.effective_momentum)
+    return torch.optim.AdamW([parameter], betas=optim.betas, eps=optim.eps)
 
 
 def other_first_weights(engine: Engine[Any], model: nn.Module) -> Iterator[str]:

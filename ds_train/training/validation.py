@@ -1,7 +1,7 @@
 """Evaluate the model between training steps, log the results, and remember the best step."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -17,6 +17,9 @@ from ds_train.training.failure_limits import FailureLimits
 from ds_train.training.oom_advice import with_oom_advice
 from ds_train.training.stop_requests import StopRequests
 from ds_train.zero.engine import ZeroEngine
+
+# What the metrics of the averaged weights have before their names.
+_EMA = "ema"
 
 
 @dataclass
@@ -35,24 +38,44 @@ class Validation:
 
     def evaluate(self) -> None:
         """Evaluate on every validation set. A request to stop breaks it off, and the next job does it."""
+        results, possible_names = self._score(averaged=False)
+        rows = dict(results)
+        if self.run.recipe.optim.ema:
+            for name, metrics in self._score(averaged=True)[0].items():
+                rows[f"{name}/{_EMA}"] = metrics
+                results[name] = results[name] | {f"{_EMA}/{key}": value for key, value in metrics.items()}
+
+        self.logger.evaluation(rows)
+        self.logger.raise_failure()
+        best_metrics.check_names(best_metrics.goals_of(self.run), self.state, self._with_ema(possible_names))
+        best_metrics.update_best(self.run, self.state, results, gathered=self.zero.gathers)
+        self.state.owes_evaluation = False
+        self.stop_requests.agree()
+
+    def _score(self, *, averaged: bool) -> tuple[dict[str, dict[str, float]], dict[str, list[str]]]:
+        """Return each validation set's metrics, and the names of all that it could have had.
+
+        Args:
+            averaged: Whether to score the moving average of the weights, which draws no previews.
+        """
         is_gathered = self.zero.gathers
         results = {}
         possible_names = {}
-        with self._passes() as passes:
+        with self._passes(averaged=averaged) as passes:
             for name, dataset_pass in passes.items():
                 results[name] = dataset_pass.scores(losses_only=not is_gathered)
-                possible_names[name] = dict.fromkeys([*results[name], *dataset_pass.loss_names])
-                preview = dataset_pass.preview() if is_gathered else None
+                possible_names[name] = list(dict.fromkeys([*results[name], *dataset_pass.loss_names]))
+                preview = dataset_pass.preview() if is_gathered and not averaged else None
                 if preview is not None:
                     self.logger.preview(name, preview)
+            # Ranks must agree on the best, to the bit.
+            return self.ranks.on_rank_zero(lambda: results), possible_names
 
-            results = self.ranks.on_rank_zero(lambda: results)  # Ranks must agree on the best, to the bit.
-            self.logger.evaluation(results)
-            self.logger.raise_failure()
-            best_metrics.check_names(best_metrics.goals_of(self.run), self.state, possible_names)
-            best_metrics.update_best(self.run, self.state, results, gathered=is_gathered)
-            self.state.owes_evaluation = False
-            self.stop_requests.agree()
+    def _with_ema(self, names: dict[str, list[str]]) -> dict[str, list[str]]:
+        """Add the names of the averaged weights' metrics to each validation set's, if the run has them."""
+        if not self.run.recipe.optim.ema:
+            return names
+        return {dataset: [*own, *(f"{_EMA}/{name}" for name in own)] for dataset, own in names.items()}
 
     def check_best_metric_names(self) -> None:
         """Refuse a misspelt best metric from one micro-batch, unless only a whole evaluation can tell."""
@@ -66,10 +89,10 @@ class Validation:
                 trial = replace(dataset_pass, report=lambda bad_samples: None)
                 trial.losses(micro_batches=1)
                 possible_names[name] = [*trial.loss_names, "samples", "bad_samples"]
-        best_metrics.check_names(goals, self.state, possible_names)
+        best_metrics.check_names(goals, self.state, self._with_ema(possible_names))
 
     @contextmanager
-    def _passes(self) -> Iterator[dict[str, DatasetPass]]:
+    def _passes(self, *, averaged: bool = False) -> Iterator[dict[str, DatasetPass]]:
         """Put the model in evaluation mode, and yield a pass over each validation set."""
         recipe = self.run.recipe
         is_gathered = self.zero.gathers
@@ -80,6 +103,7 @@ class Validation:
             self.logger.pause(),
             self.ranks.heartbeat.within(recipe.patience),
             with_oom_advice(recipe, training=False),
+            self.zero.averaged() if averaged else nullcontext(),
             self.zero.evaluating(gather=is_gathered) as model,
             self.ranks.roll_call.patient(recipe.run.hang_seconds if is_gathered else 0),
         ):

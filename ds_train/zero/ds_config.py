@@ -10,29 +10,13 @@ from ds_train.config import Recipe
 from ds_train.recipe.registry import suggest
 from ds_train.recipe.schedule import in_steps
 from ds_train.zero.ds_json import read_deepspeed
+from ds_train.zero.ds_keys import check_keys
 
 log = logging.getLogger(__name__)
 
 PRESETS = {path.stem: path for path in Path(ds_configs.__file__).parent.glob("*.json")}
 _SCHEDULERS = {"linear": "WarmupDecayLR", "cosine": "WarmupCosineLR", "constant": "WarmupLR"}
-_UNSUPPORTED = {
-    "amp.enabled": "set the recipe's precision instead",
-    "torch_autocast.enabled": "set the recipe's precision instead",
-    "fp16.fp16_master_weights_and_grads": "master weights stay in fp32",
-    "bf16.bf16_master_weights_and_grads": "master weights stay in fp32",
-    "bf16.bf16_optimizer_states": "optimizer state stays in fp32",
-    "data_types.buffer_dtype": "buffers stay in fp32, and are cast where they meet 16-bit weights",
-    "activation_checkpointing.partition_activations": "it would do nothing; see train.checkpoint_activations",
-    "activation_checkpointing.cpu_checkpointing": "it would do nothing; see train.checkpoint_activations",
-    "tensor_parallel.autotp_size": "only ZeRO data parallelism is supported",
-    "pipeline": "only ZeRO data parallelism is supported",
-    "expert_parallel": "only ZeRO data parallelism is supported",
-    "checkpoint": "ds-train writes its own checkpoints",
-    "zero_optimization.elastic_checkpoint": "any layout can resume without it",
-    "zero_optimization.zero_quantized_weights": "it changes the loss curve",
-    "zero_optimization.zero_quantized_gradients": "it changes the loss curve",
-    "zero_optimization.zenflow": "it changes the loss curve",
-}
+_OPTIMIZERS = {"adamw": "AdamW", "sgd": "SGD", "muon": "Muon"}
 
 
 def resolve_deepspeed(recipe: Recipe, world: int, total_steps: int, warns: bool = True) -> dict[str, Any]:
@@ -51,10 +35,10 @@ def resolve_deepspeed(recipe: Recipe, world: int, total_steps: int, warns: bool 
     if not path.is_file():
         hint = suggest(recipe.deepspeed, PRESETS)
         raise UserError(f"deepspeed={recipe.deepspeed} is neither a file nor a preset; {hint}")
-    config = _Config(path, read_deepspeed(path))
+    config = _Config(read_deepspeed(path))
     if "bfloat16" in config.tree:
         config.tree.setdefault("bf16", config.tree.pop("bfloat16"))
-    config.refuse_unsupported()
+    check_keys(path, config.tree)
     _match_batches(config, recipe, world)
     _match_precision(config, recipe)
     _match_optimizer(config, recipe, total_steps)
@@ -72,7 +56,10 @@ def resolve_deepspeed(recipe: Recipe, world: int, total_steps: int, warns: bool 
         stage = 1
     config.set("zero_optimization.stage", int(stage))
     for key, least_stage in (("offload_optimizer", 1), ("offload_param", 3)):
-        if stage < least_stage and config.get(f"zero_optimization.{key}.device") == "cpu":
+        device = config.get(f"zero_optimization.{key}.device")
+        if device == "nvme":
+            raise UserError(f'{path}: zero_optimization.{key}.device is "nvme", but only "cpu" is supported')
+        if stage < least_stage and device == "cpu":
             raise UserError(
                 f"{path}: zero_optimization.{key} would do nothing at stage {stage}. "
                 f"Remove it, or set zero_optimization.stage to {least_stage}."
@@ -82,7 +69,7 @@ def resolve_deepspeed(recipe: Recipe, world: int, total_steps: int, warns: bool 
         config.set("zero_optimization.round_robin_gradients", False)
     if stage == 0:
         config.set("gradient_clipping", 0.0)  # ZeroEngine clips here, because it must see the norm first.
-    config.set("zero_force_ds_cpu_optimizer", False)  # torch's fused AdamW needs no compiler.
+    config.set("zero_force_ds_cpu_optimizer", False)  # torch's fused optimizers need no compiler.
     config.tree.setdefault("timers", {"throughput": {"enabled": False}})  # It synchronises the device.
     return config.tree
 
@@ -114,13 +101,15 @@ def _match_optimizer(config: "_Config", recipe: Recipe, total_steps: int) -> Non
     optim = recipe.optim
     config.require("gradient_clipping", optim.clip, "optim.clip")
     # DeepSpeed's "Adam" is AdamW unless adam_w_mode says otherwise.
-    if str(config.get("optimizer.type")).lower() not in ("adam", "adamw", "fusedadam"):
-        config.require("optimizer.type", "AdamW", "ds-train's optimizer")
+    given_type = str(config.get("optimizer.type")).lower()
+    if ("adamw" if given_type in ("adam", "fusedadam") else given_type) != optim.name:
+        config.require("optimizer.type", _OPTIMIZERS[optim.name], "optim.name", shown=optim.name)
     config.require("optimizer.params.adam_w_mode", True, "ds-train's optimizer", shown="AdamW")
     for name, value in {
         "lr": optim.lr,
         "betas": list(optim.betas),
         "eps": optim.eps,
+        "momentum": optim.effective_momentum,
         "weight_decay": optim.weight_decay,
     }.items():
         config.require(f"optimizer.params.{name}", value, f"optim.{name}")
@@ -141,8 +130,7 @@ def _match_optimizer(config: "_Config", recipe: Recipe, total_steps: int) -> Non
 class _Config:
     """A DeepSpeed JSON, addressed by dotted keys, which collects its conflicts with the recipe."""
 
-    def __init__(self, path: Path, tree: dict[str, Any]) -> None:
-        self.path = path
+    def __init__(self, tree: dict[str, Any]) -> None:
         self.tree = tree
         self.conflicts: list[str] = []
 
@@ -150,8 +138,6 @@ class _Config:
         """Return the value at a dotted key, or None if it is not set."""
         value: Any = self.tree
         for name in key.split("."):
-            if not isinstance(value, dict | None):
-                raise UserError(f"{self.path}: {key} must be inside an object, not {value!r}")
             value = (value or {}).get(name)
         return value
 
@@ -175,16 +161,3 @@ class _Config:
         if given is not None and given != value:
             self.conflicts.append(f"{key} is {given!r}, but {source} is {shown or value!r}")
         self.set(key, value)
-
-    def refuse_unsupported(self) -> None:
-        """Raise UserError for the first setting that ds-train cannot honour."""
-        for key, reason in _UNSUPPORTED.items():
-            if self.get(key):
-                raise UserError(f"{self.path}: remove {key}: {reason}")
-        for key in ("zero_optimization.offload_optimizer.device", "zero_optimization.offload_param.device"):
-            if self.get(key) == "nvme":
-                raise UserError(f'{self.path}: {key} is "nvme", but only "cpu" offload is supported')
-        if self.get("zero_optimization.compute_grad_norm") is False:
-            raise UserError(
-                f"{self.path}: remove zero_optimization.compute_grad_norm: the norm guards each step"
-            )

@@ -16,9 +16,8 @@ import io
 import logging
 import math
 import os
-from bisect import insort
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, redirect_stdout
+from contextlib import AbstractContextManager, contextmanager, redirect_stdout
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -32,18 +31,18 @@ if not torch.cuda.device_count():
 import deepspeed
 from torch import Tensor, nn
 
-from data_tools.errors import UserError
 from ds_train.checkpoint.zero.state import ParameterState
 from ds_train.distributed.ranks import Ranks
 from ds_train.modeling.first_weights import FirstModel
-from ds_train.modeling.lora import parameter_group_of
 from ds_train.modeling.modes import evaluation_mode
 from ds_train.task import Engine
-from ds_train.zero import internals
+from ds_train.zero import internals, optimizer_state
+from ds_train.zero.averaged_weights import averaged_weights
 from ds_train.zero.ds_config import resolve_deepspeed
 from ds_train.zero.frozen_weights import FrozenWeights
 from ds_train.zero.gathering import gathered_copy, should_gather
-from ds_train.zero.optimizer import MISSED_STEPS, Optimizer, Stretch
+from ds_train.zero.groups import optimizer_groups
+from ds_train.zero.optimizer import Optimizer
 from ds_train.zero.passes import GradientWatch, Passes
 from ds_train.zero.preparation import prepare_model, validate_config
 from ds_train.zero.tuning import tuned
@@ -76,6 +75,7 @@ class ZeroEngine:
 
     def __init__(self, engine: Engine[Any], first: FirstModel, ranks: Ranks, total_steps: int) -> None:
         self._engine = engine
+        self._ranks = ranks
         self._recipe = engine.recipe
         config = resolve_deepspeed(self._recipe, ranks.world, total_steps)
         self.stage: int = config["zero_optimization"]["stage"]
@@ -83,13 +83,14 @@ class ZeroEngine:
         internals.prepare_deepspeed(ranks.device)
         deepspeed.init_distributed(torch.distributed.get_backend(), verbose=False)
         validate_config(config, self._recipe.deepspeed)
+        groups = optimizer_groups(engine, first.module)
         self.module = prepare_model(engine, first.module, config, ranks.device)
         sizes = {
             parameter: math.prod(internals.full_shape(parameter)) for parameter in self.module.parameters()
         }
         trained_sizes = [size for parameter, size in sizes.items() if parameter.requires_grad]
         config = tuned(config, trained_sizes, on_gpu=ranks.device.type == "cuda")
-        self.optimizer = Optimizer(self.module, parameter_group_of(engine), self._recipe.optim, total_steps)
+        self.optimizer = Optimizer(groups, self._recipe.optim, total_steps, ranks)
         internals.vouch_for(Optimizer)
         gradients = GradientWatch(self.module)
         with redirect_stdout(io.StringIO()):  # Some set-ups print a page of memory figures.
@@ -99,12 +100,8 @@ class ZeroEngine:
         # the steps that overflow, the same on any number of ranks.
         factor = self._recipe.train.micro_batches / ranks.world
         self._scale = internals.LossScale(self.model, factor) if self._recipe.precision == "fp16" else None
-        # AdamW's state is created now and not at the first step, so that resuming can fill it.
-        for _, tensor in internals.optimized_tensors(self.model, self.optimizer):
-            moments = {name: torch.zeros_like(tensor) for name in ("exp_avg", "exp_avg_sq")}
-            self.optimizer.state[tensor] = {"step": torch.zeros((), device=tensor.device), **moments}
-            self.optimizer.stretches[tensor] = []
         self._load_weights(first)
+        optimizer_state.create_state(self.model, self.optimizer, ranks)
         self.frozen = FrozenWeights(
             self.module, self._recipe.precision, ranks, is_partitioned=self.stage == 3
         )
@@ -133,40 +130,19 @@ class ZeroEngine:
             owned = internals.owned_fragment(self.model, self.optimizer, parameter)
             if owned:
                 owned.of(owned.flat).copy_(value.reshape(-1)[owned.start : owned.start + owned.size])
-                insort(
-                    self.optimizer.stretches[owned.flat],
-                    Stretch(owned.offset, owned.offset + owned.size, name),
-                )
             del value  # Before the next one is computed.
 
     def load_optimizer(
         self, saved: Mapping[str, ParameterState], loss_scaler: dict[str, float], step: int
     ) -> None:
-        """Fill this rank's part of AdamW's state from a checkpoint of any layout.
+        """Fill this rank's part of the optimizer's state from a checkpoint of any layout.
 
         Args:
             saved: Each parameter's state, by name.
             loss_scaler: What the property `loss_scaler` gave when the checkpoint was saved.
             step: The checkpoint's step.
         """
-        frozen = [name for names in self.optimizer.names for name in names if name not in saved]
-        if frozen:
-            raise UserError(
-                f"the checkpoint did not train {frozen[0]}; start from it with init.weights instead"
-            )
-        for group, tensor in internals.optimized_tensors(self.model, self.optimizer):
-            self.optimizer.state[tensor]["step"].fill_(saved[self.optimizer.names[group][0]].step)
-        self.optimizer.trained = {
-            group for group, names in enumerate(self.optimizer.names) if saved[names[0]].step
-        }
-        for names, missed_steps in zip(self.optimizer.names, self.optimizer.missed_steps, strict=True):
-            missed_steps.update(saved[names[0]].scalars.get(MISSED_STEPS, {}))
-        for name, parameter in self.module.named_parameters():
-            owned = internals.owned_fragment(self.model, self.optimizer, parameter)
-            if owned and owned.size:
-                for key, moment in saved[name].moments.items():
-                    values = moment.read(owned.start, owned.start + owned.size)
-                    owned.of(self.optimizer.state[owned.flat][key]).copy_(torch.tensor(values))
+        optimizer_state.load_state(self.model, self.optimizer, saved)
         if self._scale:
             self._scale.restore(loss_scaler)
         self.model.global_steps = step
@@ -238,12 +214,13 @@ class ZeroEngine:
             else:
                 yield gathered_copy(self._engine, self.model) if gather else self.model
 
+    def averaged(self) -> AbstractContextManager[None]:
+        """Return a context manager in which the model has the weights that `optim.ema` has averaged."""
+        return averaged_weights(self.model, self.optimizer, self._ranks)
+
     def checkpoint_files(self) -> dict[str, Any]:
         """Return this rank's DeepSpeed checkpoint files, by name. Their tensors are live, not copies."""
-        missed_steps = [dict(counts) for counts in self.optimizer.missed_steps]
-        for group, tensor in internals.optimized_tensors(self.model, self.optimizer):
-            if missed_steps[group]:
-                self.optimizer.state[tensor][MISSED_STEPS] = missed_steps[group]
+        optimizer_state.record_missed_steps(self.model, self.optimizer)
         # At stage 0 nothing else says which parameter each optimizer state belongs to.
         client_state = {"parameter_names": self.optimizer.names}
         stored_apart = set(self.frozen.parameters.values())

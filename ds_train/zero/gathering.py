@@ -40,6 +40,8 @@ def should_gather(recipe: Recipe, model: Any, sizes: Mapping[nn.Parameter, int],
         trained_size = 0 if model.zero_cpu_offload() else trained_size
     else:
         memory = psutil.virtual_memory().total // launch.local_world()
+    if recipe.optim.ema:
+        memory -= 4 * trained_size // ranks.world
     weight_bytes = sum(sizes.values()) * DTYPES[recipe.precision].itemsize
     fits = all(ranks.gather(gathered_copy_fits(weight_bytes, trained_size, ranks.world, memory)))
     if not fits:

@@ -1,113 +1,106 @@
-"""AdamW over an engine's parameter groups."""
+"""The optimizer that ZeRO steps: AdamW, SGD or Muon for each group, and an average of the weights."""
 
 import logging
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import replace
 from itertools import groupby
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from data_tools.errors import UserError
-from ds_train.config import Optim
+from ds_train.checkpoint.zero.state import AVERAGE
+from ds_train.config.optim import Optim, OptimizerName
+from ds_train.distributed.ranks import Ranks
 from ds_train.recipe.schedule import learning_rate, weight_decay
-from ds_train.task import ParameterGroup
-from ds_train.tensors.stored import matches
-from ds_train.zero.updates import Part, adamw_step
+from ds_train.zero.groups import Group
+from ds_train.zero.muon import Matrix, muon_step
+from ds_train.zero.updates import Part, adamw_step, move_towards, sgd_step
 
 log = logging.getLogger(__name__)
 
 # After this many steps, or at the end of a shorter run, some parameter group must have been trained.
 _UNTRAINED_STEPS = 50
-# The entry of AdamW's saved state that says how many of a group's steps each parameter sat out.
-MISSED_STEPS = "missed_steps"
 
 
 class Stretch(NamedTuple):
-    """Where a parameter's values lie in one of the tensors that AdamW steps."""
+    """Where a parameter's values lie in one of the tensors that the optimizer steps."""
 
     start: int
     stop: int
     name: str
 
 
-def group_parameters(
-    model: nn.Module, group_of: Callable[[str], ParameterGroup], no_decay: Sequence[str] = ()
-) -> dict[ParameterGroup, dict[str, nn.Parameter]]:
-    """Sort the parameters that train into their groups.
+def moments_of(rule: OptimizerName, config: Optim) -> tuple[str, ...]:
+    """Name the tensors that an optimizer keeps for each parameter.
 
-    Args:
-        model: The model, whose values are not read.
-        group_of: Gives the group for a parameter's name.
-        no_decay: Patterns of names. Those parameters go into a copy of their group without weight decay.
-
-    Raises:
-        UserError: If a pattern matches no parameter.
+    Muon's momentum is a mean and SGD's a sum, so they have two names, and a branch cannot mix them up.
     """
-    every_name = dict(model.named_parameters(remove_duplicate=False))
-    for pattern in no_decay:
-        if not any(matches(name, [pattern]) for name in every_name):
-            examples = ", ".join(list(every_name)[-3:])
-            raise UserError(
-                f"optim.no_decay: {pattern!r} matches no parameter. A pattern covers a whole name or a "
-                f"module's, with * for any text, as in '*.bias'. This model has names such as {examples}."
-            )
-    undecayed = {parameter for name, parameter in every_name.items() if matches(name, no_decay)}
-    members: dict[ParameterGroup, dict[str, nn.Parameter]] = {}
-    for name, parameter in model.named_parameters():
-        if parameter.requires_grad:
-            group = replace(group_of(name), decay=False) if parameter in undecayed else group_of(name)
-            members.setdefault(group, {})[name] = parameter
-    return members
+    if rule == "sgd":
+        return ("momentum_buffer",) if config.effective_momentum else ()
+    return ("muon_momentum",) if rule == "muon" else ("exp_avg", "exp_avg_sq")
+
+
+def state_bytes(rule: OptimizerName, config: Optim) -> int:
+    """Return the size of the optimizer's state for one trained value, with its average."""
+    return 4 * (len(moments_of(rule, config)) + bool(config.ema))
+
+
+def _options_of(rule: OptimizerName, config: Optim) -> dict[str, Any]:
+    """Return a group's fixed settings, under the names with which torch's optimizers would load them."""
+    if rule == "adamw":
+        return {"betas": config.betas, "eps": config.eps}
+    return {"momentum": config.effective_momentum, "dampening": 0.0}
 
 
 class Optimizer(torch.optim.Optimizer):
-    """AdamW with a schedule that depends only on the step, which can hold groups or single parameters still.
+    """Steps on a schedule that depends only on the step, and can hold groups or single parameters still.
+
+    `optimizer_state.create_state` gives it its state, once ZeRO has replaced the parameters with partitions.
 
     Args:
-        group_of: Gives the group for a parameter's name.
         total: The number of steps in the run.
+
+    Attributes:
+        groups: Each group's settings. `rules`, `names` and `moments` have an entry for each group too.
     """
 
-    def __init__(
-        self, model: nn.Module, group_of: Callable[[str], ParameterGroup], config: Optim, total: int
-    ) -> None:
-        self.config = config
-        self.total = total
-        members = group_parameters(model, group_of, config.no_decay)
-        if not members:
+    def __init__(self, groups: Sequence[Group], config: Optim, total: int, ranks: Ranks) -> None:
+        if not groups:
             raise UserError("the model has no parameter that requires a gradient, so nothing would train")
-        self.groups = list(members)
-        self.names = [list(parameters) for parameters in members.values()]
         super().__init__(
             [
-                {"params": list(members[group].values()), "id": index}
-                for index, group in enumerate(self.groups)
+                {"params": list(group.parameters.values()), "id": index, **_options_of(group.rule, config)}
+                for index, group in enumerate(groups)
             ],
-            {
-                "lr": config.lr,
-                "betas": config.betas,
-                "eps": config.eps,
-                "weight_decay": config.weight_decay,
-                "fused": True,
-            },
+            {"lr": config.lr, "weight_decay": 0.0, "fused": True},
         )
+        self.config = config
+        self.total = total
+        self._ranks = ranks
+        self.groups = [group.settings for group in groups]
+        self.rules = [group.rule for group in groups]
+        self.names = [list(group.parameters) for group in groups]
+        self.moments = [moments_of(group.rule, config) for group in groups]
         # Called first in `step`, which ZeRO calls once for each group.
         self.before_step: Callable[[], object] = lambda: None
         # The indices of the groups that must not move in this step.
         self._held: set[int] = set()
+        self._has_loss = True
         # The groups that some step of this run has trained, and the loss terms that this job has counted.
         self.trained: set[int] = set()
         self._counted_terms: set[str] = set()
         self._steps_done = 0
-        # For each tensor that AdamW steps, in order. Under ZeRO one tensor holds many parameters.
+        # For each tensor that is stepped, in order. Under ZeRO one tensor holds many parameters.
         self.stretches: dict[Tensor, list[Stretch]] = {}
+        # For each tensor of Muon's, the matrices that it holds a piece of on any rank.
+        self.matrices: dict[Tensor, list[Matrix]] = {}
         # The names of the parameters that got no gradient in this step.
         self._idle: Collection[str] = ()
         # For each group, how many of its steps each parameter sat out.
         self.missed_steps = [Counter[str]() for _ in self.groups]
+        self.set_rates(done=0)
 
     def set_rates(self, done: int) -> dict[str, float]:
         """Set the learning rate and weight decay that follow `done` steps. Return the rates by group name."""
@@ -122,13 +115,14 @@ class Optimizer(torch.optim.Optimizer):
     def move_only(self, terms: Collection[str]) -> None:
         """Hold still every group that none of these loss terms trains.
 
-        ZeRO gives such a group zero gradients, and AdamW would still decay it and apply its momentum.
+        ZeRO gives such a group zero gradients, and a step would still decay it and apply its momentum.
         """
         self._held = {
             index
             for index, group in enumerate(self.groups)
             if not set(group.terms or terms).intersection(terms)
         }
+        self._has_loss = bool(terms)
         self.trained |= set(range(len(self.groups))) - self._held
         self._counted_terms.update(terms)
 
@@ -152,7 +146,7 @@ class Optimizer(torch.optim.Optimizer):
             log.info("some parameters have not been trained in %d steps: the group %s", step, cause)
 
     def leave_alone(self, names: Collection[str]) -> None:
-        """Skip these parameters in the coming step, as AdamW skips one whose gradient is None."""
+        """Skip these parameters in the coming step, as torch's optimizers skip one whose gradient is None."""
         self._idle = names
 
     def count_missed_steps(self) -> None:
@@ -168,12 +162,35 @@ class Optimizer(torch.optim.Optimizer):
         for options in self.param_groups:
             group = options["id"]  # ZeRO steps one group at a time, so its position says nothing.
             tensors = options["params"]
-            if group in self._held or not tensors:
-                continue
-            parts = [part for tensor in tensors for part in self._moving_parts(tensor, group)]
-            if parts:
-                adamw_step(parts, **{key: options[key] for key in ("lr", "betas", "eps", "weight_decay")})
-            torch._foreach_add_([self.state[tensor]["step"] for tensor in tensors], 1)
+            if tensors and group not in self._held:
+                self._update(group, tensors, options["lr"], options["weight_decay"])
+                torch._foreach_add_([self.state[tensor]["step"] for tensor in tensors], 1)
+            if self.config.ema and self._has_loss:
+                for tensor in tensors:
+                    move_towards(self.state[tensor][AVERAGE].view(-1), tensor.view(-1), 1 - self.config.ema)
+
+    def _update(self, group: int, tensors: Sequence[Tensor], lr: float, decay: float) -> None:
+        """Apply a group's optimizer to the parameters in these tensors that have a gradient."""
+        config = self.config
+        momentum = config.effective_momentum
+        if self.rules[group] == "muon":
+            matrices = [matrix for tensor in tensors for matrix in self.matrices[tensor]]
+            moving = [matrix for matrix in matrices if matrix.name not in self._idle]
+            pieces = {
+                name: self._part(group, tensor, slice(start, stop))
+                for tensor in tensors
+                for start, stop, name in self.stretches[tensor]
+                if name not in self._idle
+            }
+            muon_step(moving, pieces, self._ranks, lr=lr, momentum=momentum, weight_decay=decay)
+            return
+        parts = [part for tensor in tensors for part in self._moving_parts(tensor, group)]
+        if not parts:
+            return
+        if self.rules[group] == "sgd":
+            sgd_step(parts, lr=lr, momentum=momentum, weight_decay=decay)
+        else:
+            adamw_step(parts, lr=lr, betas=config.betas, eps=config.eps, weight_decay=decay)
 
     def _moving_parts(self, tensor: Tensor, group: int) -> Iterator[Part]:
         """Yield the stretches of a tensor that have a gradient, joining neighbours with equal step counts."""
@@ -181,15 +198,18 @@ class Optimizer(torch.optim.Optimizer):
         def steps_behind(stretch: Stretch) -> int | None:
             return None if stretch.name in self._idle else self.missed_steps[group][stretch.name]
 
-        state = self.state[tensor]
         for behind, neighbours in groupby(self.stretches[tensor], steps_behind):
-            if behind is None or tensor.grad is None:
-                continue
-            run = list(neighbours)
-            span = slice(run[0].start, run[-1].stop)
-            yield Part(
-                weights=tensor.view(-1)[span],
-                gradient=tensor.grad.reshape(-1)[span],
-                moments=[state[name].view(-1)[span] for name in ("exp_avg", "exp_avg_sq")],
-                steps=state["step"] - behind if behind else state["step"],
-            )
+            if behind is not None and tensor.grad is not None:
+                run = list(neighbours)
+                yield self._part(group, tensor, slice(run[0].start, run[-1].stop), behind)
+
+    def _part(self, group: int, tensor: Tensor, span: slice, steps_behind: int = 0) -> Part:
+        """Return views of one stretch of a tensor, of its gradient and of its moments."""
+        assert tensor.grad is not None
+        state = self.state[tensor]
+        return Part(
+            weights=tensor.view(-1)[span],
+            gradient=tensor.grad.reshape(-1)[span],
+            moments=[state[name].view(-1)[span] for name in self.moments[group]],
+            steps=state["step"] - steps_behind if steps_behind else state["step"],
+        )

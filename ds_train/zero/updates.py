@@ -13,9 +13,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 from torch.optim.adamw import adamw
+from torch.optim.sgd import sgd
 
 # A multiple of the floats in any CPU vector, and of the 16 in which fused kernels deal work to threads.
 _VECTOR = 64
+# How many elements a thread takes through several operations at a time, so that they stay in its cache.
+_CHUNK = 1 << 16
 
 
 class Part(NamedTuple):
@@ -50,6 +53,33 @@ def adamw_step(
             eps=eps,
             maximize=False,
         )
+
+
+def sgd_step(parts: Sequence[Part], *, lr: float, momentum: float, weight_decay: float) -> None:
+    """Update the weights and any momentum in place, with torch's fused SGD."""
+    with _in_whole_vectors(parts) as padded:
+        sgd(
+            params=[part.weights for part in padded],
+            d_p_list=[part.gradient for part in padded],
+            momentum_buffer_list=[part.moments[0] if momentum else None for part in padded],
+            fused=True,
+            weight_decay=weight_decay,
+            momentum=momentum,
+            lr=lr,
+            dampening=0.0,
+            nesterov=False,
+            maximize=False,
+        )
+
+
+def move_towards(values: Tensor, target: Tensor, share: float) -> None:
+    """Move `values` by this share of the way to `target`, in place, as `lerp_` does."""
+    if not values.is_cpu:
+        values.lerp_(target, share)
+        return
+    size = _CHUNK * torch.get_num_threads()
+    for chunk, target_chunk in zip(values.split(size), target.split(size), strict=True):
+        chunk.add_((target_chunk - chunk).mul_(share))  # Apart, these round alike in vectors and singly.
 
 
 @contextmanager

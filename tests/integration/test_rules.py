@@ -112,7 +112,7 @@ def runs(request, clips, tmp_path_factory):
         (root / f"{name}.json").write_text(json.dumps(own))
         add("own", name, deepspeed=str(root / f"{name}.json"), run={"stop_after": 7})
         add("own", name, deepspeed=str(root / f"{name}.json"))
-    (root / "typo.json").write_text(json.dumps({"zero_optimization": {"stage": 2, "overlap_com": True}}))
+    (root / "typo.json").write_text(json.dumps({"zero_optimization": {"stage": 2, "overlap_comm": "often"}}))
     add("typo", deepspeed=str(root / "typo.json"))
     streak = [rows[step][0][0] for step in (2, 4, 5, 6)]
     add("diverged", nan_gradient=streak, run={"max_nonfinite_steps": 3})
@@ -328,7 +328,7 @@ def test_a_changed_recipe_does_not_resume(runs):
 
 
 def test_what_deepspeed_refuses_is_one_message(runs):
-    assert "typo.json: DeepSpeed refuses overlap_com" in runs["typo",][1]["error"]
+    assert "typo.json: DeepSpeed refuses overlap_comm" in runs["typo",][1]["error"]
 
 
 def test_only_the_latest_checkpoints_are_kept(runs):

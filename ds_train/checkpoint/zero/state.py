@@ -6,6 +6,9 @@ from typing import Any
 
 from ds_train.tensors.stored import StoredTensor
 
+# The moment in which a run keeps the exponential moving average of a parameter.
+AVERAGE = "ema"
+
 
 @dataclass(frozen=True)
 class ParameterState:

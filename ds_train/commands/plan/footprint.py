@@ -8,9 +8,13 @@ import numpy as np
 
 from ds_train.checkpoint.zero.frozen import is_worth_storing_once
 from ds_train.config import Recipe
+from ds_train.config.optim import OptimizerName
+from ds_train.zero.optimizer import state_bytes
 
 # DeepSpeed's default for how many gathered elements ZeRO-3 may hold, and how far ahead it looks for reuse.
 _GATHERED = 1e9
+# Muon's work on one matrix takes up to five copies of it in bf16, and a piece of one takes a copy in fp32.
+_MUON_WORKSPACE = 14
 
 
 class ModelSizes(NamedTuple):
@@ -18,6 +22,8 @@ class ModelSizes(NamedTuple):
 
     # The number of elements of each parameter that trains, by parameter group.
     groups: Sequence[Sequence[int]]
+    # The optimizer of each group.
+    rules: Sequence[OptimizerName]
     # The number of elements in all other parameters.
     untrained: int
     buffer_bytes: int
@@ -28,6 +34,12 @@ class ModelSizes(NamedTuple):
     def trained(self) -> list[int]:
         """The number of elements of each parameter that trains."""
         return [size for group in self.groups for size in group]
+
+    @property
+    def matrices(self) -> list[int]:
+        """The number of elements of each matrix that Muon trains."""
+        pairs = zip(self.groups, self.rules, strict=True)
+        return [size for group, rule in pairs if rule == "muon" for size in group]
 
     @property
     def parameters(self) -> int:
@@ -55,22 +67,24 @@ def footprint(config: dict[str, Any], sizes: ModelSizes, recipe: Recipe, gpus: i
     """Size a model's states and traffic on `gpus` GPUs, under a resolved and tuned DeepSpeed `config`."""
     zero = config["zero_optimization"]
     stage = zero["stage"]
-    # Bytes for each working weight. Below, 4 is one fp32 value, 8 is Adam's moments, and 12 adds a master.
+    # Bytes for each working weight. Below, 4 is one fp32 value, such as a master weight or its gradient.
     width = 4 if recipe.precision == "fp32" else 2
     trained = sum(sizes.trained)
     share = trained / gpus
+    pairs = zip(sizes.groups, sizes.rules, strict=True)
+    state = sum(state_bytes(rule, recipe.optim) * sum(group) for group, rule in pairs)
 
     weights = width * sizes.parameters / (gpus if stage == 3 else 1)
     gradients = _gradient_bytes(stage, sizes, recipe.precision, gpus)
     if stage == 0:
-        optimizer: float = 8 * trained
+        optimizer: float = state
     else:
         # In fp32 at stage 3, the weights themselves serve as the masters.
-        optimizer = (8 if stage == 3 and width == 4 else 12) * share
+        optimizer = state / gpus + (0 if stage == 3 and width == 4 else 4) * share
 
     offloaded = 0.0
     if stage and _is_offloaded(zero, "offload_optimizer"):
-        offloaded = 16 * share  # With the masters' own gradients.
+        offloaded = state / gpus + 8 * share  # With the masters and their own gradients.
         optimizer = 0
         if stage == 3:
             offloaded += gradients
@@ -89,6 +103,12 @@ def footprint(config: dict[str, Any], sizes: ModelSizes, recipe: Recipe, gpus: i
     if stage == 3:
         limits = (zero.get(f"stage3_max_{name}", _GATHERED) for name in ("live_parameters", "reuse_distance"))
         buffers += width * min(sizes.parameters, max(*limits))
+    # In one of Muon's rounds, a rank sends its pieces of as many matrices as there are ranks, in bf16.
+    matrices = sum(sizes.matrices)
+    largest_matrix = max(sizes.matrices, default=0)
+    own_pieces = min(matrices / (gpus if stage else 1), largest_matrix * (1 if stage == 3 else gpus))
+    buffers += _MUON_WORKSPACE * largest_matrix + 4 * own_pieces
+    muon_sent = 4 * matrices / gpus if stage else 2 * matrices
 
     # A ring sends all but a rank's own share: once to gather or to scatter, and twice to all-reduce.
     accumulation = recipe.train.accumulation(gpus)
@@ -100,10 +120,10 @@ def footprint(config: dict[str, Any], sizes: ModelSizes, recipe: Recipe, gpus: i
     }
     stored_once = width * sizes.untrained if is_worth_storing_once(sizes.untrained, trained) else 0
     saved_by_stage = {
-        0: 4 * sizes.parameters + 8 * trained,
-        1: width * sizes.parameters + 12 * trained,
-        2: width * sizes.parameters + 12 * trained,
-        3: width * sizes.untrained + 12 * trained,
+        0: 4 * sizes.parameters + state,
+        1: width * sizes.parameters + 4 * trained + state,
+        2: width * sizes.parameters + 4 * trained + state,
+        3: width * sizes.untrained + 4 * trained + state,
     }
     return Footprint(
         weights=weights,
@@ -111,7 +131,7 @@ def footprint(config: dict[str, Any], sizes: ModelSizes, recipe: Recipe, gpus: i
         optimizer=optimizer,
         buffers=buffers,
         offloaded=offloaded,
-        sent_per_step=(gpus - 1) / gpus * sent_by_stage[stage],
+        sent_per_step=(gpus - 1) / gpus * (sent_by_stage[stage] + muon_sent),
         checkpoint=saved_by_stage[stage] + sizes.buffer_bytes + sizes.frozen_bytes - stored_once,
         stored_once=stored_once,
     )

@@ -91,6 +91,8 @@ class Planner:
         fixed = footprint.weights + footprint.gradients + footprint.optimizer + footprint.buffers
         room = USABLE_SHARE * self.memory - fixed
         host = footprint.offloaded + self.workload.loader_bytes(self.gpus)
+        if self.recipe.optim.ema:  # The trained weights wait there while their average is evaluated.
+            host += footprint.weights * sum(self.workload.sizes.trained) / self.workload.sizes.parameters
         if self.recipe.checkpoint.background:  # A rank copies its part of a checkpoint to the host first.
             host += (footprint.checkpoint - self.workload.sizes.frozen_bytes) / self.gpus
         return {

@@ -19,12 +19,11 @@ from ds_train.data.loader import Job, MicroBatch, load
 from ds_train.data.mixture import Mixture, Pick
 from ds_train.distributed.ranks import Ranks
 from ds_train.modeling.assets import write_assets
-from ds_train.modeling.lora import parameter_group_of
 from ds_train.recipe.registry import engine_type
 from ds_train.run.folder import open_datasets
 from ds_train.task import Context, Engine
 from ds_train.tracking.dry_run import META, dry_run, meta_model
-from ds_train.zero.optimizer import group_parameters
+from ds_train.zero.groups import optimizer_groups
 from ds_train.zero.tuning import tuned
 
 _GENERATED_RECORDS = 9
@@ -80,9 +79,11 @@ class Workload:
     def _sizes(self, model: nn.Module) -> ModelSizes:
         """Count the model's parameters and buffers, and the task's frozen networks."""
         frozen = [network.on(META) for network in self.engine.frozen()]
-        groups = group_parameters(model, parameter_group_of(self.engine), self.engine.recipe.optim.no_decay)
+        groups = optimizer_groups(self.engine, model)
+        sizes = [[tensor.numel() for tensor in group.parameters.values()] for group in groups]
         return ModelSizes(
-            groups=[[tensor.numel() for tensor in group.values()] for group in groups.values()],
+            groups=sizes,
+            rules=[group.rule for group in groups],
             untrained=sum(tensor.numel() for tensor in model.parameters() if not tensor.requires_grad),
             buffer_bytes=sum(tensor.nbytes for tensor in model.buffers()),
             frozen_bytes=sum(tensor.nbytes for network in frozen for tensor in network.state_dict().values()),

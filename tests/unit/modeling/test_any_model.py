@@ -17,7 +17,7 @@ from ds_train.modeling.refusals import check_model
 from ds_train.recipe.schedule import learning_rate
 from ds_train.task import ParameterGroup
 from ds_train.tensors.stored import in_memory
-from ds_train.zero.optimizer import group_parameters
+from ds_train.zero.groups import group_parameters
 from ds_train.zero.tuning import gathered_copy_fits
 from tests.support.helpers import DEVICE
 from tests.support.ordinary_models import MODELS

@@ -71,21 +71,41 @@ def test_fillers_round_the_accumulation_up(resolve):
         ({"bf16": {"enabled": True}}, "bf16.enabled is True, but precision is 'fp32'"),
         ({"bfloat16": {"enabled": True}}, "bf16.enabled is True, but precision is 'fp32'"),
         ({"optimizer": {"type": "Adam", "params": {"lr": 0.1}}}, "lr is 0.1, but optim.lr is 0.001"),
-        ({"optimizer": {"type": "Lamb"}}, "is 'Lamb', but ds-train's optimizer is 'AdamW'"),
+        ({"optimizer": {"type": "Lamb"}}, "is 'Lamb', but optim.name is 'adamw'"),
         ({"scheduler": {"type": "WarmupLR"}}, "is 'WarmupLR', but optim.schedule is 'linear'"),
         ({"data_types": {"grad_accum_dtype": "bf16"}}, "is 'bf16', but .* is 'fp32'"),
-        ({"torch_autocast": {"enabled": True}}, "remove torch_autocast.enabled"),
+        ({"torch_autocast": {"enabled": True}}, "remove torch_autocast: set"),
         ({"zero_optimization": {"stage": 3, "offload_param": {"device": "nvme"}}}, "nvme"),
         ({"zero_optimization": {"stage": 2, "offload_param": {"device": "cpu"}}}, "nothing at stage 2"),
         ({"data_types": {"buffer_dtype": "bf16"}}, "remove data_types.buffer_dtype"),
         ({"scheduler": {"params": {"cos_min_ratio": 0.1}}}, "is 0.1, but optim.final_ratio is 0.0"),
         ({"zero_optimization": {"stage": 4}}, "must be 0, 1, 2 or 3, not 4"),
+        ({"zero_optimization": {"overlap_com": True}}, "overlap_com: .* did you mean overlap_comm"),
+        ({"zero_optimization": {"zenflow": {}}}, "remove zero_optimization.zenflow"),
+        ({"zero_optimization": {"zero_hpz_partition_size": 2}}, "zero_hpz_partition_size: only 1"),
+        ({"zero_optimization": {"offload_optimizer": {"super_offload": True}}}, "super_offload: only false"),
+        ({"compile": {"deepcompile": True}, "sequence_parallel_size": 2}, "deepcompile.*sequence_parallel"),
+        ({"elasticity": {"enabled": True}}, "remove elasticity"),
+        ({"managed_gradient_accumulation": False}, "remove managed_gradient_accumulation"),
+        ({"optimizer": {"params": {"amsgrad": True}}}, "remove optimizer.params.amsgrad"),
         ({"zero_optimization": True}, "must be inside an object"),
     ],
 )
 def test_a_conflict_names_the_file_and_both_values(resolve, config, message):
     with pytest.raises(UserError, match=f"(?s)own.json.*{message}"):
         resolve(config)
+
+
+def test_a_feature_that_is_switched_off_passes(resolve):
+    off = {"elasticity": {"enabled": False, "min_gpus": 1}, "prescale_gradients": False, "pipeline": {}}
+    assert resolve(off | {"steps_per_print": 10})["steps_per_print"] == 10
+
+
+def test_the_files_optimizer_must_be_the_recipes(resolve):
+    sgd = {"optimizer": {"type": "SGD", "params": {"momentum": 0.9}}}
+    assert "optimizer" not in resolve(sgd, "optim.name=sgd")
+    with pytest.raises(UserError, match=r"type is 'AdamW', but optim\.name is 'muon'"):
+        resolve(ALL_AUTO, "optim.name=muon")
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])

@@ -5,13 +5,19 @@ import torch
 
 from data_tools.errors import UserError
 from ds_train.config import Optim
+from ds_train.distributed.ranks import Ranks
 from ds_train.task import ParameterGroup
+from ds_train.zero.groups import Group
 from ds_train.zero.optimizer import Optimizer
 
 
 def take_steps(total, **terms):
     model = torch.nn.Linear(2, 2)
-    optimizer = Optimizer(model, lambda name: ParameterGroup(name, terms=terms[name]), Optim(lr=1), total)
+    groups = [
+        Group(ParameterGroup(name, terms=terms[name]), "adamw", {name: parameter})
+        for name, parameter in model.named_parameters()
+    ]
+    optimizer = Optimizer(groups, Optim(lr=1), total, Ranks())
     for done in range(total):
         optimizer.set_rates(done)
         optimizer.move_only(["class"])
