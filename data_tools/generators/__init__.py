@@ -9,6 +9,7 @@ from typing import Any
 
 from data_tools.generators import (
     buildings,
+    captioned_shapes,
     conversations,
     labelled_shapes,
     moving_shapes,
@@ -20,6 +21,7 @@ from data_tools.shards.record import Entry, Resources, Source
 # Each takes a split's name, a number of records and a seed.
 GENERATORS: dict[str, Callable[[str, int, int], Source[Any]]] = {
     "chat": conversations.source,
+    "image-text": captioned_shapes.source,
     "masked-image": labelled_shapes.source,
     "polygon": buildings.source,
     "touch-align": presses.source,

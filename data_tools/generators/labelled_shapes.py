@@ -19,6 +19,7 @@ CLASSES = [
     "yellow disc",
     "yellow triangle",
 ]
+OUTLINES = ("cross", "disc", "ring", "triangle")
 _ARM = 0.32
 # Corners around the origin, for a radius of 1.
 _POLYGONS = {
@@ -45,7 +46,20 @@ def make_picture(name: str) -> Record:
     fill = drawing.shade(colour, rng)
     radius = rng.uniform(0.18, 0.32) * image.width
     x, y = (rng.uniform(1.2 * radius, image.width - 1.2 * radius) for _ in "xy")
-    pen = ImageDraw.Draw(image)
+    draw_shape(ImageDraw.Draw(image), outline, (x, y), radius, fill, rng)
+    return Record({"id": name, "class": CLASSES[label], "label": label}, [("jpg", drawing.jpeg(image))])
+
+
+def draw_shape(
+    pen: ImageDraw.ImageDraw,
+    outline: str,
+    centre: tuple[float, float],
+    radius: float,
+    fill: tuple[int, ...],
+    rng: random.Random,
+) -> None:
+    """Draw one of `OUTLINES`, with a slight random tilt."""
+    x, y = centre
     if outline in _POLYGONS:
         tilt = rng.uniform(-0.25, 0.25)
         cos, sin = radius * math.cos(tilt), radius * math.sin(tilt)
@@ -54,4 +68,3 @@ def make_picture(name: str) -> Record:
         pen.circle(
             (x, y), radius, fill=fill if outline == "disc" else None, outline=fill, width=round(0.4 * radius)
         )
-    return Record({"id": name, "class": CLASSES[label], "label": label}, [("jpg", drawing.jpeg(image))])
