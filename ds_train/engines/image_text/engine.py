@@ -130,11 +130,13 @@ class ImageTextEngine(Engine[ImageTextRecipe]):
     # Using the model
 
     def evaluate(self, model: Any, evaluation: Evaluation) -> dict[str, float]:
-        """Add retrieval if the samples have captions, and zero-shot accuracy if they have classes."""
+        """Report the loss and retrieval if samples have captions, and accuracy if they have classes."""
         embedder = Embedder(model, self.processor, self.recipe, evaluation.team)
         facts, images = embedder.dataset(evaluation)
-        scores = metrics.retrieval(embedder, facts, images) | metrics.zero_shot(embedder, facts, images)
-        return evaluation.losses() | scores
+        scores = metrics.zero_shot(embedder, facts, images)
+        if any(one.caption for one in facts):
+            scores = evaluation.losses() | metrics.retrieval(embedder, facts, images) | scores
+        return scores
 
     def predict(
         self, model: Any, options: PredictOptions, open_data: OpenData, team: Team

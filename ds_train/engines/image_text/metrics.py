@@ -23,8 +23,6 @@ def retrieval(embedder: Embedder, facts: Sequence[Facts], images: Tensor) -> dic
         images: [samples, width].
     """
     pairs = [(one.record, one.caption) for one in facts if one.caption]
-    if not pairs:
-        return {}
     records = _numbered(record for record, _ in pairs)
     captions = _numbered(caption for _, caption in pairs)
     matches = np.array([(records[record], captions[caption]) for record, caption in pairs])
