@@ -4,7 +4,7 @@ import base64
 import colorsys
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from html import escape
 from importlib.resources import files
 from pathlib import Path
@@ -14,6 +14,7 @@ import numpy as np
 from PIL import Image
 
 from data_tools.errors import BadSample, UserError
+from data_tools.inspect.sample_list import read_sample_list
 from data_tools.media import labels, pictures, rle
 from data_tools.media.pictures import Size
 from data_tools.media.videos import evenly_spaced
@@ -36,12 +37,35 @@ _SECURITY_POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'
 
 def write_preview(dataset: Dataset, rows: Sequence[int], out: Path, *, overwrite: bool) -> None:
     """Write a page of these rows to `out`, whole or not at all. `overwrite` replaces only another preview."""
+    _check_output(out, [dataset], overwrite=overwrite)
+    cards = [_card(sample, {}) for sample in dataset.samples(rows)]
+    _write_page(out, str(dataset.path), f"{len(rows):,} of {len(dataset):,} samples", cards)
+
+
+def write_list_preview(sample_list: Path, out: Path, *, overwrite: bool) -> None:
+    """Write a page of the samples that a file lists, in its order. They may be of several datasets."""
+    listed = read_sample_list(sample_list)
+    datasets = {str(sample.dataset.path): sample.dataset for sample, _ in listed}
+    _check_output(out, list(datasets.values()), overwrite=overwrite)
+    cards = [
+        _card(sample, {**notes, "dataset": str(sample.dataset.path)} if len(datasets) > 1 else notes)
+        for sample, notes in listed
+    ]
+    _write_page(out, sample_list.name, f"{len(cards):,} samples of {', '.join(datasets)}", cards)
+
+
+def _check_output(out: Path, datasets: Sequence[Dataset], *, overwrite: bool) -> None:
+    """Refuse to write a page into a dataset, or over anything but another preview."""
     if out.exists() and not overwrite:
         raise UserError(f"{out}: already exists; name a new file, or pass --overwrite")
-    check_no_overlap(out, dataset.locations())
+    for dataset in datasets:
+        check_no_overlap(out, dataset.locations())
     if out.exists() and not _is_replaceable(out):
         raise UserError(f"{out}: is not a preview page, so it is not replaced; name a new file")
-    text = _page(dataset, rows).encode(errors="replace").decode()
+
+
+def _write_page(out: Path, title: str, summary: str, cards: Sequence[str]) -> None:
+    text = _page(escape(title), escape(summary), "\n".join(cards)).encode(errors="replace").decode()
     out.parent.mkdir(parents=True, exist_ok=True)
     write_atomically(out, text)
 
@@ -55,17 +79,15 @@ def _is_replaceable(path: Path) -> bool:
     return not start or bool(_PAGE_START.match(start))
 
 
-def _page(dataset: Dataset, rows: Sequence[int]) -> str:
-    """Return the whole page's HTML."""
+def _page(name: str, summary: str, cards: str) -> str:
+    """Return the whole page's HTML, from that of its parts."""
     style = files(__package__).joinpath("preview.css").read_text()
-    name = escape(str(dataset.path))
-    cards = "\n".join(map(_card, dataset.samples(rows)))
     return f"""<!doctype html>
 <html lang="en"><head><meta charset="utf-8">
 <meta http-equiv="Content-Security-Policy" content="{_SECURITY_POLICY}">
 <meta name="viewport" content="width=device-width, initial-scale=1">
 <title>{name}</title><style>{style}</style></head>
-<body><header><h1>{name}</h1><p>{len(rows):,} of {len(dataset):,} samples</p>
+<body><header><h1>{name}</h1><p>{summary}</p>
 <label><input type="checkbox" id="labels" checked> Masks, polygons and boxes</label></header>
 <main>
 {cards}
@@ -73,7 +95,7 @@ def _page(dataset: Dataset, rows: Sequence[int]) -> str:
 """
 
 
-def _card(sample: Sample) -> str:
+def _card(sample: Sample, notes: Mapping[str, Any]) -> str:
     """Return the HTML of one sample: its images, captions and other fields, or the error in reading it."""
     fields: dict[str, Any] = {}
     try:
@@ -87,7 +109,7 @@ def _card(sample: Sample) -> str:
         texts += map(_turn, fields.pop("messages"))
     if isinstance(fields.get("instances"), list):
         fields["instances"] = len(fields["instances"])
-    fields = {"id": fields.pop("id", ""), "row": sample.row, **fields}
+    fields = {"id": fields.pop("id", ""), "row": sample.row, **notes, **fields}
     if not figures:
         fields["members"] = sample.members
     details = "".join(f"<dt>{_text(name)}</dt><dd>{_text(value)}</dd>" for name, value in fields.items())
