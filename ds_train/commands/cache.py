@@ -45,9 +45,10 @@ def cache(
     with fast_imports():
         from ds_train.commands.write_cache import CacheOptions, write_cache
         from ds_train.distributed.ranks import Ranks
+        from ds_train.run.guard import watched
 
         engine = engine_type(loaded)
     options = CacheOptions(crops, shard_samples, overwrite)
-    with Ranks.join(loaded.run.deterministic) as joined:
+    with Ranks.join(loaded.run.deterministic, loaded.run.hang_seconds) as joined, watched(loaded, joined):
         is_done = write_cache(engine, loaded, source, target, options, joined)
     sys.exit(0 if is_done else signals.STOPPED)

@@ -1,21 +1,37 @@
 """What a rank learns from its launcher, be that ds-train's supervisor, deepspeed, torchrun or srun."""
 
 import os
+import resource
 import signal
 import socket
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from itertools import groupby
 
 import psutil
 
 from data_tools.errors import UserError, run_command
-from ds_train.distributed import signals
+from data_tools.util.parallel import available_cores
+from ds_train.distributed import notes, signals
 
 # The environment variable that holds the supervisor's process id.
 SUPERVISOR = "DS_TRAIN_SUPERVISOR"
+# The one that holds the time at which the supervisor started.
+STARTED = "DS_TRAIN_STARTED"
+# How long nodes and ranks wait for each other to come.
+MEETING_SECONDS = 1800.0
+# What takes the place of `run.hang_seconds` before a command has read a recipe.
+HANG_SECONDS = 600.0
+NETWORK_REMEDY = (
+    "start every node with the same master address and port, and open that port; if machines have several "
+    "networks, name one in NCCL_SOCKET_IFNAME and GLOO_SOCKET_IFNAME"
+)
 # The seconds that other ranks wait after an error, so that rank 0 reports it first.
 _RANK_ZERO_HEAD_START = 15.0
+_OPEN_FILES = 1 << 16
+_RANGES_SHOWN = 8
 
 
 def is_rank() -> bool:
@@ -31,6 +47,33 @@ def rank() -> int:
 def local_world() -> int:
     """Return the number of ranks on this machine."""
     return int(os.environ.get("LOCAL_SIZE") or os.environ.get("LOCAL_WORLD_SIZE") or 1)
+
+
+def cores_per_rank() -> float:
+    """Return each rank's share of this machine's cores. srun may have bound this task to its share."""
+    on_machine = max(available_cores(), int(os.environ.get("SLURM_CPUS_ON_NODE", 0)))
+    return min(available_cores(), on_machine / local_world())
+
+
+def job_started() -> float:
+    """Return the time at which this job started, which a restart does not change."""
+    return float(os.environ.get(STARTED) or psutil.Process().create_time())
+
+
+def numbers_text(numbers: Sequence[int]) -> str:
+    """Write ascending numbers of ranks or nodes in short, as in "1, 8-15"."""
+    ranges = []
+    for _, pairs in groupby(enumerate(numbers), lambda pair: pair[1] - pair[0]):
+        first, *rest = (number for _, number in pairs)
+        ranges.append(f"{first}-{rest[-1]}" if rest else str(first))
+    return ", ".join(ranges[:_RANGES_SHOWN]) + (", …" if len(ranges) > _RANGES_SHOWN else "")
+
+
+def allow_open_files() -> None:
+    """Raise the limit on open files. Shards, sockets and workers' tensors can exceed the usual 1,024."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _OPEN_FILES)), hard))
 
 
 def own_gpu(visible: int) -> int:
@@ -118,4 +161,5 @@ def run_reporting_once(command: Callable[[], object]) -> None:
 
     if is_rank():
         exit_with_launcher()
+        notes.start()
     run_command(run_and_wait_on_error)

@@ -57,10 +57,17 @@ def adopt_slurm_task() -> None:
         RANK=os.environ["SLURM_PROCID"],
         LOCAL_RANK=os.environ["SLURM_LOCALID"],
         WORLD_SIZE=str(tasks),
-        LOCAL_SIZE=str(math.ceil(tasks / nodes)),
+        LOCAL_SIZE=str(_tasks_on_this_node() or math.ceil(tasks / nodes)),
         MASTER_ADDR=address,
         MASTER_PORT=str(port),
     )
+
+
+def _tasks_on_this_node() -> int | None:
+    """Read this node's entry in a list such as `8(x2),4`, in which Slurm gives each node's tasks."""
+    entries = re.findall(r"(\d+)(?:\(x(\d+)\))?", os.environ.get("SLURM_STEP_TASKS_PER_NODE", ""))
+    counts = [int(tasks) for tasks, nodes in entries for _ in range(int(nodes or 1))]
+    return counts[int(os.environ["SLURM_NODEID"])] if counts else None
 
 
 def first_host(hosts: str) -> str:

@@ -1,14 +1,10 @@
 """This process's place among the ranks, and the few collectives that the core needs."""
 
-import json
-import logging
 import os
-import resource
-import time
-from collections.abc import Callable, Iterator
+import pickle
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
@@ -17,23 +13,13 @@ from torch import Tensor, distributed
 
 from data_tools.errors import UserError, first_line
 from data_tools.util.parallel import available_cores
-from ds_train.distributed import launch
+from ds_train.distributed import debugger, launch, meeting, supervisor
 from ds_train.distributed.heartbeat import Heartbeat
+from ds_train.distributed.mailbox import Mailbox
 from ds_train.distributed.roll_call import RollCall
 from ds_train.util.global_generators import seed_globals
 
-log = logging.getLogger(__name__)
-
 Value = TypeVar("Value")
-
-NETWORK_REMEDY = (
-    "start every node with the same number of ranks and the same master address and port, and open that "
-    "port; if machines have several networks, name one in NCCL_SOCKET_IFNAME and GLOO_SOCKET_IFNAME"
-)
-_OPEN_FILES = 1 << 16
-_RENDEZVOUS_TIMEOUT = timedelta(minutes=30)
-# A collective cannot tell a slow evaluation from a hang. The watchdog can.
-_COLLECTIVE_TIMEOUT = timedelta(days=7)
 
 
 @dataclass(frozen=True)
@@ -47,46 +33,45 @@ class Ranks:
     # The key-value store at which the ranks met.
     store: Any = None
     roll_call: RollCall = field(default_factory=RollCall)
+    mailbox: Mailbox = field(default_factory=lambda: Mailbox(None))
 
     @classmethod
     @contextmanager
-    def join(cls, deterministic: bool = False) -> Iterator["Ranks"]:
-        """Join the job's process group for this block: CUDA over NCCL if there is a GPU, or the CPU over
-        gloo.
+    def join(
+        cls, deterministic: bool = False, hang_seconds: float = launch.HANG_SECONDS
+    ) -> Iterator["Ranks"]:
+        """Join the job's process group for this block: on a GPU if there is one, or else on the CPU.
 
         Args:
             deterministic: Whether to allow only torch's deterministic kernels.
+            hang_seconds: How long the first collective may take.
         """
         if deterministic:
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
             torch.use_deterministic_algorithms(True)
             # Otherwise ZeRO's gradient bucket, of up to gigabytes, is filled with NaN for every micro-batch.
             torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
-        _allow_open_files()
+        launch.allow_open_files()
         device = _claim_device()
         if not launch.is_rank():
             yield cls(device=device)
             return
-        on_gpu = device.type == "cuda"
-        if not on_gpu:
+        if device.type == "cpu":
             # Otherwise gloo's thread preempts the one whose lock it needs, and collectives take longer.
             with suppress(OSError):
                 os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-        store, rank, world = _rendezvous()
-        gpu = str(torch.cuda.get_device_properties(device).uuid) if on_gpu else None
-        backend = choose_backend(distributed.PrefixStore("backend", store), world, gpu)
-        distributed.init_process_group(
-            backend,
-            store=distributed.PrefixStore("collectives", store),
-            rank=rank,
-            world_size=world,
-            timeout=_COLLECTIVE_TIMEOUT,
-            device_id=device if backend == "nccl" else None,
-        )
+        rank = launch.rank()
+        world = int(os.environ["WORLD_SIZE"])
+        store = meeting.open_store()
+        meeting.connect(store, rank, world, device, hang_seconds)
         heartbeat = Heartbeat()
         # A connection of its own, because waiting on one locks other threads out of it.
-        roll_call = RollCall(rank, world, distributed.PrefixStore("roll-call", store.clone()), heartbeat.beat)
-        yield cls(rank, world, device, heartbeat, distributed.PrefixStore("ds-train", store), roll_call)
+        roll_call_store = distributed.PrefixStore("roll-call", store.clone())
+        roll_call_store.set_timeout(meeting.NO_TIMEOUT)
+        roll_call = RollCall(rank, world, roll_call_store, heartbeat.beat)
+        store = distributed.PrefixStore("ds-train", store)
+        with debugger.on_one_rank(store, rank):
+            yield cls(rank, world, device, heartbeat, store, roll_call, Mailbox(store))
         distributed.barrier()
         distributed.destroy_process_group()
 
@@ -111,12 +96,11 @@ class Ranks:
             self.roll_call(None)
 
     def gather(self, value: Value) -> list[Value]:
-        """Return every rank's picklable value, in rank order, on every rank."""
-        values = [value] * self.world
-        if self.world > 1:
-            self.expect_all()
-            distributed.all_gather_object(values, value)
-        return values
+        """Return every rank's picklable value, in rank order, on every rank. Equal values are not sent."""
+        if self.world == 1:
+            return [value]
+        own = pickle.dumps(value)
+        return [value if answer == own else pickle.loads(answer) for answer in self.roll_call(own)]
 
     def concatenate(self, rows: Tensor) -> Tensor:
         """Join every rank's [n, ...] tensor into one [world * n, ...], on every rank. All have the same n."""
@@ -141,32 +125,26 @@ class Ranks:
             raise outcome[1]
         return outcome[0]
 
-    # Collectives belong to the main thread. These two serve any other, with JSON values.
+    # Collectives belong to the main thread. These three serve any, with JSON values.
 
     def send_to_rank_zero(self, topic: str, value: Value) -> list[Value]:
         """Return every rank's value on rank 0, which waits for them. The others get an empty list."""
         if not self.is_rank_zero:
-            self.store.set(f"{topic}/{self.rank}", json.dumps(value))
+            self.mailbox.post(f"{topic}/{self.rank}", value)
             return []
-        return [value, *(self._take(f"{topic}/{rank}") for rank in range(1, self.world))]
+        return [value, *(self.mailbox.take(f"{topic}/{rank}") for rank in range(1, self.world))]
 
     def receive_from_rank_zero(self, topic: str, value: Value) -> Value:
-        """Return rank 0's value on every rank. The others wait for it."""
-        if not self.is_rank_zero:
-            return self._take(f"{topic}/{self.rank}")
-        for rank in range(1, self.world):
-            self.store.set(f"{topic}/{rank}", json.dumps(value))
-        return value
+        """Return rank 0's value on every rank. It is sent to each, so keep it small."""
+        return self.hand_out(topic, [value] * self.world)
 
-    def _take(self, key: str) -> Any:
-        """Wait for a key in the store, remove it, and return its value."""
-        pause = 0.002
-        while not self.store.check([key]):  # A blocking wait would lock the main thread out of the store.
-            pause = min(1.3 * pause, 0.25)
-            time.sleep(pause)
-        value = json.loads(self.store.get(key))
-        self.store.delete_key(key)
-        return value
+    def hand_out(self, topic: str, shares: Sequence[Value]) -> Value:
+        """Return this rank's entry of rank 0's `shares`, which has one for each rank."""
+        if not self.is_rank_zero:
+            return self.mailbox.take(f"{topic}/{self.rank}")
+        for rank in range(1, self.world):
+            self.mailbox.post(f"{topic}/{rank}", shares[rank])
+        return shares[0]
 
     def seed_generators(self, seed: int) -> None:
         """Seed every global generator that a forward pass may draw from: torch's, NumPy's and Python's."""
@@ -175,51 +153,30 @@ class Ranks:
             torch.cuda.manual_seed(seed)
 
 
-def _rendezvous() -> tuple[Any, int, int]:
-    """Meet the other ranks at the master's address. Return the key-value store, rank and world size."""
-    try:
-        store, rank, world = next(distributed.rendezvous("env://", timeout=_RENDEZVOUS_TIMEOUT))
-    except (distributed.DistError, ValueError) as error:
-        address = ":".join(os.environ.get(name, "?") for name in ("MASTER_ADDR", "MASTER_PORT"))
-        cause = first_line(error)
-        raise UserError(f"the ranks could not meet at {address}: {cause}\nRemedy: {NETWORK_REMEDY}") from None
-    # torchrun's store outlives the ranks that it restarts.
-    return distributed.PrefixStore(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"), store), rank, world
-
-
-def choose_backend(store: Any, world: int, gpu: str | None) -> str:
-    """Agree with the other ranks on "nccl" if each has a GPU to itself, and on "gloo" if not.
-
-    Args:
-        gpu: The unique id of this rank's GPU, or None on a CPU.
-    """
-    if gpu is None:
-        return "gloo"
-    if store.add(gpu, 1) > 1:
-        store.set("shared", "")
-    if store.add("arrived", 1) == world:
-        store.set("complete", "")
-    store.wait(["complete"])
-    if not store.check(["shared"]):
-        return "nccl"
-    log.warning("there are more ranks than GPUs, so ranks share them, and talk over gloo, which is slow")
-    return "gloo"
-
-
-def _allow_open_files() -> None:
-    """Raise the limit on open files. Shards, sockets and workers' tensors can exceed the usual 1,024."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _OPEN_FILES)), hard))
-
-
 def _claim_device() -> torch.device:
     """Choose this rank's device, and give it its share of the machine's cores."""
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(max(1, available_cores() // launch.local_world()))
     if not torch.cuda.is_available():
+        _refuse_unusable_gpus()
         torch.set_flush_denormal(True)  # Saturated sigmoids make them, and they slow a CPU down.
         return torch.device("cpu")
     device = torch.device("cuda", launch.own_gpu(torch.cuda.device_count()))
     torch.cuda.set_device(device)
     return device
+
+
+def _refuse_unusable_gpus() -> None:
+    """Raise UserError, with torch's reason, if there is a GPU driver and the CPU was not asked for."""
+    if not supervisor.has_gpu_driver() or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        return
+    try:
+        torch.cuda.init()
+        reason = "it sees no GPU"
+    except (AssertionError, RuntimeError) as error:
+        reason = first_line(error)
+    raise UserError(
+        f"{os.uname().nodename} has a GPU driver, but torch cannot use it: {reason}\n"
+        "Remedy: ask the scheduler for GPUs, and install a torch that suits the driver (see nvidia-smi). "
+        "To use the CPU, put CUDA_VISIBLE_DEVICES= before the command"
+    )

@@ -4,7 +4,8 @@ A rank that raises never reaches the next collective, in which the others would 
 that follow work which may fail start with a roll call, and a rank that has failed answers it with its error.
 
 A roll call goes through the key-value store at which the ranks met. It never waits for the device, and a
-rank can give up on it.
+rank can give up on it. Each rank adds a checksum of its answer to one counter, and reads one verdict, so the
+answers themselves travel only if they differ.
 """
 
 import os
@@ -15,7 +16,6 @@ import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from datetime import timedelta
 from typing import Any, TypeVar
 
 from torch import distributed
@@ -28,8 +28,8 @@ Value = TypeVar("Value")
 # An answer adds one to the low bits of a counter, and its value's checksum to the high ones.
 _COUNT_BITS = 16
 _CHECKSUM_MASK = (1 << 31) - 1
-# The watchdog ends a wait that is really a hang.
-_NO_TIMEOUT = timedelta(days=7)
+_SAME = b"same"
+_DIFFER = b"differ"
 _POLL_SECONDS = 0.02
 _LEAST_PATIENCE = 10.0
 
@@ -47,7 +47,12 @@ class _Failure:
 
 
 class RollCall:
-    """One rank's side of the roll calls. All ranks must hold the same ones in the same order."""
+    """One rank's side of the roll calls. All ranks must hold the same ones in the same order.
+
+    Args:
+        store: A connection that never times out, and that no other thread uses.
+        beat: Tells the watchdog that this rank is making progress.
+    """
 
     def __init__(
         self, rank: int = 0, world: int = 1, store: Any = None, beat: Callable[[], None] = lambda: None
@@ -73,9 +78,8 @@ class RollCall:
         """
         if self._world == 1:
             return [value]
-        self._answer(value)
-        self._store.wait([self._key("verdict")], _NO_TIMEOUT)
-        return self._collect_answers(value)
+        verdict = self._answer(value) or self._store.get(self._key("verdict"))
+        return self._collect_answers(value, verdict)
 
     @contextmanager
     def sharing_errors(self) -> Iterator[None]:
@@ -132,7 +136,7 @@ class RollCall:
                     return
                 self._beat()
             time.sleep(_POLL_SECONDS)
-        self._collect_answers(failure)
+        self._collect_answers(failure, _DIFFER)
 
     def _report(self, error: Exception) -> str:
         """Return the text that every rank will raise: a plain message, or for a bug the whole traceback."""
@@ -141,26 +145,30 @@ class RollCall:
         trace = "".join(traceback.format_exception(error)).rstrip()
         return f"rank {self._rank} on {socket.gethostname()} failed:\n{trace}"
 
-    def _answer(self, value: object) -> None:
-        """Add this rank's answer. The last to do so posts whether all agree, and clears the round before."""
-        checksum = zlib.crc32(ascii(value).encode()) & _CHECKSUM_MASK
+    def _answer(self, value: object) -> bytes | None:
+        """Add this rank's answer. The last to do so posts whether all agree, and returns that verdict."""
+        checksum = zlib.crc32(value if isinstance(value, bytes) else ascii(value).encode()) & _CHECKSUM_MASK
         own = (checksum << _COUNT_BITS) + 1
         total = self._store.add(self._key("answers"), own)
-        if total % (1 << _COUNT_BITS) < self._world:
-            return
+        count = total % (1 << _COUNT_BITS)
+        if count == 1:  # The first has time to tidy up, while the last is holding up all the others.
+            for name in ("answers", "verdict"):
+                self._store.delete_key(f"{self._round - 2}/{name}")
+        if count < self._world:
+            return None
         all_agree = total == own * self._world and not isinstance(value, _Failure)
-        self._store.set(self._key("verdict"), "same" if all_agree else "differ")
-        for name in ("answers", "verdict"):
-            self._store.delete_key(f"{self._round - 1}/{name}")
+        verdict = _SAME if all_agree else _DIFFER
+        self._store.set(self._key("verdict"), verdict)
+        return verdict
 
-    def _collect_answers(self, value: Any) -> list[Any]:
+    def _collect_answers(self, value: Any, verdict: bytes) -> list[Any]:
         """End a round whose verdict is in. Return every rank's value, or raise the first failure."""
-        verdict = self._store.get(self._key("verdict"))
         self._round += 1
         self._last_round_at = time.monotonic()
         values = [value] * self._world
-        if verdict != b"same":
-            distributed.all_gather_object(values, value)
+        if verdict == _SAME:
+            return values
+        distributed.all_gather_object(values, value)
         failures = [answer for answer in values if isinstance(answer, _Failure)]
         if not failures:
             return values

@@ -4,6 +4,7 @@ import ctypes
 import os
 import signal
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 from typing import NoReturn
 
@@ -17,6 +18,8 @@ _PR_SET_PDEATHSIG = 1
 
 # The stop signals that have arrived since `catch`.
 received: list[int] = []
+# Functions that `leave` first calls with the exit status.
+before_leaving: list[Callable[[int], None]] = []
 
 
 def catch() -> None:
@@ -29,6 +32,13 @@ def catch() -> None:
 def unblock() -> None:
     """Let stop signals through. The supervisor starts each rank with them blocked, until it is ready."""
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+
+
+def leave_if_interrupted_twice() -> None:
+    """Exit at once after a second Ctrl-C."""
+    if received.count(signal.SIGINT) > 1:
+        print("interrupted twice; steps since the last checkpoint are lost", file=sys.stderr)
+        sys.exit(128 + signal.SIGINT)
 
 
 def die_with(parent: int) -> None:
@@ -58,6 +68,8 @@ def kill_children() -> None:
 def leave(status: int) -> NoReturn:
     """Exit from any thread, without the clean-up that would wait for lost ranks."""
     try:
+        for function in list(before_leaving):
+            function(status)
         kill_children()
         sys.stdout.flush()
         sys.stderr.flush()

@@ -1,30 +1,40 @@
-"""End a job in which a rank has died, hung or failed, with one report that says which and where.
-
-Ranks talk through small files in the run folder, since collectives are what has stopped working.
-"""
+"""End a job in which a rank has died, hung or failed, with one report that says which and where."""
 
 import faulthandler
+import itertools
 import json
 import shutil
 import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NoReturn, Self, TypedDict
 
+from torch import distributed
+
 from data_tools.errors import UserError, describe
 from data_tools.secrets import hide
-from ds_train.distributed import signals
+from ds_train.distributed import debugger, notes, signals
+from ds_train.distributed.boards import FolderBoard, StoreBoard
 from ds_train.distributed.ranks import Ranks
+from ds_train.distributed.shared_folder import wait_until_visible
+from ds_train.util.ending import record_ending
 from ds_train.util.presence import Presence, is_alive, this_process
 
 _FOLDER = ".watch"
+_FAILURE = "failure"
 _REPORTED_RANKS = 4
 _RANK_ZERO_HEAD_START = 10.0
-_COLLECTIVES = ("/torch/distributed/", "/deepspeed/comm/", "/distributed/roll_call.py")
+_COLLECTIVES = (
+    "/torch/distributed/",
+    "/deepspeed/comm/",
+    "/distributed/roll_call.py",
+    "/distributed/mailbox.py",
+)
+_command_numbers = itertools.count()
 
 
 class _Status(TypedDict):
@@ -44,25 +54,67 @@ class _Status(TypedDict):
 _Report = tuple[int, str]
 
 
-class Watchdog:
-    """Watches a job from inside each rank, for the length of a `with` block.
-
-    One thread publishes this rank's status, and another reads the other ranks'. An error that leaves the
-    block, a dead rank or a hang ends the process.
+@contextmanager
+def watching_run(run: Path, job: int, ranks: Ranks, longest: float) -> Iterator[None]:
+    """Watch a training job. An error that leaves the block, a dead rank or a hang ends the process.
 
     Args:
-        run: The run folder.
+        run: The run folder, in which the ranks leave their stacks.
         job: The number of this job of the run.
         longest: The longest limit, in seconds, that the rank's heartbeat will be given.
     """
+    folder = run / _FOLDER / str(job)
 
-    def __init__(self, run: Path, job: int, ranks: Ranks, longest: float) -> None:
-        self._folder = run / _FOLDER / str(job)
+    def prepare() -> None:
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.mkdir(parents=True, exist_ok=True)
+
+    ranks.on_rank_zero(prepare)
+    with ranks.roll_call.sharing_errors():
+        wait_until_visible(folder)
+    with ranks.heartbeat.within(longest), Watchdog(FolderBoard(folder), ranks, longest, run):
+        yield
+    ranks.gather(None)  # Every rank has stopped writing its status.
+    if ranks.is_rank_zero:
+        shutil.rmtree(folder, ignore_errors=True)
+        with suppress(OSError):
+            folder.parent.rmdir()  # Unless it holds the reports of jobs that failed.
+
+
+@contextmanager
+def watching(ranks: Ranks, seconds: float) -> Iterator[None]:
+    """End a command's ranks if one dies, or none makes progress for `seconds`."""
+    if ranks.store is None:  # A process that no launcher started waits for nobody.
+        yield
+        return
+    store = distributed.PrefixStore(f"watch/{next(_command_numbers)}", ranks.store.clone())
+    with ranks.heartbeat.within(seconds), Watchdog(StoreBoard(store), ranks, seconds):
+        yield
+
+
+class Watchdog:
+    """Watches a job from inside each rank, for the length of a `with` block.
+
+    One thread publishes this rank's status, and another reads the other ranks'.
+
+    Args:
+        board: Where the ranks leave word for each other.
+        longest: The longest limit, in seconds, that the rank's heartbeat will be given.
+        run: The folder of a training job. Then an error that leaves the block is reported too, and the
+            report is recorded there.
+    """
+
+    def __init__(
+        self, board: FolderBoard | StoreBoard, ranks: Ranks, longest: float, run: Path | None = None
+    ) -> None:
+        self._board = board
         self._ranks = ranks
         self._longest = longest
-        self._failure = self._folder / "failure"
+        self._run = run
         # At most about 16 writes a second in all, up to 128 ranks.
         self._tick = min(8.0, max(0.5, ranks.world / 16))
+        # Telling a hang takes every rank's status, so only a few ranks do it, on different machines.
+        self._looks_for_hangs = ranks.rank in (0, ranks.world // 2, ranks.world - 1)
         self._process = this_process()
         self._main_thread = threading.get_ident()
         self._done = threading.Event()
@@ -70,11 +122,6 @@ class Watchdog:
         self._excused_until = 0.0
 
     def __enter__(self) -> Self:
-        def prepare() -> None:
-            shutil.rmtree(self._folder, ignore_errors=True)
-            self._folder.mkdir(parents=True, exist_ok=True)
-
-        self._ranks.on_rank_zero(prepare)
         faulthandler.enable(sys.__stderr__ or sys.stderr)
         self._threads = [threading.Thread(target=work, daemon=True) for work in (self._publish, self._watch)]
         for thread in self._threads:
@@ -82,7 +129,7 @@ class Watchdog:
         return self
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
-        if isinstance(error, Exception):
+        if isinstance(error, Exception) and self._run:
             self._fail(error)
         if error is None:
             self._ranks.gather(None)  # No rank stops being watched while another still works.
@@ -90,12 +137,6 @@ class Watchdog:
         for thread in self._threads:
             thread.join()
         faulthandler.cancel_dump_traceback_later()
-        if error is None:
-            self._ranks.gather(None)  # Every rank has stopped writing its status.
-            if self._ranks.is_rank_zero:
-                shutil.rmtree(self._folder, ignore_errors=True)
-                with suppress(OSError):
-                    self._folder.parent.rmdir()  # Unless it holds the reports of jobs that failed.
 
     def _publish(self) -> None:
         """Write this rank's status at every tick."""
@@ -104,14 +145,13 @@ class Watchdog:
             faulthandler.dump_traceback_later(
                 self._longest + 60, exit=True, file=sys.__stderr__ or sys.stderr
             )
-            path = self._folder / f"rank-{self._ranks.rank}.json"
-            with suppress(OSError):
-                path.with_suffix(".partial").write_text(json.dumps(self._own_status()))
-                path.with_suffix(".partial").replace(path)
+            self._board.write(f"rank-{self._ranks.rank}.json", json.dumps(self._own_status()))
             self._done.wait(self._tick)
 
     def _own_status(self) -> _Status:
         frames = traceback.extract_stack(sys._current_frames()[self._main_thread])
+        if debugger.is_in_debugger(frames):
+            self._ranks.heartbeat.beat()
         return _Status(
             rank=self._ranks.rank,
             process=self._process,
@@ -124,11 +164,12 @@ class Watchdog:
 
     def _status(self, rank: int) -> _Status | None:
         """Return a rank's latest status, or None if it cannot be read."""
-        if rank == self._ranks.rank:
-            return self._own_status()
+        return self._own_status() if rank == self._ranks.rank else self._published(rank)
+
+    def _published(self, rank: int) -> _Status | None:
         try:
-            return json.loads((self._folder / f"rank-{rank}.json").read_bytes())
-        except (OSError, ValueError):
+            return json.loads(self._board.read(f"rank-{rank}.json") or "")
+        except ValueError:
             return None
 
     def _watch(self) -> None:
@@ -140,7 +181,8 @@ class Watchdog:
             awake = time.time()
             neighbour = self._status((self._ranks.rank + 1) % self._ranks.world)
             is_lost = bool(neighbour and is_alive(neighbour["process"]) is False)
-            if is_lost or self._failure.exists() or self._is_hung():
+            has_failed = self._board.read(_FAILURE) is not None
+            if is_lost or has_failed or (self._looks_for_hangs and self._is_hung()):
                 self._report_and_exit(lambda: self._find_lost() or self._find_hung())
 
     def _is_hung(self) -> bool:
@@ -168,24 +210,22 @@ class Watchdog:
     def _report_and_exit(self, investigate: Callable[[], _Report]) -> NoReturn:
         """Report and exit. Only the first rank here reports; the others wait, as an exit ends the job."""
         self._reporting_lock.acquire()
-        try:
-            self._failure.touch(exist_ok=False)
-        except FileExistsError:
+        if not self._board.claim(_FAILURE):
             signals.leave(self._await_report())
-        except OSError:
-            pass  # Several reports are better than none.
         status, report = investigate()
         report = hide(report)
         print(report, file=sys.stderr, flush=True)
-        with suppress(OSError):
-            self._failure.write_text(f"{status}\n{report}\n", errors="replace")
+        notes.tell_report(status, report)
+        if self._run:
+            record_ending(self._run, "failed", report)
+        self._board.write(_FAILURE, f"{status}\n{report}\n")
         signals.leave(status)
 
     def _await_report(self) -> int:
         """Wait for another rank's report, and return the exit status in it."""
         for _ in range(round((10 + 4 * self._tick) / 0.25)):
-            with suppress(OSError, ValueError):
-                return int(self._failure.read_text(errors="replace").partition("\n")[0])
+            with suppress(ValueError):
+                return int((self._board.read(_FAILURE) or "").partition("\n")[0])
             time.sleep(0.25)
         return signals.FAILED
 
@@ -202,10 +242,9 @@ class Watchdog:
             return self._report(dead, "died; it was last seen at")
         silent = [status for status in statuses if status["written"] == before.get(status["rank"])]
         # If all the others seem silent, as on a full disk, the files prove nothing.
-        own_file = self._folder / f"rank-{self._ranks.rank}.json"
-        with suppress(OSError, ValueError):
-            if silent and json.loads(own_file.read_bytes())["written"] > before[self._ranks.rank]:
-                return self._report(silent, "stopped responding; it was last seen at")
+        own = self._published(self._ranks.rank)
+        if silent and own and own["written"] > before[self._ranks.rank]:
+            return self._report(silent, "stopped responding; it was last seen at")
         return None
 
     def _find_hung(self) -> _Report:
@@ -226,5 +265,4 @@ class Watchdog:
         ]
         if len(statuses) > _REPORTED_RANKS:
             lines.append(f"The same goes for {len(statuses) - _REPORTED_RANKS} more ranks.")
-        lines.append(f"Every rank's stack is in {self._folder}. Run the same command to resume.")
-        return signals.RANK_LOST, "\n".join(lines)
+        return signals.RANK_LOST, "\n".join([*lines, self._board.where]).rstrip()

@@ -11,13 +11,14 @@ from typing import Any
 import torch
 
 from data_tools.errors import first_line
-from data_tools.util.parallel import available_cores
 from ds_train.config import Recipe
 from ds_train.data.loader import MicroBatch
 from ds_train.distributed import launch
+from ds_train.distributed.debugger import ignoring_breakpoints
 from ds_train.distributed.ranks import Ranks
 from ds_train.modeling.precision import DTYPES
 from ds_train.task import Engine
+from ds_train.tracking.data_sheets import data_sheet_flops
 from ds_train.tracking.dry_run import dry_run, meta_model
 from ds_train.tracking.meter import Reading
 from ds_train.tracking.progress import Speed
@@ -71,8 +72,9 @@ class Efficiency:
     def _count_flops(self, micro_batch: MicroBatch) -> int:
         """Return the FLOPs of one micro-batch, from a dry run, or 0 if the task cannot do one."""
         try:
-            engine = self._new_engine()
-            return dry_run(engine, meta_model(engine), micro_batch.batch).flops
+            with ignoring_breakpoints():
+                engine = self._new_engine()
+                return dry_run(engine, meta_model(engine), micro_batch.batch).flops
         except Exception as error:  # A task need not run on the meta device to train.
             log.info(
                 "FLOPs are not logged, because this task does not run on the meta device: %s",
@@ -82,10 +84,16 @@ class Efficiency:
 
     @cached_property
     def _peak_flops(self) -> float:
-        """The device's FLOPs per second: `log.peak_tflops`, or else the best of five matrix products."""
-        if self._recipe.log.peak_tflops:
-            return self._recipe.log.peak_tflops * 1e12
+        """The device's FLOPs per second: `log.peak_tflops`, its data sheet's, or a measured product's."""
+        recipe = self._recipe
+        if recipe.log.peak_tflops:
+            return recipe.log.peak_tflops * 1e12
         device = self._ranks.device
+        if device.type == "cuda":
+            name = torch.cuda.get_device_name(device)
+            known = data_sheet_flops(name, recipe.precision, allows_tf32=recipe.run.allows_tf32)
+            if known:
+                return known
         side = 4096 if device.type == "cuda" else 512
         square = torch.ones(side, side, dtype=DTYPES[self._recipe.precision], device=device)
         seconds = timeit.repeat(lambda: (square @ square)[0, 0].item(), number=1, repeat=5)
@@ -114,7 +122,7 @@ class Efficiency:
 def _loader_remedy(recipe: Recipe) -> str:
     """Say how to make the loader faster, given this recipe and this machine."""
     workers = recipe.data.workers
-    cores = available_cores() // launch.local_world()
+    cores = int(launch.cores_per_rank())
     remedy = (
         f"Raise data.workers from {workers}, to at most {cores}"
         if workers < cores

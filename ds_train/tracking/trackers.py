@@ -9,6 +9,7 @@ import sys
 import textwrap
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from urllib.parse import urlparse
 
@@ -17,11 +18,14 @@ from PIL import Image
 
 from data_tools.secrets import hide
 from ds_train.config import Recipe
+from ds_train.distributed import signals
 from ds_train.recipe.loading import dump_recipe, recipe_values
 
 log = logging.getLogger(__name__)
 
 _BACKLOG = 10_000
+# How long a job that has lost a rank waits for each tracker.
+_LEAVING_SECONDS = 5.0
 
 
 class TensorBoard:
@@ -42,7 +46,7 @@ class TensorBoard:
     def log_image(self, step: int, name: str, png: Path) -> None:
         self._writer.add_image(name, np.array(Image.open(png)), step, dataformats="HWC")
 
-    def close(self) -> None:
+    def close(self, status: int = 0) -> None:
         self._writer.close()
 
 
@@ -80,8 +84,10 @@ class Wandb:
     def log_image(self, step: int, name: str, png: Path) -> None:
         self._run.log({"step": step, name: self._image(str(png))})
 
-    def close(self) -> None:
-        self._run.finish()
+    def close(self, status: int = 0) -> None:
+        if status == signals.STOPPED:
+            self._run.mark_preempting()  # Otherwise wandb takes any status but 0 for a failure.
+        self._run.finish(exit_code=status)
 
 
 Tracker = TensorBoard | Wandb
@@ -105,6 +111,8 @@ class Background:
         self._name = name
         self._calls: queue.SimpleQueue[Callable[[Tracker], None] | None] = queue.SimpleQueue()
         self._given_up = False
+        self._status = 0
+        signals.before_leaving.append(self._close_quickly)
         self._thread = threading.Thread(target=self._serve, args=(start,), name=name, daemon=True)
         self._thread.start()
 
@@ -114,7 +122,7 @@ class Background:
             tracker = start()
             while call := self._calls.get():
                 call(tracker)
-            tracker.close()
+            tracker.close(self._status)
         except Exception as error:
             self._give_up(f"failed ({error})")
 
@@ -137,8 +145,14 @@ class Background:
         if not self._given_up:
             self._calls.put(call)
 
-    def close(self, timeout: float = 60.0) -> None:
-        """Wait up to `timeout` seconds for the tracker to write what is queued."""
+    def _close_quickly(self, status: int) -> None:
+        self.close(status, timeout=_LEAVING_SECONDS)
+
+    def close(self, status: int = 0, timeout: float = 60.0) -> None:
+        """Wait up to `timeout` seconds for the tracker to write what is queued, and the job's exit status."""
+        with suppress(ValueError):
+            signals.before_leaving.remove(self._close_quickly)
+        self._status = status
         self._calls.put(None)
         self._thread.join(timeout)
         if self._thread.is_alive():

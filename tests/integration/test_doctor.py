@@ -1,5 +1,3 @@
-import pytest
-
 from ds_train.distributed.launch import free_port
 from tests.integration.launch.test_launchers import node
 from tests.support.helpers import at_most, need_ranks
@@ -23,9 +21,8 @@ def test_nodes_with_other_data_and_another_folder_fail(clips, tmp_path):
         assert failed == ["same data", "same run.dir"] and "FAILED" not in second.output
 
 
-@pytest.mark.full
 def test_a_node_that_never_comes_is_reported():
     place = ["--nodes=2", "--node-rank=0", f"--master=127.0.0.1:{free_port()}"]
     with Started("ds-train", *place, "doctor", "--timeout=2") as job:
-        assert job.wait() == 1 and "heard nothing from the others in 2 s" in job.output
+        assert job.wait() == 1 and "in 2 s. Missing: node 1" in job.output
         assert "NCCL_SOCKET_IFNAME" in job.output

@@ -103,7 +103,7 @@ def test_a_lost_rank_is_named_and_ends_the_job(clips, tmp_path, mishap, launcher
     mishaps = [f"{mishap} {LAST}", *(["dawdle 0 0"] if mishap == "hang 12" else [])]
     limits = {
         # A dead rank is noticed without a limit, and a short one could pass on a busy machine.
-        "run": {"hang_seconds": 600 if kind == "die" else 3},
+        "run": {"hang_seconds": 600 if kind == "die" else 3, "restarts": 3 if kind == "crash" else 0},
         "eval": {"hang_seconds": 20 if mishap == "hang 0" else 600},
     }
     recipe = toy_recipe(

@@ -17,7 +17,7 @@ from ds_train.commands.doctor.findings import Finding, lines
 from ds_train.commands.doctor.inputs import nearest_folder
 from ds_train.config import Recipe
 from ds_train.distributed import launch, signals
-from ds_train.distributed.ranks import NETWORK_REMEDY, Ranks
+from ds_train.distributed.ranks import Ranks
 from ds_train.recipe.loading import run_identity
 from ds_train.run.folder import open_datasets
 from ds_train.util.units import bytes_text
@@ -35,7 +35,7 @@ def deadline(seconds: float) -> Iterator[None]:
         text = (
             f"rank {launch.rank()} on {socket.gethostname()} heard nothing from the others in {seconds:g} s"
         )
-        print(*lines([("", [Finding("FAILED", "network", text, NETWORK_REMEDY)])]), file=sys.stdout)
+        print(*lines([("", [Finding("FAILED", "network", text, launch.NETWORK_REMEDY)])]), file=sys.stdout)
         signals.leave(signals.FAILED)
 
     timer = threading.Timer(seconds, give_up)

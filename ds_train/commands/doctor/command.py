@@ -26,7 +26,7 @@ def doctor(
     from ds_train.recipe.loading import load_recipe
 
     loaded = load_recipe(recipe, overrides or []) if recipe else None
-    run_on_ranks_if_asked(context, ranks)
+    run_on_ranks_if_asked(context, ranks, timeout)
     with fast_imports():
         from ds_train.commands.doctor.checkup import examine
 

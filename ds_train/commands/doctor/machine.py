@@ -58,7 +58,7 @@ def check_packages() -> Iterator[Finding]:
 def check_devices(recipe: Recipe | None) -> Iterator[Finding]:
     """Check that torch can use this machine's GPUs, if it has any, in the recipe's precision."""
     if not torch.cuda.is_available():
-        if supervisor.has_gpu_driver() and os.environ.get("CUDA_VISIBLE_DEVICES") != "":
+        if supervisor.has_gpu_driver() and os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1"):
             built = f"is built for CUDA {torch.version.cuda}" if torch.version.cuda else "has no CUDA"
             remedy = "ask the scheduler for GPUs, and install a torch that suits the driver (see nvidia-smi)"
             yield Finding(

@@ -10,8 +10,8 @@ import torch
 from data_tools.errors import UserError
 from ds_train.distributed import launch
 from ds_train.distributed.launch import free_port
+from ds_train.distributed.meeting import arrive
 from ds_train.distributed.nodes import Nodes, adopt_slurm_task, first_host
-from ds_train.distributed.ranks import choose_backend
 from tests.support.helpers import ROOT, need_ranks, wait_until
 from tests.support.jobs import Started, recipe_file
 from tests.support.many_runs import assert_same_run
@@ -156,6 +156,11 @@ def test_sruns_tasks_are_nodes_or_ranks(monkeypatch):
     assert (launch.rank(), launch.local_world(), os.environ["MASTER_ADDR"]) == (5, 4, "n3")
     assert [launch.own_gpu(visible) for visible in (4, 1)] == [1, 0]
 
+    del os.environ["RANK"]
+    os.environ.update(SLURM_STEP_TASKS_PER_NODE="5,3")
+    adopt_slurm_task()
+    assert launch.local_world() == 3
+
 
 def test_more_ranks_than_gpus_take_them_in_turn_and_tell_deepspeed(monkeypatch):
     monkeypatch.setattr(os, "environ", {"RANK": "3", "LOCAL_RANK": "3", "WORLD_SIZE": "4"})
@@ -166,5 +171,5 @@ def test_more_ranks_than_gpus_take_them_in_turn_and_tell_deepspeed(monkeypatch):
 def test_all_ranks_use_gloo_if_any_two_share_a_gpu(gpus, backend, caplog):
     store = torch.distributed.HashStore()
     with ThreadPoolExecutor(3) as pool:
-        assert list(pool.map(lambda gpu: choose_backend(store, 3, gpu), gpus)) == [backend] * 3
+        assert list(pool.map(lambda rank: arrive(store, rank, 3, gpus[rank]), range(3))) == [backend] * 3
     assert ("more ranks than GPUs" in caplog.text) == (backend == "gloo")
