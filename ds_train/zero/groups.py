@@ -19,6 +19,8 @@ from ds_train.tensors.stored import matches
 _ALIGNMENT = 128
 # A module whose name has one of these words is an output head, even among repeated blocks.
 _HEAD = re.compile(r"(^|[._])(head|classifier|scorer)s?[._]")
+# A parameter whose own name has one of these words is a table of vectors, and not a layer's weight.
+_TABLE = re.compile(r"(^|_)(pos|positions?|embed\w*|table|bias|tokens?|queries|codebook)(_|$)")
 
 
 @dataclass(frozen=True)
@@ -93,7 +95,9 @@ def muon_matrices(engine: Engine[Any], model: nn.Module) -> set[str]:
         for name, parameter in model.named_parameters()
         if parameter.requires_grad and parameter.ndim == 2 and parameter not in embeddings
     }
-    blocks = [*engine.blocks(model), *find_blocks(model)]
+    lists = [module for module in model.modules() if isinstance(module, nn.ModuleList)]
+    listed = [layer for layers in lists for layer in layers.children()]
+    blocks = [*engine.blocks(model), *find_blocks(model), *listed]
     in_blocks = _parameters_in(block for block in blocks if list(block.children()))
     hidden = [name for name, parameter in matrices.items() if parameter in in_blocks] or list(matrices)[:-1]
     left_out = _matching(model, optim.no_muon, "optim.no_muon")
@@ -110,8 +114,8 @@ def muon_matrices(engine: Engine[Any], model: nn.Module) -> set[str]:
 
 def _maps_features(name: str, matrix: nn.Parameter) -> bool:
     """Whether a matrix is a layer's weight, and not a head's or a table of positions or queries."""
-    is_weight = "weight" in name.rpartition(".")[2]
-    return is_weight and min(matrix.shape) > 1 and not _HEAD.search(name)
+    is_table = _TABLE.search(name.rpartition(".")[2])
+    return min(matrix.shape) > 1 and not is_table and not _HEAD.search(name)
 
 
 def _parameters_in(modules: Iterable[nn.Module]) -> set[nn.Parameter]:

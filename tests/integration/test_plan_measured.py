@@ -35,6 +35,13 @@ QUICK = {
     "video-seg": "zero2 fp32",
     "video-text": "zero2-offload bf16",
 }
+OPTIMIZERS = [
+    "zero0 fp32 optim.name=muon",
+    "zero1 bf16 optim.name=muon optim.ema=0.9",
+    "zero2-offload bf16 optim.name=sgd optim.ema=0.9",
+    "zero3 fp32 optim.name=sgd optim.momentum=0",
+    "zero3 fp16 optim.ema=0.9",
+]
 EVERY = [f"{preset} {precision}" for preset in sorted(PRESETS) for precision in ("fp32", "bf16", "fp16")]
 
 
@@ -86,13 +93,13 @@ def measure(recipe, ranks):
 
 
 def recipe_of(task, layout, folder, data):
-    preset, precision = layout.split()
+    preset, precision, *keys = layout.split()
     config = json.loads(PRESETS[preset].read_text()) | {"fp16": {"initial_scale_power": 1}}
     # What ZeRO-3 keeps gathered counts among the plan's buffers.
     config["zero_optimization"] |= {"reduce_bucket_size": BUCKET, "stage3_param_persistence_threshold": 0}
     (path := folder / f"{task} {layout}.json").write_text(json.dumps(config))
     batch = ["train.steps=100", "train.global_batch=8", "train.micro_batch=2"]
-    own = [f"deepspeed={path}", f"precision={precision}", f"run.dir={path.with_suffix('')}"]
+    own = [f"deepspeed={path}", f"precision={precision}", f"run.dir={path.with_suffix('')}", *keys]
     saving = "checkpoint={every: 0, background: false, keep_lowest: [], keep_highest: []}"
     return load_recipe(f"{task}/tiny", [data[0], *batch, *own, "log.tensorboard=false", saving])
 
@@ -101,6 +108,7 @@ def recipe_of(task, layout, folder, data):
     "cases",
     [
         pytest.param(list(QUICK.items()), id="quick"),
+        pytest.param([("chat", one) for one in OPTIMIZERS], id="optimizers", marks=pytest.mark.full),
         *(pytest.param([(task, one) for one in EVERY], id=task, marks=pytest.mark.full) for task in QUICK),
     ],
 )
