@@ -196,6 +196,9 @@ def _sum_of(term: str, outcomes: Sequence[Outcome]) -> Tensor:
         * torch.cat([pair.first for pair in pairs])
         @ torch.cat([pair.second for pair in pairs]).T
     )
+    if pairs[0].bias is not None:
+        is_pair = torch.eye(len(logits), device=logits.device)
+        return functional.binary_cross_entropy_with_logits(logits + pairs[0].bias, is_pair, reduction="sum")
     targets = torch.arange(len(logits), device=logits.device)
     both_ways = [functional.cross_entropy(rows, targets, reduction="sum") for rows in (logits, logits.T)]
     return (both_ways[0] + both_ways[1]) / 2
