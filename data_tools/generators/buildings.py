@@ -12,7 +12,7 @@ from data_tools.media.labels import box_around
 from data_tools.shards.record import Record, Source
 
 SIZE = 96
-_ROOFS = ((190, 90, 65), (165, 165, 170), (215, 205, 185), (110, 135, 175), (150, 115, 85))
+ROOFS = ((190, 90, 65), (165, 165, 170), (215, 205, 185), (110, 135, 175), (150, 115, 85))
 # The standard deviation of the image's noise.
 _GRAIN = 14
 # The least distance between the circles that hold two buildings.
@@ -30,12 +30,10 @@ def make_tile(name: str) -> Record:
     canvas = drawing.ground(SIZE, SIZE, rng)
     rings = [_outline(centre, radius, rng) for centre, radius in _plots(rng)]
     for ring in rings:
-        roof = tuple(channel + rng.randint(-25, 25) for channel in rng.choice(_ROOFS))
+        roof = tuple(channel + rng.randint(-25, 25) for channel in rng.choice(ROOFS))
         # Pillow puts whole numbers at the centres of pixels.
         ImageDraw.Draw(canvas).polygon((ring * SUPERSAMPLING - 0.5).round().ravel().tolist(), fill=roof)
-    grain = np.random.default_rng(rng.getrandbits(64)).normal(0, _GRAIN, (SIZE // 2, SIZE // 2))
-    texture = np.asarray(Image.fromarray(grain.astype(np.float32)).resize(canvas.size))[..., None]
-    image = Image.fromarray((np.asarray(canvas) + texture).clip(0, 255).astype(np.uint8))
+    image = with_grain(canvas, rng)
     instances = [
         {
             "segmentation": [ring.ravel().tolist()],
@@ -48,6 +46,13 @@ def make_tile(name: str) -> Record:
     return Record(
         {"id": name, "width": SIZE, "height": SIZE, "instances": instances}, [("jpg", drawing.jpeg(image))]
     )
+
+
+def with_grain(canvas: Image.Image, rng: random.Random) -> Image.Image:
+    """Add a coarse noise to a drawing."""
+    grain = np.random.default_rng(rng.getrandbits(64)).normal(0, _GRAIN, (SIZE // 2, SIZE // 2))
+    texture = np.asarray(Image.fromarray(grain.astype(np.float32)).resize(canvas.size))[..., None]
+    return Image.fromarray((np.asarray(canvas) + texture).clip(0, 255).astype(np.uint8))
 
 
 def _plots(rng: random.Random) -> list[tuple[np.ndarray, float]]:

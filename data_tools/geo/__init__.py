@@ -1,3 +1,1 @@
-"""Read rasters and building outlines on a map. These modules load GDAL and GEOS, so commands import them
-late.
-"""
+"""Read rasters, buildings and roads. These modules load GDAL and GEOS, so commands import them late."""

@@ -63,11 +63,17 @@ def traced(mask: np.ndarray) -> list[Polygon]:
     return [part for shape, _ in found for part in polygons_in(shapely.geometry.shape(shape))]
 
 
-def clipped(polygons: Iterable[Polygon], valid: np.ndarray) -> list[Polygon]:
-    """Clip polygons to where `valid`, a boolean [height, width] mask, has data. Tiny gaps are ignored."""
+def data_region(valid: np.ndarray) -> Geometry:
+    """Return where a boolean [height, width] mask is true, with its tiny gaps filled."""
     region = shapely.box(0, 0, *valid.shape[::-1])
     if not valid.all():
         region -= shapely.union_all([gap for gap in traced(~valid) if gap.area > _MIN_GAP_AREA])
+    return region
+
+
+def clipped(polygons: Iterable[Polygon], valid: np.ndarray) -> list[Polygon]:
+    """Clip polygons to where `valid`, a boolean [height, width] mask, has data. Tiny gaps are ignored."""
+    region = data_region(valid)
     # A polygon that lies wholly inside is left alone, so that it keeps the order of its corners.
     inside = (polygon if region.covers(polygon) else polygon & region for polygon in polygons)
     return [part for geometry in inside for part in polygons_in(geometry)]

@@ -34,24 +34,29 @@ GDAL_ERRORS = (RasterioError, CPLE_BaseError)
 Levels = list[list[float]]
 
 
-def files_in(path: Path, extensions: Sequence[str] = EXTENSIONS) -> dict[str, Path]:
-    """Find a file, or the files at any depth of a folder, keyed by relative path without extension."""
+def named_files(path: Path, extensions: Sequence[str]) -> list[tuple[str, Path]]:
+    """Find a file, or the files at any depth of a folder, each with its relative path without extension."""
     if not path.is_dir():
         if not path.is_file():
             raise UserError(f"{path}: no such file or folder")
-        return {path.stem: path}
-    found: dict[str, Path] = {}
+        return [(path.stem, path)]
+    found = []
     for file in sorted(path.rglob("*"), key=lambda file: natural_order(str(file))):
         relative = file.relative_to(path)
-        name = str(relative.with_suffix(""))
-        if not media_files.has_extension(file.name, extensions) or any(
-            map(media_files.is_hidden, relative.parts)
-        ):
-            continue
-        if found.setdefault(name, file) != file:
-            raise UserError(f"{file}: differs from {found[name]} only in its extension")
+        is_hidden = any(map(media_files.is_hidden, relative.parts))
+        if media_files.has_extension(file.name, extensions) and not is_hidden:
+            found.append((str(relative.with_suffix("")), file))
     if not found:
         raise UserError(f"{path}: holds no {', '.join(extensions)} files")
+    return found
+
+
+def files_in(path: Path) -> dict[str, Path]:
+    """Find a raster, or the rasters in a folder, by the names that `named_files` gives them."""
+    found: dict[str, Path] = {}
+    for name, file in named_files(path, EXTENSIONS):
+        if found.setdefault(name, file) != file:
+            raise UserError(f"{file}: differs from {found[name]} only in its extension")
     return found
 
 

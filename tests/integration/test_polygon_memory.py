@@ -1,18 +1,19 @@
 """Predicting on a raster takes memory for a few windows, whatever the raster's size."""
 
 import numpy as np
+import pytest
 
 from ds_train.engines.polygon import predict as predict_module
-from ds_train.engines.polygon.model import PolygonNet
 from tests.support import maps
 from tests.support.engines import engine_of, export_of
 from tests.support.helpers import SMALL_POLYGON
 from tests.support.memory import peak_bytes
-from tests.unit.engines.polygon.test_using import TOWN, predict, trace
+from tests.unit.engines.polygon.test_using import TOWN, predict, trace, use_tracer
 
 
 def map_town(export):
-    PolygonNet.trace, predict_module._OVERLAY_SIDE = trace, 100
+    use_tracer(pytest.MonkeyPatch(), trace)
+    predict_module._OVERLAY_SIDE = 100
     assert predict(export, "raster=town.tif", "overwrite=true", "window=500", "batch=2")[0]["buildings"] >= 3
 
 

@@ -1,7 +1,6 @@
 """The recipe keys of the polygon task."""
 
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveInt, model_validator
@@ -52,8 +51,10 @@ class Model(Section):
 
 
 class Inputs(Section):
-    """The `inputs` keys: the size of a tile, its augmentation, and the order of its buildings."""
+    """The `inputs` keys: what a tile's targets are, its size, its augmentation, and their order."""
 
+    shapes: Literal["polygons", "lines"] = "polygons"
+    """Whether the targets are closed outlines, as of buildings, or open lines, as of roads."""
     size: int = Field(default=224, ge=16, le=4096)
     rotate: Annotated[float, Field(ge=0, le=1)] = 0.8
     quarter_turns: bool = True
@@ -89,6 +90,11 @@ class PolygonRecipe(Recipe):
     objective: Objective = Objective()
     inference: Inference = Inference()
 
+    @property
+    def generator(self) -> str:
+        """The `ds-shard generate` data that this recipe trains on."""
+        return "roads" if self.inputs.shapes == "lines" else "polygon"
+
     def ignored_keys(self) -> Iterator[IgnoredKeys]:
         """Add the encoder's sizes, where a pretrained ViT brings its own."""
         yield from super().ignored_keys()
@@ -101,14 +107,23 @@ class PredictOptions(Section):
     """The keys of `ds-train predict`, which reads either rasters or a dataset of tiles."""
 
     raster: LocalPath | None = None
+    """A GeoTIFF, PNG or JPEG of any size, or a folder of them."""
     data: DatasetPath | None = None
-    out: LocalPath = Path("buildings")
+    """A dataset of tiles, in place of rasters. By default it is the run's first validation set."""
+    out: LocalPath | None = None
+    """The folder to write. By default it is `buildings` or `roads`."""
     overwrite: bool = False
+    """Whether to replace the earlier predictions in `out`."""
     window: int | None = Field(default=None, ge=16, le=4096)
+    """A window's side in the raster's pixels. By default it is `inputs.size`."""
     overlap: float = Field(default=0.2, ge=0.05, le=0.8)
+    """The share of a window that its neighbour also sees."""
     bands: Annotated[tuple[PositiveInt, ...], Listed] = ()
+    """The bands for red, green and blue, or a single band. By default they are detected."""
     crs: Literal["wgs84", "raster"] = "wgs84"
+    """The coordinates to write: longitude and latitude, or the raster's own."""
     batch: int = Field(default=32, ge=1, le=4096)
+    """How many windows are decoded together."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:

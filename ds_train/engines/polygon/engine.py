@@ -1,10 +1,10 @@
-"""The polygon engine: write the corners of a tile's buildings, and join them into outlines."""
+"""The polygon engine: write the corners of a tile's buildings or roads, and join them into shapes."""
 
-import json
+import math
 from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -17,8 +17,8 @@ from ds_train.engines.polygon import coco, convert_weights, data, losses, metric
 from ds_train.engines.polygon.assets import ENCODER_KEY, Sizes, write_sizes
 from ds_train.engines.polygon.config import PolygonRecipe, PredictOptions
 from ds_train.engines.polygon.initialization import initialize, make_smooth
-from ds_train.engines.polygon.model import PolygonNet
-from ds_train.engines.polygon.predict import RasterMapper, predict_tiles
+from ds_train.engines.polygon.model import Output, PolygonNet
+from ds_train.engines.polygon.predict import RasterMapper, predict_tiles, write_tiles
 from ds_train.engines.polygon.previews import tile_previews
 from ds_train.engines.polygon.sequences import Coding
 from ds_train.task import (
@@ -33,20 +33,33 @@ from ds_train.task import (
     Team,
     WeightFile,
 )
+from ds_train.toolkit.coco_scores import mask_precision
 from ds_train.toolkit.outputs import output_folder
 from ds_train.toolkit.previews import preview_sheet
 from ds_train.toolkit.weight_files import pretrained_weights
 
+# The sum and the count of each loss term and measure.
+Ratios = dict[str, tuple[float, float]]
+
+
+class _Scored(NamedTuple):
+    """What evaluation keeps of one micro-batch. It has a prediction and metrics for each tile."""
+
+    ratios: Ratios
+    predictions: list[data.Prediction]
+    metrics: list[dict[str, list[float]]]
+
 
 class PolygonEngine(Engine[PolygonRecipe]):
-    """Trains a model to predict the corners of buildings and the order that joins them."""
+    """Trains a model to predict the corners of buildings or roads, and the order that joins them."""
 
     predict_options = PredictOptions
 
     def __init__(self, recipe: PolygonRecipe, assets: Path) -> None:
         super().__init__(recipe, assets)
         self.sizes = Sizes.read(assets)
-        self.coding = Coding(recipe.inputs.size, self.sizes.slots)
+        self.coding = Coding(recipe.inputs.size, self.sizes.slots, has_lines=recipe.inputs.shapes == "lines")
+        self.noun = "roads" if self.coding.has_lines else "buildings"
 
     @classmethod
     def write_assets(cls, recipe: PolygonRecipe, origins: Origins, folder: Path) -> None:
@@ -83,10 +96,16 @@ class PolygonEngine(Engine[PolygonRecipe]):
         return ParameterGroup("scorers", terms=("matching",))
 
     def check_dataset(self, dataset: Dataset) -> None:
-        """Refuse a dataset without outlines."""
+        """Refuse a dataset without outlines, or with polygons where the model writes lines or the reverse."""
         if "instances" not in dataset.manifest.fields:
             raise UserError(
                 f"{dataset.path}: has no outlines; pack it with `ds-shard pack coco` or `pack rasters`"
+            )
+        stored = dataset.manifest.attributes.get("shapes", "polygons")
+        if stored != self.recipe.inputs.shapes:
+            raise UserError(
+                f"{dataset.path}: holds {stored}, but inputs.shapes is {self.recipe.inputs.shapes}. "
+                "Roads are packed with `ds-shard pack rasters --roads`, and train with polygon/roads"
             )
 
     def prepare(self, sample: Sample, rng: np.random.Generator, context: Context) -> data.Example:
@@ -112,7 +131,10 @@ class PolygonEngine(Engine[PolygonRecipe]):
 
     def losses(self, model: Callable[..., Any], batch: Batch) -> Outcome:
         """Compute both losses and their accuracies, with teacher forcing."""
-        output = model(batch["pixels"], batch["tokens"])
+        return self._outcome(model(batch["pixels"], batch["tokens"]), batch)
+
+    def _outcome(self, output: Output, batch: Batch) -> Outcome:
+        """Compare the model's output with a batch's targets."""
         targets = batch["tokens"][:, 1:]
         successors = batch["successors"]
         objective = self.recipe.objective
@@ -130,9 +152,9 @@ class PolygonEngine(Engine[PolygonRecipe]):
                 ((matching.argmax(dim=-1) == successors) & is_corner).sum(),
                 is_corner.sum(),
             ),
-            "dropped_buildings": (
+            f"dropped_{self.noun}": (
                 batch["dropped"].sum(),
-                sum(len(tile.buildings) for tile in batch["tiles"]),
+                sum(len(tile.instances) for tile in batch["tiles"]),
             ),
         }
         return Outcome(sums, measures, {"moments": output.moments})
@@ -143,51 +165,85 @@ class PolygonEngine(Engine[PolygonRecipe]):
             scorer.absorb(moments)
 
     def evaluate(self, model: Any, evaluation: Evaluation) -> dict[str, float]:
-        """Report the losses, and score the polygons that the model predicts for every tile."""
+        """Report the losses and score the predicted shapes, from one pass of the encoder over each tile."""
         inference = self.recipe.inference
-        measure = partial(metrics.tile_metrics, as_original=inference.definitions == "original")
+        has_lines = self.coding.has_lines
+        measure = metrics.road_metrics if has_lines else metrics.tile_metrics
 
-        def score(batch: Batch) -> list[tuple[data.Prediction, dict[str, list[float]]]]:
-            return [
-                (prediction, measure(prediction.predicted, prediction.true, prediction.tile.size))
-                for prediction in predict_tiles(model, inference.min_area, batch)
-            ]
+        def score(batch: Batch) -> _Scored:
+            output = model(batch["pixels"], batch["tokens"])
+            outcome = self._outcome(output, batch)
+            counts = self.counts(batch)
+            ratios = {f"loss/{term}": (total, counts[term]) for term, total in outcome.sums.items()}
+            predictions = predict_tiles(model, output.features, batch["tiles"], inference.min_area)
+            return _Scored(
+                {
+                    name: (float(total), float(count))
+                    for name, (total, count) in (ratios | outcome.measures).items()
+                },
+                predictions,
+                [
+                    measure(predicted, true, tile.size, as_original=inference.definitions == "original")
+                    for tile, predicted, true in predictions
+                ],
+            )
 
-        scored = [pair for _, part in evaluation.map(score, range(len(evaluation.dataset))) for pair in part]
-        predictions = [prediction for prediction, _ in scored]
-        return evaluation.losses() | metrics.dataset_metrics(predictions, (values for _, values in scored))
+        batches = [scored for _, scored in evaluation.map(score, range(len(evaluation.dataset)))]
+        results = self._mean_losses([scored.ratios for scored in batches])
+        # The original's IoU has no value until something is predicted, but the best checkpoint needs one.
+        results["topology/iou" if has_lines else "iou"] = 0.0
+        results |= metrics.dataset_metrics(values for scored in batches for values in scored.metrics)
+        if has_lines:
+            return results
+        predictions = [prediction for scored in batches for prediction in scored.predictions]
+        return results | mask_precision(*coco.truth_and_results(predictions))
+
+    def _mean_losses(self, batches: list[Ratios]) -> dict[str, float]:
+        """Turn the micro-batches' sums and counts into means, after the weighted total of the losses."""
+        if not batches:
+            return {}
+        means = {}
+        for name in batches[0]:
+            totals, counts = zip(*(ratios[name] for ratios in batches), strict=True)
+            if any(counts):
+                means[name] = math.fsum(totals) / sum(counts)
+        weights = self.weights(Context(training=False, group="stills"))
+        return {"loss": sum(weight * means[f"loss/{term}"] for term, weight in weights.items())} | means
 
     def preview(self, model: Any, evaluation: Evaluation, count: int) -> np.ndarray | None:
-        """Draw the true and the predicted outlines of the first tiles."""
+        """Draw the true and the predicted shapes of the first tiles."""
 
         def draw(batch: Batch) -> Batch:
-            predictions = predict_tiles(model, self.recipe.inference.min_area, batch)
-            return tile_previews(predictions, batch["pixels"].cpu().numpy())
+            return tile_previews(self._predict_batch(model, batch), batch["pixels"].cpu().numpy())
 
         return preview_sheet(evaluation.map(draw, range(len(evaluation.dataset))[:count]))
 
     def predict(
         self, model: Any, options: PredictOptions, open_data: OpenData, team: Team
     ) -> Iterable[dict[str, Any]]:
-        """Write GeoJSON for each raster in `options.raster`, or else COCO files for a dataset."""
-        min_area = self.recipe.inference.min_area
-        with output_folder(options.out, ".buildings", options.overwrite, team) as scratch:
+        """Write GeoJSON for each raster in `options.raster`, or else the shapes of a dataset's tiles."""
+        out = options.out or Path(self.noun)
+        with output_folder(out, ".buildings", options.overwrite, team) as scratch:
             if options.raster:
-                mapper = RasterMapper(model, options, min_area)
+                mapper = RasterMapper(model, options, self.recipe.inference.min_area)
                 return [
                     {
                         "raster": str(path),
-                        "buildings": mapper.map_raster(path, scratch / name, team),
-                        "geojson": f"{options.out / name}.geojson",
+                        self.noun: mapper.map_raster(path, scratch / name, team),
+                        "geojson": f"{out / name}.geojson",
                     }
                     for name, path in rasters.files_in(options.raster).items()
                 ]
             evaluation = open_data(options.data)
-            parts = evaluation.map(partial(predict_tiles, model, min_area), range(len(evaluation.dataset)))
-            truth, results = coco.truth_and_results([prediction for _, part in parts for prediction in part])
-            team.once(lambda: (scratch / "truth.json").write_text(json.dumps(truth)))
-            team.once(lambda: (scratch / "results.json").write_text(json.dumps(results)))
-            return [{"out": str(options.out), "images": len(truth["images"]), "buildings": len(results)}]
+            parts = evaluation.map(partial(self._predict_batch, model), range(len(evaluation.dataset)))
+            predictions = [prediction for _, part in parts for prediction in part]
+            team.once(partial(write_tiles, predictions, self.coding, scratch))
+            count = sum(len(prediction.predicted) for prediction in predictions)
+            return [{"out": str(out), "images": len(predictions), self.noun: count}]
+
+    def _predict_batch(self, model: PolygonNet, batch: Batch) -> list[data.Prediction]:
+        features = model.encode(batch["pixels"])
+        return predict_tiles(model, features, batch["tiles"], self.recipe.inference.min_area)
 
 
 ENGINE = PolygonEngine

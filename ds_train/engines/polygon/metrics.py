@@ -1,4 +1,4 @@
-"""Score predicted buildings against true ones: IoU, corner counts, PoLiS, angle error and COCO's AP."""
+"""Score buildings by IoU, corner counts, PoLiS and angle error, and roads by the overlap of thick lines."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -7,14 +7,13 @@ from statistics import fmean
 import numpy as np
 import shapely
 from PIL import Image, ImageDraw
-from shapely import Polygon
+from shapely import LineString, Polygon
 
+from data_tools.geo import lines
 from data_tools.geo.outlines import Ring, polygons_in, rings_of
 from ds_train.engines.polygon import coco
-from ds_train.engines.polygon.data import Prediction
-from ds_train.toolkit.coco_scores import mask_precision
 
-# The thickness in pixels of the outlines that the topology metrics compare.
+# The thickness in pixels of the outlines and roads that the topology metrics compare.
 _LINE_WIDTH = 5
 # PoLiS compares two buildings only if their bounding boxes have a higher IoU.
 _MIN_BOX_IOU = 0.5
@@ -49,8 +48,6 @@ def tile_metrics(
     predicted_corners = sum(len(ring) + closings[0] for ring in _all_rings(predicted))
     true_corners = sum(len(ring) + closings[1] for ring in _all_rings(true))
     iou = _iou(coco.mask_of(predicted, size), coco.mask_of(true, size))
-    outline_masks = (_outline_mask(predicted, size), _outline_mask(true, size))
-    outline_iou = _iou(*outline_masks)
     distances = _polis(predicted, true, closings)
     has_polis = any(distances) if as_original else bool(distances)  # The original skips a perfect tile.
     return {
@@ -59,25 +56,38 @@ def tile_metrics(
             iou * (1 - abs(predicted_corners - true_corners) / max(1, predicted_corners + true_corners))
         ],
         "n_ratio": [predicted_corners / true_corners] if true_corners else [],
-        "topology/iou": [outline_iou],
-        "topology/f1": [2 * outline_iou / (1 + outline_iou)],
-        "topology/accuracy": [float(np.equal(*outline_masks).mean())],
+        **_topology(_outline_mask(predicted, size), _outline_mask(true, size)),
         "polis": [float(np.mean(distances))] if has_polis else [],
         "angle_error": _angle_errors(predicted, true),
     }
 
 
-def dataset_metrics(
-    predictions: Sequence[Prediction], by_tile: Iterable[dict[str, list[float]]]
-) -> dict[str, float]:
-    """Average the results of `tile_metrics`, and add COCO's mask AP and AR."""
+def road_metrics(
+    predicted: Sequence[LineString], true: Sequence[LineString], size: tuple[int, int], *, as_original: bool
+) -> dict[str, list[float]]:
+    """Score one tile's predicted roads against its true ones. The arguments are those of `tile_metrics`."""
+    if as_original and not predicted:
+        return {}
+    return _topology(lines.mask_of(predicted, size, _LINE_WIDTH), lines.mask_of(true, size, _LINE_WIDTH))
+
+
+def dataset_metrics(by_tile: Iterable[dict[str, list[float]]]) -> dict[str, float]:
+    """Average the tiles' metrics. Their order changes no bit."""
     joined: dict[str, list[float]] = defaultdict(list)
     for metrics in by_tile:
         for name, values in metrics.items():
             joined[name] += values
-    means = {name: fmean(values) for name, values in joined.items() if values}
-    # The original's IoU has no value until something is predicted, but keeping the best checkpoint needs one.
-    return {"iou": 0.0} | means | mask_precision(*coco.truth_and_results(predictions))
+    return {name: fmean(values) for name, values in joined.items() if values}
+
+
+def _topology(predicted: np.ndarray, true: np.ndarray) -> dict[str, list[float]]:
+    """Compare two boolean masks of thick lines."""
+    iou = _iou(predicted, true)
+    return {
+        "topology/iou": [iou],
+        "topology/f1": [2 * iou / (1 + iou)],
+        "topology/accuracy": [float((predicted == true).mean())],
+    }
 
 
 def _all_rings(buildings: Buildings) -> list[Ring]:

@@ -1,20 +1,19 @@
 """The polygon model, which predicts a tile's corners and scores which corner follows which."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from scipy.optimize import linear_sum_assignment
-from shapely import Polygon
 from torch import Tensor, nn
 from torch.nn import functional
 from transformers.initialization import no_init_weights
 from transformers.models.vit.configuration_vit import ViTConfig
 from transformers.models.vit.modeling_vit import ViTModel
 
-from data_tools.geo.outlines import Ring, assembled
+from data_tools.geo.outlines import Ring
 from ds_train.data.transforms import normalize
 from ds_train.engines.polygon.config import Model
 from ds_train.engines.polygon.networks.decoder import CornerDecoder
@@ -33,6 +32,8 @@ class Output(NamedTuple):
     dustbin: Tensor
     # BatchNorm's moments, for each scorer's `absorb`.
     moments: Tensor
+    # [batch, patches, width], from the encoder, for `trace`.
+    features: Tensor
 
 
 class PolygonNet(nn.Module):
@@ -60,10 +61,11 @@ class PolygonNet(nn.Module):
             pixels: uint8 [batch, size, size, 3].
             tokens: Whole sequences [batch, 2·slots + 2], of which the decoder reads all but the last token.
         """
-        hidden = self.decoder(tokens[:, :-1], self.encode(pixels))
+        features = self.encode(pixels)
+        hidden = self.decoder(tokens[:, :-1], features)
         logits = self.decoder.output(hidden)
         scores, moments = self.score(hidden)
-        return Output(logits, scores, self.dustbin.float().clone(), moments)
+        return Output(logits, scores, self.dustbin.float().clone(), moments, features)
 
     def encode(self, pixels: Tensor) -> Tensor:
         """Encode pixels [batch, size, size, 3], in uint8 or already scaled, as [batch, patches, width]."""
@@ -81,29 +83,16 @@ class PolygonNet(nn.Module):
         (clockwise, anticlockwise), moments = zip(*(scorer(slots) for scorer in self.scorers), strict=True)
         return clockwise.float() + anticlockwise.mT, torch.stack(moments)
 
-    def trace(self, pixels: Tensor) -> list[list[Ring]]:
-        """Predict each tile's rings in the model's pixels: decode greedily, then solve the assignment."""
-        features = self.encode(pixels)
+    def trace(self, features: Tensor) -> list[list[Ring]]:
+        """Predict each tile's rings in the model's pixels: decode greedily, then solve the assignment.
+
+        Args:
+            features: [batch, patches, width], from `encode`.
+        """
         tokens = self.decoder.generate(features)
         scores = self.score(self.decoder(tokens[:, :-1], features))[0].cpu().numpy()
         successors = (linear_sum_assignment(np.nan_to_num(matrix), maximize=True)[1] for matrix in scores)
         return list(map(self.coding.rings, tokens.cpu().numpy(), successors))
-
-    def find_buildings(
-        self, pixels: Tensor, sizes: Iterable[Sequence[int]], min_area: float
-    ) -> list[list[Polygon]]:
-        """Predict each tile's buildings as valid polygons with holes.
-
-        Args:
-            pixels: uint8 [batch, size, size, 3].
-            sizes: Each tile's width and height before it was resized, to which the polygons are scaled.
-            min_area: Rings of at most this area, in the model's pixels, are discarded.
-        """
-        buildings = []
-        for rings, size in zip(self.trace(pixels), sizes, strict=True):
-            scale = np.divide(size, self.coding.size)
-            buildings.append(assembled((ring * scale for ring in rings), min_area * scale.prod()))
-        return buildings
 
     def blocks(self) -> Iterator[nn.Module]:
         """Yield the modules that are recomputed or compiled one at a time."""

@@ -19,10 +19,10 @@ _SEAM_TOLERANCE = 1.0
 
 
 class WindowResult(NamedTuple):
-    """One window of a raster and the buildings found in it, both in the raster's pixels."""
+    """One window of a raster and the buildings or roads found in it, both in the raster's pixels."""
 
     window: Polygon
-    buildings: list[Polygon]
+    shapes: list[Geometry]
 
 
 def merge_windows(results: Iterable[WindowResult], min_hole: float) -> Iterator[Polygon]:

@@ -1,12 +1,12 @@
-"""Draw buildings' outlines and corners over images."""
+"""Draw polygons and lines, with their corners, over images."""
 
 from collections.abc import Iterable, Sequence
 
 import numpy as np
+import shapely
 from PIL import Image, ImageDraw
-from shapely import Polygon
+from shapely import Geometry, Polygon
 
-from data_tools.geo.outlines import rings_of
 from ds_train.engines.polygon.data import Prediction, Tile
 
 PREDICTED_COLOUR = "magenta"
@@ -14,27 +14,27 @@ _TRUE_COLOUR = "lime"
 _SIDE = 224
 
 
-def draw_outlines(
-    image: Image.Image, buildings: Iterable[Polygon], size: tuple[int, int], colour: str
-) -> None:
-    """Draw buildings on `image`, scaled from the (width, height) `size` of their own coordinates."""
+def draw_shapes(image: Image.Image, shapes: Iterable[Geometry], size: tuple[int, int], colour: str) -> None:
+    """Draw polygons or lines on `image`, scaled from the (width, height) `size` of their own coordinates."""
     pen = ImageDraw.Draw(image)
-    for ring in (ring for building in buildings for ring in rings_of(building)):
-        corners = (ring * np.divide(image.size, size) - 0.5).round()
-        pen.line(np.r_[corners, corners[:1]].ravel().tolist(), colour)
+    for path in shapely.get_parts(
+        [shape.boundary if isinstance(shape, Polygon) else shape for shape in shapes]
+    ):
+        corners = (shapely.get_coordinates(path) * np.divide(image.size, size) - 0.5).round()
+        pen.line(corners.ravel().tolist(), colour)
         for x, y in corners.tolist():
             pen.rectangle((x - 1, y - 1, x + 1, y + 1), "yellow")
 
 
 def tile_previews(predictions: Sequence[Prediction], pixels: np.ndarray) -> dict[str, np.ndarray]:
-    """Draw the true and the predicted outlines on copies of uint8 tiles [batch, size, size, 3]."""
+    """Draw the true and the predicted shapes on copies of uint8 tiles [batch, size, size, 3]."""
     pairs = list(zip(pixels, predictions, strict=True))
-    true = [_overlay(image, tile, buildings, _TRUE_COLOUR) for image, (tile, _, buildings) in pairs]
-    predicted = [_overlay(image, tile, buildings, PREDICTED_COLOUR) for image, (tile, buildings, _) in pairs]
+    true = [_overlay(image, tile, shapes, _TRUE_COLOUR) for image, (tile, _, shapes) in pairs]
+    predicted = [_overlay(image, tile, shapes, PREDICTED_COLOUR) for image, (tile, shapes, _) in pairs]
     return {"true": np.stack(true), "predicted": np.stack(predicted)}
 
 
-def _overlay(pixels: np.ndarray, tile: Tile, buildings: list[Polygon], colour: str) -> np.ndarray:
+def _overlay(pixels: np.ndarray, tile: Tile, shapes: list[Geometry], colour: str) -> np.ndarray:
     image = Image.fromarray(pixels).resize((_SIDE, _SIDE))
-    draw_outlines(image, buildings, tile.size, colour)
+    draw_shapes(image, shapes, tile.size, colour)
     return np.asarray(image)

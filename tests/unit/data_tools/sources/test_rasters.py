@@ -1,9 +1,12 @@
 """`pack rasters`."""
 
 import json
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
+import pyogrio
 import pytest
 import rasterio
 import shapely
@@ -19,6 +22,12 @@ from tests.support.datasets import files_in, pack, shard, write
 from tests.support.maps import BUILDINGS, COURT, UTM, collection, mask_of, on_map, raster
 
 PIXELS = np.random.default_rng(0).integers(1, 256, (80, 100, 3), np.uint8)
+# A main road that is drawn in two parts, and a side road with a bend that overshoots their junction.
+STREETS = [
+    shapely.LineString(points)
+    for points in ([(-9, 10), (12, 10)], [(12, 10), (120, 10)], [(30, 9), (30, 50), (50, 50)])
+]
+STREETS_IN_FIRST_TILE = [[[0, 10], [30, 10]], [[30, 10], [30, 50], [50, 50]], [[30, 10], [64, 10]]]
 
 
 @pytest.fixture(autouse=True)
@@ -31,7 +40,7 @@ def town(tmp_path, monkeypatch):
 def tiles(*options, images="town.tif", out="out"):
     labels = (
         []
-        if any(str(one).startswith(("--masks", "--outlines")) for one in options)
+        if any(str(one).startswith(("--masks", "--outlines", "--roads")) for one in options)
         else ["--outlines=town.geojson"]
     )
     dataset = pack("rasters", images, "--tile=64", *labels, *options, out=out)
@@ -78,6 +87,73 @@ def test_outlines_in_any_system_land_on_their_pixels(crs, stated, options):
     assert maps.iou(buildings_in(found.values()), BUILDINGS[:2]) > 0.999
     assert [len(ring) for ring in found[0, 0].fields["instances"][0]["segmentation"]] == [8, 8]
     assert causes() == {"outlines of 5 pixels or less across"}
+
+
+def gis_file(path, shapes, crs=UTM, layer=None):
+    """Write shapes in pixels to a shapefile or a GeoPackage."""
+    placed = [shapely.geometry.shape(on_map(one, crs or UTM)) for one in shapes]
+    options = {"crs": crs and rasterio.CRS.from_user_input(crs).to_wkt(), "layer": layer}
+    pyogrio.raw.write(path, shapely.to_wkb(placed), [], [], geometry_type=placed[0].geom_type, **options)
+    return Path(path)
+
+
+def roads_in(sample):
+    """Each line's points, whichever way it runs."""
+    paths = (
+        np.reshape(one["segmentation"][0], (-1, 2)).round(2).tolist() for one in sample.fields["instances"]
+    )
+    return sorted(min(path, path[::-1]) for path in paths)
+
+
+@pytest.mark.filterwarnings("ignore:'crs' was not provided")
+@pytest.mark.parametrize(
+    ("name", "crs", "options"),
+    [
+        ("town.shp", "+proj=tmerc +lon_0=-84.5 +ellps=WGS84", []),
+        ("town.gpkg", "EPSG:4326", []),
+        ("town #2!.GPKG", None, [f"--crs={UTM}"]),
+        ("my town!.shp", None, [f"--crs={UTM}"]),
+    ],
+)
+def test_shapefiles_and_geopackages_read_like_geojson(name, crs, options):
+    gis_file("made" + Path(name).suffix.lower(), BUILDINGS, crs)
+    for file in Path().glob("made.*"):
+        file.rename(Path(name).stem + file.suffix.replace("gpkg", Path(name).suffix[1:]))
+    found = tiles(f"--outlines={name}", *options)
+    assert maps.iou(buildings_in(found.values()), BUILDINGS[:2]) > 0.999
+    assert [len(ring) for ring in found[0, 0].fields["instances"][0]["segmentation"]] == [8, 8]
+
+
+def test_a_geopackages_layer_is_chosen_by_its_geometry_or_its_name():
+    gis_file("town.gpkg", STREETS, layer="streets")
+    gis_file("town.gpkg", [COURT], layer="houses")
+    assert roads_in(tiles("--roads=town.gpkg", out="roads")[0, 0]) == STREETS_IN_FIRST_TILE
+    gis_file("town.gpkg", BUILDINGS[1:2], layer="fields")
+    with pytest.raises(UserError, match=r"--layer NAME; .*houses \(Polygon\), fields"):
+        tiles("--outlines=town.gpkg")
+    assert maps.iou(buildings_in(tiles("--outlines=town.gpkg", "--layer=houses").values()), [COURT]) > 0.999
+
+
+def test_pyogrio_is_not_imported_for_geojson():
+    program = "import sys, data_tools.cli.main, data_tools.geo.tiling; sys.exit('pyogrio' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", program], check=False).returncode == 0
+
+
+def test_roads_are_split_at_junctions_and_tile_edges_only():
+    untidy = [shapely.MultiLineString(STREETS[:2]), *STREETS[2:], STREETS[0].reverse(), COURT]
+    collection("roads.geojson", [on_map(one) for one in untidy], UTM)
+    found = tiles("--roads=roads.geojson")
+    assert roads_in(found[0, 0]) == STREETS_IN_FIRST_TILE and found[0, 0].fields["corners"] == 7
+    assert roads_in(found[36, 16]) == [[[0, 34], [14, 34]]]
+    assert Dataset("out").manifest.attributes["shapes"] == "lines" and causes() == {"features without a line"}
+
+
+def test_labels_in_pixels_go_with_the_picture_of_their_name():
+    for name, shapes in (("a", STREETS), ("b", [])):
+        Image.fromarray(PIXELS[:64, :64]).save(write(f"images/{name}.png", ""))
+        collection(f"labels/{name}.geojson", [one.__geo_interface__ for one in shapes])
+    dataset = pack("rasters", "images", "--tile=64", "--roads=labels", "--crs=pixels")
+    assert {one.fields["raster"]: roads_in(one) for one in dataset} == {"a": STREETS_IN_FIRST_TILE, "b": []}
 
 
 def test_masks_are_traced_with_their_holes_for_any_number_of_workers():
@@ -173,6 +249,18 @@ def test_validation_takes_whole_rasters():
             "mask.tif: is 100×9, but its raster is 100×80",
         ),
         (lambda: raster("masks/other.tif", PIXELS), ["--masks=masks"], "has no mask of that name"),
+        (lambda: None, ["--roads=town.geojson"], "has no LineString features; did you mean --outlines"),
+        (lambda: gis_file("a.shp", STREETS), ["--outlines=a.shp"], "did you mean --roads"),
+        (lambda: write("a.gpkg", "<OGRVRTDataSource/>"), ["--roads=a.gpkg"], "a.gpkg: is not a GeoPackage"),
+        (lambda: gis_file("a.shp", STREETS).with_suffix(".shx").unlink(), ["--roads=a.shp"], r"a\.shx"),
+        (lambda: write("a.shp", gis_file("a.shp", STREETS).read_bytes()[:-30]), ["--roads=a.shp"], "a.shp: "),
+        (
+            lambda: write("a.gpkg", gis_file("a.gpkg", STREETS).read_bytes()[:9000]),
+            ["--roads=a.gpkg"],
+            "a.gpkg: ",
+        ),
+        (lambda: gis_file("a.gpkg", STREETS), ["--roads=a.gpkg", "--layer=b"], "has no layer 'b'"),
+        (lambda: collection("b.geojson", []), ["--roads=b.geojson", "--crs=pixels"], "no file of lines has"),
         (lambda: None, ["--bands=4"], "from 1 to 3"),
         (lambda: None, ["--overlap=64"], "less than --tile"),
     ],

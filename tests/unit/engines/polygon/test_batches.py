@@ -176,7 +176,7 @@ def test_tracing_joins_corners_by_the_best_permutation(engine, tiles):
     scores[..., 0] += 5  # Every corner would rather have the first.
     model.decoder.generate, model.score = lambda _: batch["tokens"], lambda _: (scores, None)
     np.testing.assert_equal(
-        model.trace(batch["pixels"]),
+        model.trace(model.encode(batch["pixels"])),
         list(map(engine.coding.rings, batch["tokens"].numpy(), batch["successors"].numpy())),
     )
 

@@ -12,13 +12,16 @@ from pycocotools.cocoeval import COCOeval
 
 from data_tools.errors import UserError
 from data_tools.geo import outlines
+from data_tools.reader import Dataset
 from ds_train.checkpoint.saved import SavedModel
 from ds_train.distributed.ranks import Ranks
 from ds_train.engines.polygon import mosaic
 from ds_train.engines.polygon.model import PolygonNet
 from ds_train.inference import evaluate_saved, predict_saved
+from ds_train.training.evaluation import DatasetPass
 from tests.support import maps
 from tests.support.datasets import files_in, write
+from tests.support.engines import lively_model
 
 TOWN = [maps.COURT, shapely.box(50, 8, 62, 22), shapely.box(6, 52, 96, 70)]
 
@@ -29,7 +32,16 @@ def here(tmp_path, monkeypatch):
     maps.raster("town.tif", 255 * maps.mask_of(TOWN))
 
 
-def trace(_, pixels):
+def use_tracer(patch, tracer):
+    """Have `tracer` find the rings in the pixels that the model last encoded."""
+    encode, seen = PolygonNet.encode, {}
+    patch.setattr(
+        PolygonNet, "encode", lambda model, pixels: seen.update(pixels=pixels) or encode(model, pixels)
+    )
+    patch.setattr(PolygonNet, "trace", lambda *_: tracer(seen["pixels"]))
+
+
+def trace(pixels):
     masks = pixels.amax(dim=-1).numpy() > 127
     return [
         [ring for one in outlines.traced(mask) for ring in outlines.rings_of(one.simplify(1))]
@@ -39,7 +51,7 @@ def trace(_, pixels):
 
 @pytest.fixture
 def tracer(monkeypatch):
-    monkeypatch.setattr(PolygonNet, "trace", trace)
+    use_tracer(monkeypatch, trace)
 
 
 def predict(export, *arguments):
@@ -66,6 +78,16 @@ def test_scores_are_those_of_the_written_results(export, tiles):
     ]
     assert 0.5 < result["iou"] == pytest.approx(np.mean([(a & b).sum() / (a | b).sum() for a, b in masks]))
     assert scores("inference.definitions=original")["n_ratio"] != result["n_ratio"]
+
+
+def test_evaluation_encodes_each_tile_once_and_reports_the_usual_losses(engine, tiles):
+    model, encoded = lively_model(engine), []
+    evaluation = DatasetPass(engine, model, Dataset(tiles / "val"), Ranks(), lambda _: None)
+    usual = evaluation.losses()
+    model.encoder.register_forward_pre_hook(lambda _, inputs: encoded.append(len(inputs[0])))
+    found = evaluation.metrics()
+    assert sum(encoded) == 10 and next(iter(found)) == "loss"
+    assert {name: found[name] for name in usual} == pytest.approx(usual, rel=1e-5)
 
 
 @pytest.mark.usefixtures("tracer")
