@@ -33,6 +33,21 @@ def test_a_task_that_reads_its_tensors_still_gets_its_states(clips, tmp_path, ca
     assert "activations are left out" in caplog.text and "?" in "".join(report(made))
 
 
+def test_each_optimizers_state_and_the_average_are_counted(clips, tmp_path):
+    def planned(**optim):
+        with open_workload(toy_recipe(clips, tmp_path, optim=optim)) as workload:
+            planner = Planner(workload, 2, 1e9)
+            return planner.footprint(planner.own)
+
+    trained, matrices = 136, 98
+    adamw, muon = planned(), planned(name="muon")
+    assert adamw.optimizer == 12 * trained / 2
+    assert planned(name="sgd").optimizer == 8 * trained / 2
+    assert planned(ema=0.9).checkpoint == adamw.checkpoint + 4 * trained
+    assert muon.optimizer == adamw.optimizer - 4 * matrices / 2
+    assert muon.buffers > adamw.buffers and muon.sent_per_step > adamw.sent_per_step
+
+
 @pytest.mark.parametrize(
     ("text", "size"),
     [("80GB", 80e9), (" 80 g ", 80e9), ("80", 80e9), ("40960MiB", 40 << 30), ("1.5tb", 1.5e12)],
