@@ -4,15 +4,14 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 import shapely
-from rasterio import Affine, features
 from shapely import Geometry, LineString
 
 from data_tools.geo.outlines import data_region
 
 # In pixels: a stretch of road must be longer than this. Shorter ones come of overshooting a junction.
 _MIN_LENGTH = 2
-# Moves a mask's grid a little, so that a line along pixel edges covers its width and not one pixel more.
-_OFF_THE_EDGES = Affine.translation(1e-3, 1e-3)
+# A pixel's centre, moved a little so that a line along pixel edges covers its width exactly.
+_CENTRE = 0.501
 
 
 def without_repeats(points: np.ndarray) -> np.ndarray:
@@ -45,7 +44,5 @@ def clipped(lines: Iterable[LineString], valid: np.ndarray) -> list[LineString]:
 
 def mask_of(lines: Sequence[LineString], size: tuple[int, int], width: float) -> np.ndarray:
     """Mark the pixels whose centres are within half of `width` of a line, in an image of (width, height)."""
-    if not lines:
-        return np.zeros(size[::-1], bool)
-    bands = shapely.buffer(lines, width / 2)
-    return features.rasterize(bands, size[::-1], transform=_OFF_THE_EDGES, dtype="uint8") > 0
+    band = shapely.MultiLineString(list(lines)).buffer(width / 2)
+    return shapely.contains_xy(band, np.arange(size[0]) + _CENTRE, np.arange(size[1])[:, None] + _CENTRE)

@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 import shapely
-from rasterio import features
 from shapely import Geometry, Polygon
 
 # [corners, 2]: x and y, without a closing point.
@@ -59,6 +58,8 @@ def assembled(rings: Iterable[Ring], min_area: float = 0) -> list[Polygon]:
 
 def traced(mask: np.ndarray) -> list[Polygon]:
     """Trace a boolean [height, width] mask into polygons that follow the edges of its pixels."""
+    from rasterio import features  # Only now, as it loads GDAL, which training on outlines does not need.
+
     found = features.shapes(np.ascontiguousarray(mask, np.uint8), mask)
     return [part for shape, _ in found for part in polygons_in(shapely.geometry.shape(shape))]
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from ds_train.engines.polygon import predict as predict_module
+from ds_train.engines.polygon import raster_mapper
 from tests.support import maps
 from tests.support.engines import engine_of, export_of
 from tests.support.helpers import SMALL_POLYGON
@@ -13,7 +13,7 @@ from tests.unit.engines.polygon.test_using import TOWN, predict, trace, use_trac
 
 def map_town(export):
     use_tracer(pytest.MonkeyPatch(), trace)
-    predict_module._OVERLAY_SIDE = 100
+    raster_mapper._OVERLAY_SIDE = 100
     assert predict(export, "raster=town.tif", "overwrite=true", "window=500", "batch=2")[0]["buildings"] >= 3
 
 

@@ -11,14 +11,13 @@ import torch
 from torch import Tensor
 
 from data_tools.errors import UserError
-from data_tools.geo import rasters
 from data_tools.reader import Dataset, Sample
 from ds_train.engines.polygon import coco, convert_weights, data, losses, metrics
 from ds_train.engines.polygon.assets import ENCODER_KEY, Sizes, write_sizes
 from ds_train.engines.polygon.config import PolygonRecipe, PredictOptions
 from ds_train.engines.polygon.initialization import initialize, make_smooth
 from ds_train.engines.polygon.model import Output, PolygonNet
-from ds_train.engines.polygon.predict import RasterMapper, predict_tiles, write_tiles
+from ds_train.engines.polygon.predict import predict_tiles, write_tiles
 from ds_train.engines.polygon.previews import tile_previews
 from ds_train.engines.polygon.sequences import Coding
 from ds_train.task import (
@@ -225,6 +224,10 @@ class PolygonEngine(Engine[PolygonRecipe]):
         out = options.out or Path(self.noun)
         with output_folder(out, ".buildings", options.overwrite, team) as scratch:
             if options.raster:
+                # Only now, as they load GDAL.
+                from data_tools.geo import rasters
+                from ds_train.engines.polygon.raster_mapper import RasterMapper
+
                 mapper = RasterMapper(model, options, self.recipe.inference.min_area)
                 return [
                     {
