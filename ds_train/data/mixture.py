@@ -7,7 +7,7 @@ import logging
 import math
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
@@ -15,7 +15,8 @@ from typing import Any, NamedTuple
 from data_tools.errors import UserError
 from data_tools.reader import Dataset
 from ds_train.config import Recipe
-from ds_train.data.order import StreamOrder
+from ds_train.data.order import ORDER_VERSION, StreamOrder
+from ds_train.data.rebatching import Order, continued
 from ds_train.util.seeds import derive_seed
 
 log = logging.getLogger(__name__)
@@ -50,7 +51,9 @@ class Stream:
     # Datasets and their rows, end to end. A repeated dataset is several parts.
     parts: Sequence[tuple[int, Sequence[int]]]
     micro_batch: int
-    order: StreamOrder
+    order: Order
+    # Added to the steps that it has had, to give its place in `order`, which counts batches of today's size.
+    shift: int = 0
 
     def picks(self, step: int, micro_batch: int) -> list[Pick]:
         """Return the samples of one micro-batch of the stream's own `step`. Both count from 0."""
@@ -64,6 +67,36 @@ class Stream:
         return picks
 
 
+class _Turns:
+    """Deals steps out among streams: evenly spaced by their `shares`, or in sequence by their `lengths`."""
+
+    def __init__(self, recipe: Recipe, shares: Sequence[Fraction], lengths: Sequence[int]) -> None:
+        self._is_sequential = recipe.data.mix == "sequential"
+        self._starts = [0, *accumulate(lengths)]
+        self.steps = self._starts[-1]
+        # For each stream: its share of the steps that earlier streams leave, and a random phase.
+        self._turns = [
+            (
+                share and share / sum(shares[index:]),
+                Fraction(derive_seed(recipe.run.seed, "mixture", index) % 1024, 1024),
+            )
+            for index, share in enumerate(shares)
+        ]
+
+    def deal(self, steps: int) -> Iterator[int]:
+        """Yield, for each stream, how many of the first `steps` go to it."""
+        if self._is_sequential:
+            for start, stop in pairwise(self._starts):
+                epoch, within = divmod(steps, self.steps)
+                yield epoch * (stop - start) + min(max(within, start), stop) - start
+            return
+        # Each stream in turn takes its share, evenly spaced, of the steps that earlier streams left.
+        for share, phase in self._turns:
+            taken = math.floor(steps * share + phase)
+            steps -= taken
+            yield taken
+
+
 class Mixture:
     """The streams of a run's training data, and the steps that each one gets.
 
@@ -72,8 +105,9 @@ class Mixture:
     Args:
         datasets: The training datasets, by their names in `data.train`.
         start: A branch's `mixture_start`: the step at which this mixture took over, and the steps that each
-            stream had taken by then.
+            stream had taken by then. Its `batch_changes` say when the batch had which other size.
         rows_of: The engine's `training_rows`. Checks that have no engine yet count every row of each kind.
+        order_version: The version of the order of samples that the run began with.
     """
 
     def __init__(
@@ -82,9 +116,12 @@ class Mixture:
         datasets: Mapping[str, Dataset],
         start: Mapping[str, Any] | None = None,
         rows_of: Callable[[Dataset], Mapping[str, Sequence[int]]] | None = None,
+        order_version: int = ORDER_VERSION,
     ) -> None:
         self._rows_of = rows_of or recipe.kinds_in
         self._start = start or {"step": 0, "taken": {}}
+        self._batch_changes = self._start.get("batch_changes", [])
+        self._order_version = order_version
         self.recipe = recipe
         self.datasets = list(datasets.values())
         self.streams: list[Stream] = []
@@ -100,17 +137,36 @@ class Mixture:
             weight = Fraction(str(next(iter(members.values())).weight or sum(lengths)))
             self.streams += streams
             shares += [weight * length / sum(lengths) for length in lengths]
-        # For each stream: its share of the steps that earlier streams leave, and a random phase.
-        self._turns = [
-            (
-                share / sum(shares[index:]),
-                Fraction(derive_seed(recipe.run.seed, "mixture", index) % 1024, 1024),
-            )
-            for index, share in enumerate(shares)
-        ]
-        self._starts = [0, *accumulate(stream.order.steps_per_epoch for stream in self.streams)]
-        self.steps_per_epoch = self._starts[-1]
+        lengths = [stream.order.steps_per_epoch for stream in self.streams]
+        self._turns = _Turns(recipe, shares, lengths)
+        self.steps_per_epoch = sum(lengths)
+        # After a change of the batch: what is added to a step to count epochs, and how that epoch ends.
+        self._epoch_shift = 0
+        self._rest_of_epoch = _Turns(recipe, [], [])
+        if self._batch_changes:
+            self._follow_batch_change(self._batch_changes[-1])
         self.total_steps = recipe.train.total_steps(self.steps_per_epoch)
+        if recipe.train.epochs:
+            self.total_steps -= self._epoch_shift
+
+    def _follow_batch_change(self, change: Mapping[str, Any]) -> None:
+        """Carry the count of epochs over the last change of the batch, and let the streams finish theirs."""
+        taken = [change["taken"].get(stream.key, 0) for stream in self.streams]
+        positions = [steps + stream.shift for steps, stream in zip(taken, self.streams, strict=True)]
+        of_former_streams = (change["step"] - sum(taken)) * change["global_batch"]
+        position = sum(positions) + of_former_streams // self.recipe.train.global_batch
+        self._epoch_shift = position - change["step"]
+
+        has_weights = any(entry.weight for entry in self.recipe.data.train.values())
+        if not has_weights and not self._start["taken"]:  # Only then do all streams end an epoch together.
+            epochs = position // self.steps_per_epoch + 1
+            rests = [
+                max(0, epochs * stream.order.steps_per_epoch - steps)
+                for stream, steps in zip(self.streams, positions, strict=True)
+            ]
+            self._rest_of_epoch = _Turns(self.recipe, list(map(Fraction, rests)), rests)
+        if change["step"] > self._start["step"]:
+            self._start = change
 
     def _streams(self, name: str, repeats: Mapping[int, int]) -> list[Stream]:
         """Make a stream for each kind of sample that fills a batch. `repeats` is by dataset index."""
@@ -136,10 +192,11 @@ class Mixture:
                 for manifest in manifests
                 for part in manifest.attributes.get(CACHE_OF, [manifest.fingerprint, group])
             )
-            order = StreamOrder(count, batch, recipe.lanes, derive_seed(recipe.run.seed, *origins))
+            seed = derive_seed(recipe.run.seed, *origins)
+            order = StreamOrder(count, batch, recipe.lanes, seed, self._order_version)
             label = name if name and len(kinds) == 1 else f"{name}/{group}".lstrip("/")
             key = "+".join(manifest.fingerprint for manifest in manifests) + f"/{group}"
-            streams.append(Stream(label, key, name, group, parts, size, order))
+            streams.append(Stream(label, key, name, group, parts, size, *self._continued(order, key, group)))
         place = self.datasets[next(iter(repeats))].path if len(repeats) == 1 else "data.train"
         if not streams:
             raise UserError(f"{place}: {' and '.join(too_small)}; lower train.global_batch")
@@ -150,32 +207,39 @@ class Mixture:
             log.warning("%s: %s, so they are not used", place, problem)
         return streams
 
+    def _continued(self, newest: StreamOrder, key: str, group: str) -> tuple[Order, int]:
+        """Follow a stream through the run's earlier batch sizes. Return its order and its `shift`."""
+        orders = []
+        for change in self._batch_changes:
+            micro_batches = change["global_batch"] // change["micro_batch"]
+            batch = micro_batches * self.recipe.micro_batch_of(group, change["micro_batch"])
+            orders.append(replace(newest, batch=batch, lanes=change["lanes"]))
+        orders.append(newest)
+        order: Order = orders[0]
+        shift = 0
+        for change, after in zip(self._batch_changes, orders[1:], strict=True):
+            if after.steps_per_epoch:  # Otherwise the stream was too small for that batch, and sat it out.
+                taken = change["taken"].get(key, 0)
+                order, position = continued(order, taken + shift, after)
+                shift = position - taken
+        return order, shift
+
     def draw(self, step: int) -> tuple[Stream, int]:
-        """Return the stream of this step, and how many steps that stream has had before it."""
+        """Return the stream of this step, and the stream's own step in its order, which counts from 0."""
         before = self.stream_steps(step - 1)
         after = self.stream_steps(step)
         stream = next(stream for stream in self.streams if after[stream.key] > before[stream.key])
-        return stream, before[stream.key]
+        return stream, before[stream.key] + stream.shift
 
     def stream_steps(self, done: int) -> dict[str, int]:
         """Return how many of the first `done` steps each stream has had, in this run and its ancestors."""
+        since = done - self._start["step"]
+        finishing = min(since, self._rest_of_epoch.steps)
         steps = dict(self._start["taken"])
-        for stream, taken in zip(self.streams, self._deal(done - self._start["step"]), strict=True):
-            steps[stream.key] = steps.get(stream.key, 0) + taken
+        for dealt in (self._rest_of_epoch.deal(finishing), self._turns.deal(since - finishing)):
+            for stream, taken in zip(self.streams, dealt, strict=False):
+                steps[stream.key] = steps.get(stream.key, 0) + taken
         return steps
-
-    def _deal(self, steps: int) -> Iterator[int]:
-        """Yield, for each stream, how many of the mixture's first `steps` go to it."""
-        if self.recipe.data.mix == "sequential":
-            epoch, within = divmod(steps, self.steps_per_epoch)
-            for start, stop in pairwise(self._starts):
-                yield epoch * (stop - start) + min(max(within, start), stop) - start
-            return
-        # Each stream in turn takes its share, evenly spaced, of the steps that earlier streams left.
-        for share, phase in self._turns:
-            taken = math.floor(steps * share + phase)
-            steps -= taken
-            yield taken
 
     def check_new_run(self, done: int) -> None:
         """Refuse a new run or branch that has no step to take after `done`, or that would leave data out.
@@ -194,7 +258,7 @@ class Mixture:
 
     def epoch(self, done: int) -> float:
         """Return how many epochs have passed after `done` steps."""
-        return done / self.steps_per_epoch
+        return (done + self._epoch_shift) / self.steps_per_epoch
 
     def is_due(self, every: int | str, step: int) -> bool:
         """Return whether an interval of the recipe ends at this step. The run's last step ends them all.
@@ -207,7 +271,7 @@ class Mixture:
         if isinstance(every, int):
             return every > 0 and step % every == 0
         if every != "dataset":
-            return step % (int(every.split()[0]) * self.steps_per_epoch) == 0
+            return (step + self._epoch_shift) % (int(every.split()[0]) * self.steps_per_epoch) == 0
         stream, before = self.draw(step)
         last = [other for other in self.streams if other.source == stream.source][-1]
         return stream is last and (before + 1) % stream.order.steps_per_epoch == 0

@@ -14,7 +14,9 @@ from ds_train.run import recipe_changes
 from ds_train.run.state import RunState
 
 # These decide which samples a position in the data stands for.
-FIXED_KEYS = ("task", "run.seed", "train.global_batch", "data.lanes")
+FIXED_KEYS = ("task", "run.seed")
+# With others of these, the rest of the epoch is cut into batches anew.
+_BATCH_KEYS = ("train.global_batch", "data.lanes")
 # With LoRA, these decide what trains in full. An export for peft holds only what the last checkpoint trains.
 _FULL_TRAINING_KEYS = ("lora.train", "train.freeze", "init.replace")
 _MIXTURE_KEYS = ("data.mix", "data.train (content)", "data.train (weights)", "data.train (repeats)")
@@ -39,11 +41,14 @@ def training_arguments(parent: Path, out: Path, recipe: str | None, overrides: S
     """
     base = out / RECIPE if saved_checkpoints(out / CHECKPOINTS) else _open_parent(parent, out).recipe
     named = [override for override in overrides if override.startswith("task=")]
-    if recipe:
-        load_recipe(recipe, overrides)  # Imports its task, which the parent's recipe may then name too.
+    source = recipe or str(base)
+    # This imports its task, which the parent's recipe may then name too.
+    own = load_recipe(source, ["data.lanes=null", *overrides])
+    before = load_recipe(base, named)
     # Lanes fix the order of samples, and would otherwise follow the micro-batch.
-    inherited = [f"data.lanes={load_recipe(base, named).lanes}", "run.stop_after=null"]
-    return [recipe or str(base), *inherited, *overrides, f"init.branch={parent}", f"run.dir={out}"]
+    lanes = before.lanes if own.train.global_batch == before.train.global_batch else "null"
+    inherited = [f"data.lanes={lanes}", "run.stop_after=null"]
+    return [source, *inherited, *overrides, f"init.branch={parent}", f"run.dir={out}"]
 
 
 def _open_parent(path: Path, out: Path) -> SavedModel:
@@ -104,8 +109,9 @@ def first_state(parent: SavedModel, recipe: Recipe, own_identity: Mapping[str, A
                 f"train.skip={skipped}, but {parent.path} has already trained on step "
                 f"{step_range(skipped).start}; branch from an earlier checkpoint"
             )
-    if changed.keys() & _MIXTURE_KEYS:
-        state = replace(state, mixture_start={"step": state.step, "taken": header["stream_steps"]})
+    state = replace(state, mixture_start=_mixture_start(header, changed))
+    if changed or state.stopped_early:
+        state = replace(state, plateau={}, stopped_early=None)
     lineage = {
         "checkpoint": str(parent.path.absolute()),
         "run": header["run"],
@@ -113,3 +119,22 @@ def first_state(parent: SavedModel, recipe: Recipe, own_identity: Mapping[str, A
         "changes": {key: list(values) for key, values in changed.items()},
     }
     return replace(state, parent=lineage, best={}, kept_steps=[], owes_evaluation=False, nonfinite_in_a_row=0)
+
+
+def _mixture_start(header: Mapping[str, Any], changed: recipe_changes.Changes) -> dict[str, Any] | None:
+    """Return the parent's `mixture_start`, with any change of the mixture or the batch that is made now."""
+    start = header["state"].get("mixture_start")
+    if changed.keys() & _MIXTURE_KEYS:
+        start = {**(start or {}), "step": header["step"], "taken": header["stream_steps"]}
+    if changed.keys() & _BATCH_KEYS:
+        identity = header["identity"]
+        change = {
+            "step": header["step"],
+            "taken": header["stream_steps"],
+            "global_batch": identity["train.global_batch"],
+            "micro_batch": identity["train.micro_batch"],
+            "lanes": identity["data.lanes"],
+        }
+        start = start or {"step": 0, "taken": {}}
+        start = {**start, "batch_changes": [*start.get("batch_changes", []), change]}
+    return start

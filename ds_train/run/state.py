@@ -3,6 +3,7 @@
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
+from ds_train.data.order import ORDER_VERSION
 from ds_train.run.bad_samples import BadSamples
 
 
@@ -25,14 +26,23 @@ class RunState:
     owes_evaluation: bool = False
     # The step and value at which each chosen metric was best. Those checkpoints are never pruned.
     best: dict[str, dict[str, Any]] = field(default_factory=dict)
+    # For early stopping: the metric's value at its last improvement, and the evaluations since then.
+    plateau: dict[str, Any] = field(default_factory=dict)
+    # Why the run has ended before its last step, if it has. It then counts as finished.
+    stopped_early: str | None = None
     # Further steps whose checkpoints are never pruned.
     kept_steps: list[int] = field(default_factory=list)
     # For a branch: the checkpoint that it started from, and the keys that it changed.
     parent: dict[str, Any] | None = None
     # The step at which a branch last changed the mixture, and how many steps each stream had had by then.
+    # Its `batch_changes` have the same for each change of the batch, with the sizes until then.
     mixture_start: dict[str, Any] | None = None
+    # The version of the order of samples that the run began with. The first release saved none.
+    order_version: int = 0
 
     def __post_init__(self) -> None:
+        if not self.order_version:
+            self.order_version = 1 if self.step else ORDER_VERSION
         saved: Any = self.bad_samples
         if not isinstance(saved, BadSamples):
             self.bad_samples = BadSamples.from_json(saved)

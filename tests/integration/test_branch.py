@@ -44,7 +44,9 @@ def runs(clips, tmp_path_factory):
     add("mixed", data=both, checkpoint={"keep": 9})
     add("mixed-whole", data=both)
     add("unmixed", root / "mixed" / "checkpoints" / "step-00000014")
-    add("other-batch", train={"global_batch": 24})
+    add("other-batch", train={"global_batch": 8, "steps": 22}, run={"stop_after": 12})
+    add("other-batch", train={"global_batch": 8, "steps": 22})
+    add("other-seed", run={"seed": 1})
     add("too-late", train={"skip": "8-9"})
     add("too-short", train={"steps": AT})
     plan.append((None, partial(shutil.copytree, checkpoint, root / "doomed")))
@@ -109,6 +111,14 @@ def test_a_smaller_micro_batch_sees_the_same_samples(runs):
     assert curve(folder(runs, "smaller"), "mean_row") == curve(folder(runs, "parent"), "mean_row")[AT:]
 
 
+def test_another_batch_finishes_the_epoch_with_each_sample_once(runs):
+    before = 12 * sum(curve(folder(runs, "parent"), "mean_row")[:AT])
+    after = 8 * sum(curve(folder(runs, "other-batch"), "mean_row")[:13])
+    assert before + after == pytest.approx(sum(range(200)))
+    assert list(by_step(runs, "other-batch", "epoch_mean/loss")) == [21]
+    assert by_step(runs, "other-batch", "epoch")[21] == 1
+
+
 def test_skipped_steps_leave_the_others_their_own_data_and_rates(runs):
     kept = [9, 17, 18, 19, 20]
     for key in ("mean_row", "lr/body"):
@@ -134,7 +144,7 @@ def test_another_mixture_takes_each_dataset_up_where_it_was(runs):
 @pytest.mark.parametrize(
     ("name", "message"),
     [
-        ("other-batch", "train.global_batch  12      24"),
+        ("other-seed", "run.seed  0       1"),
         ("too-late", "already trained on step 8"),
         ("too-short", "starts at step 8 and ends at step 8"),
     ],
