@@ -5,27 +5,32 @@ Start reading at `Trainer.take_steps`. One optimizer step, with the scaling of i
 """
 
 import logging
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
 from data_tools.errors import UserError, first_line
+from ds_train.checkpoint.saved import CHECKPOINTS, checkpoint_name
 from ds_train.config import Recipe
 from ds_train.data.loader import MicroBatch, training_batches
 from ds_train.data.mixture import Mixture
+from ds_train.distributed import signals
 from ds_train.distributed.ranks import Ranks
 from ds_train.distributed.roll_call import Interrupted
 from ds_train.modeling.building import make_engine
-from ds_train.modeling.precision import tf32_products
+from ds_train.modeling.precision import tf32_convolutions, tf32_products
 from ds_train.run.folder import Run
 from ds_train.run.guard import guarded
+from ds_train.run.state import RunState
 from ds_train.task import Engine
 from ds_train.tracking.efficiency import Efficiency
 from ds_train.tracking.meter import Meter
 from ds_train.tracking.metrics_logger import MetricsLogger
 from ds_train.tracking.profiler import Profiler
-from ds_train.training import best_metrics, datasets
+from ds_train.training import best_metrics, datasets, early_stopping
 from ds_train.training.failure_limits import FailureLimits
+from ds_train.training.hooks import Event, find_hooks
 from ds_train.training.oom_advice import with_oom_advice
 from ds_train.training.resume import Start, begin, load_model
 from ds_train.training.saver import Saver
@@ -36,22 +41,26 @@ from ds_train.training.validation import Validation
 log = logging.getLogger(__name__)
 
 
-def train(recipe: Recipe, engine_type: type[Engine[Any]], ranks: Ranks) -> bool:
+def train(recipe: Recipe, engine_type: type[Engine[Any]], ranks: Ranks, hooks: Sequence[Any] = ()) -> bool:
     """Start or resume a run on this rank, and train until it ends or is asked to stop.
 
+    Args:
+        hooks: Objects to call besides the modules of `run.hooks`.
+
     Returns:
-        Whether the run reached its last step. If not, the same call resumes it.
+        Whether the run reached its last step, or stopped early. If not, the same call resumes it.
     """
     stop_requests = StopRequests(recipe, ranks)
-    allows_tf32 = recipe.run.tf32 and not recipe.run.deterministic
     with suppress(Interrupted):
         with stop_requests.ending_together():
             run = Run(recipe)
+            find_hooks(recipe.run.hooks, hooks)  # A mistake in them shows before the folder changes.
             ranks.on_rank_zero(run.checkpoints)  # Refuses a folder that holds another run.
         with (
             guarded(recipe, ranks),
             with_oom_advice(recipe),
-            tf32_products(allows_tf32),
+            tf32_products(recipe.run.allows_tf32),
+            tf32_convolutions(recipe.run.allows_tf32),
             suppress(Interrupted),
         ):
             with stop_requests.ending_together():
@@ -60,11 +69,16 @@ def train(recipe: Recipe, engine_type: type[Engine[Any]], ranks: Ranks) -> bool:
             if start.is_finished:
                 log.info("%s is already at its last step, %d", run.folder, start.state.step)
                 return True
-            with closing(Trainer(run, start, engine_type, ranks)) as trainer:
+            early_stopping.decide(recipe.eval.early_stopping, start.state)
+            if start.state.stopped_early:
+                _report_early_stop(run, start.state)
+                return True
+            with closing(Trainer(run, start, engine_type, ranks, hooks)) as trainer:
                 return trainer.train()
 
     stop_requests.agree()
     stop_requests.remove_stop_file()
+    stop_requests.record()
     log.info(
         "%s was stopped by %s before a step; the same command resumes it",
         recipe.run.dir,
@@ -73,26 +87,44 @@ def train(recipe: Recipe, engine_type: type[Engine[Any]], ranks: Ranks) -> bool:
     return False
 
 
+def _report_early_stop(run: Run, state: RunState) -> None:
+    log.info(
+        "%s stopped early at step %d: %s. To go on, raise eval.early_stopping.patience, or branch",
+        run.folder,
+        state.step,
+        state.stopped_early,
+    )
+
+
 class Trainer:
     """One rank's part in a job: it builds the model, and then steps, evaluates and saves.
 
     Args:
         run: The run's recipe, datasets and folder.
         start: The state and the checkpoint to start from.
+        hooks: Objects to call besides the modules of `run.hooks`.
     """
 
-    def __init__(self, run: Run, start: Start, engine_type: type[Engine[Any]], ranks: Ranks) -> None:
+    def __init__(
+        self, run: Run, start: Start, engine_type: type[Engine[Any]], ranks: Ranks, hooks: Sequence[Any] = ()
+    ) -> None:
         self.run = run
         self.recipe = recipe = run.recipe
         self.state = state = start.state
         self.ranks = ranks
         self.stop_requests = StopRequests(recipe, ranks)
+        self._exit_status = signals.FAILED  # Until `train` returns.
         self._starts_a_branch = start.saved is not None and not start.resumes
+        if recipe.eval.at_start and not start.resumes:
+            state.owes_evaluation = True
 
         with self.stop_requests.ending_together():
+            self._hooks = find_hooks(recipe.run.hooks, hooks)
             self.engine = make_engine(engine_type, recipe, run.assets)
             match_classes = datasets.prepare(run, start, self.engine, ranks)
-        self.mixture = Mixture(recipe, run.train, state.mixture_start, self.engine.training_rows)
+        self.mixture = Mixture(
+            recipe, run.train, state.mixture_start, self.engine.training_rows, state.order_version
+        )
         if not start.resumes:
             self.mixture.check_new_run(state.step)
         total_steps = self.mixture.total_steps
@@ -121,6 +153,7 @@ class Trainer:
         if start.saved and start.resumes:
             self.saver.saved_step = state.step
             best_metrics.recall_settings(state, start.saved.recipe, recipe)
+        self._last_announced_save = self.saver.saved_step
         start.release()
 
     def train(self) -> bool:
@@ -130,7 +163,7 @@ class Trainer:
             try:
                 with self.stop_requests.ending_together(), with_oom_advice(self.recipe):
                     self._before_first_step()
-                    last_step = 0 if self.stop_requests.reason else self.last_step
+                    last_step = 0 if self._is_stopping else self.last_step
                     steps = range(self.state.step + 1, last_step + 1)
                     batches = training_batches(self.engine, self.mixture, steps, self.ranks)
                     self.take_steps(stack.enter_context(closing(batches)))
@@ -140,16 +173,25 @@ class Trainer:
             except Interrupted:
                 self.stop_requests.agree()
                 self._save_and_wait()
+                with self.ranks.roll_call.sharing_errors():
+                    self._announce_save()
             except Exception:
                 self._save_after_error()
                 raise
 
         self.stop_requests.remove_stop_file()
+        if self.state.stopped_early and self.state.step < self.mixture.total_steps:
+            _report_early_stop(self.run, self.state)
+            self._exit_status = 0
+            return True
         is_done = self.state.step >= self.last_step and not self.state.owes_evaluation
+        if not is_done:
+            self.stop_requests.record()
         stopped = "" if is_done else f", stopped by {self.stop_requests.reason}; the same command resumes it"
         log.info(
             "%s is at step %d of %d%s", self.run.folder, self.state.step, self.mixture.total_steps, stopped
         )
+        self._exit_status = 0 if is_done else signals.STOPPED
         return is_done
 
     def take_steps(self, batches: Iterable[Sequence[MicroBatch]]) -> None:
@@ -163,24 +205,32 @@ class Trainer:
                 if state.owes_evaluation and not self.stop_requests.reason:
                     if state.step == self.last_step:
                         self._save()  # Not even a kill during the last evaluation may cost the run.
-                    self.validation.evaluate()
+                    self._evaluate()
 
                 # Saving comes last, so that a checkpoint's step is fully logged and evaluated.
                 if "save" in votes or self._is_save_due():
                     self._save()
-                if self.stop_requests.reason:
+                    self._announce_save()
+                if self._is_stopping:
                     break
 
+    @property
+    def _is_stopping(self) -> bool:
+        return bool(self.stop_requests.reason or self.state.stopped_early)
+
     def _before_first_step(self) -> None:
-        """Save a new branch, and catch up on an evaluation that the last job had to leave out."""
+        """Save a new branch, and do `eval.at_start`'s evaluation or one that the last job left out."""
         if self._starts_a_branch:
             self.saver.save(self.state)  # From here on, it does not depend on its parent.
+            self._announce_save()
         if self.stop_requests.agree():
             return
         self.validation.check_best_metric_names()
         if self.state.owes_evaluation:
-            self.validation.evaluate()
-            self.saver.save(self.state)
+            self._evaluate()
+            if self.state.step or self.state.best:  # First weights are worth saving only as the best so far.
+                self.saver.save(self.state)
+                self._announce_save()
 
     def _take_step(self, micro_batches: Sequence[MicroBatch]) -> set[str]:
         """Take the next step and log it. A step in `train.skip` has no micro-batches.
@@ -209,7 +259,43 @@ class Trainer:
         self.logger.raise_failure()
         self.limits.stop_if_diverged(self.mixture.total_steps)
         self.limits.stop_if_nothing_counts(result.weights, self.last_step)
+        rates = {f"lr/{group}": rate for group, rate in result.rates.items()}
+        self._call_hooks("after_step", {**result.means, **rates, "grad_norm": result.update.grad_norm})
         return result.merged.votes
+
+    def _evaluate(self) -> None:
+        self.logger.evaluated = {}
+        self.validation.evaluate()
+        self._call_hooks("after_evaluation", self.logger.evaluated)
+
+    def _announce_save(self) -> None:
+        """Call the `after_save` hooks once for the latest checkpoint. Training waits until it is written."""
+        step = self.saver.saved_step
+        if not self._hooks["after_save"] or step is None or step == self._last_announced_save:
+            return
+        self._last_announced_save = step
+        with self._paused():
+            self.saver.finish()
+        self._call_hooks("after_save", {}, self.run.folder / CHECKPOINTS / checkpoint_name(step))
+
+    def _call_hooks(self, moment: str, metrics: Mapping[str, float], checkpoint: Path | None = None) -> None:
+        """Call the users' hooks for this moment. An error on any rank ends the job, which saves first."""
+        if not self._hooks[moment]:
+            return
+        event = Event(
+            step=self.state.step,
+            metrics=metrics,
+            checkpoint=checkpoint,
+            folder=self.run.folder,
+            rank=self.ranks.rank,
+            _zero=self.zero,
+            _log=self.logger.from_hook,
+        )
+        with self._paused(), self.ranks.roll_call.patient(self.recipe.run.hang_seconds):
+            for hook in self._hooks[moment]:
+                hook(event)
+            self.logger.raise_failure()
+            self.ranks.expect_all()
 
     def _votes(self) -> dict[str, bool]:
         return {**self.stop_requests.votes(), "save": self.saver.wants_to_save()}
@@ -226,6 +312,7 @@ class Trainer:
         """Move the run's state on by one step."""
         state = self.state
         state.step += 1
+        self.ranks.heartbeat.finish_step(state.step)
         state.empty_steps += not has_targets
         state.owes_evaluation = bool(self.run.val) and self.mixture.is_due(self.recipe.eval.every, state.step)
         keep_every = self.recipe.checkpoint.keep_every
@@ -234,7 +321,7 @@ class Trainer:
 
     def _is_save_due(self) -> bool:
         step = self.state.step
-        is_last = step == self.last_step or bool(self.stop_requests.reason)
+        is_last = step == self.last_step or self._is_stopping
         is_kept = step in self.state.kept_steps or any(
             best["step"] == step for best in self.state.best.values()
         )
@@ -278,5 +365,5 @@ class Trainer:
         """Finish writing, and release DeepSpeed's memory."""
         self.profiler.close()
         self.saver.close()
-        self.logger.close()
+        self.logger.close(self._exit_status)
         self.zero.close()

@@ -118,6 +118,10 @@ class Recipe(Section):
         if isinstance(self.lora, Lora) and not self.lora.rank:
             keys = ("lora.alpha", "lora.dropout", "lora.targets", "lora.train")
             yield IgnoredKeys(keys, "lora.rank", "lora.rank above 0")
+        if not self.eval.early_stopping.metric:
+            rule = "eval.early_stopping"
+            remedy = f"{rule}.lowest=METRIC or {rule}.highest=METRIC"
+            yield IgnoredKeys((f"{rule}.patience", f"{rule}.min_delta"), f"{rule}.lowest", remedy)
         if not self.data.remote.cache:
             yield IgnoredKeys(("data.remote.cache_gb",), "data.remote.cache", "data.remote.cache=FOLDER")
         if self.eval.gather is False and self.deepspeed.removesuffix("-offload") in (

@@ -4,7 +4,7 @@ import logging
 import math
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
@@ -37,6 +37,9 @@ class MetricsLogger:
     """Sends a run's metrics to metrics.jsonl, the terminal and the trackers.
 
     Every rank calls every method. An error in writing is held back until `raise_failure`.
+
+    Attributes:
+        evaluated: The latest value of each validation metric, under its key in metrics.jsonl.
     """
 
     def __init__(
@@ -47,6 +50,7 @@ class MetricsLogger:
         self._state = state
         self._writes = ranks.is_rank_zero
         self._failure: Exception | None = None
+        self.evaluated: dict[str, float] = {}
         if self._writes:
             self._announce(ranks.world)
             aside = run.earlier_job
@@ -101,7 +105,7 @@ class MetricsLogger:
     def _close_epoch(self) -> None:
         """If an epoch ends at this step, write its mean losses and start new totals."""
         state = self._state
-        if state.step % self._mixture.steps_per_epoch == 0:
+        if self._mixture.epoch(state.step).is_integer():
             if state.epoch_totals:
                 self._write(_prefixed("epoch_mean", weighted_means(state.epoch_totals, state.epoch_weights)))
             state.epoch_totals = {}
@@ -121,7 +125,7 @@ class MetricsLogger:
                 if "tokens" in means
                 else {}
             ),
-            "epoch": state.step / self._mixture.steps_per_epoch,
+            "epoch": self._mixture.epoch(state.step),
             "stream": stream.name,
             "nonfinite_steps": state.nonfinite_steps,
         }
@@ -152,7 +156,9 @@ class MetricsLogger:
     def evaluation(self, results: dict[str, dict[str, float]]) -> None:
         """Record an evaluation, given each validation dataset's metrics by its name."""
         for name, metrics in results.items():
-            self._write(_prefixed(f"eval/{name}", metrics))
+            row = _prefixed(f"eval/{name}", metrics)
+            self.evaluated.update(row)
+            self._write(row)
             shown = [item for item in metrics.items() if item[0] not in ("samples", "bad_samples")]
             figures = "  ".join(f"{metric} {value:.4g}" for metric, value in shown[:_FIGURES_SHOWN])
             covered = f" ({metrics['samples']:,.0f} samples)" if "samples" in metrics else ""
@@ -173,6 +179,10 @@ class MetricsLogger:
     def bad_sample(self, sample: dict[str, Any]) -> None:
         """Record a sample that could not be used, with any secret in its address hidden."""
         self._write({"bad_sample": hide_all(sample)})
+
+    def from_hook(self, values: Mapping[str, float]) -> None:
+        """Record the numbers that a user's hook has logged."""
+        self._write(_prefixed("hook", values))
 
     def pause(self) -> AbstractContextManager[None]:
         """Return a context manager whose time is left out of the training speed."""
@@ -213,12 +223,12 @@ class MetricsLogger:
         except Exception as error:
             self._failure = self._failure or error
 
-    def close(self) -> None:
-        """Close the file and the display, and wait for the trackers to finish."""
+    def close(self, status: int = 0) -> None:
+        """Close the file and the display, and wait for the trackers, which get the job's exit status."""
         if self._writes:
             self._display.close()
             for tracker in self._trackers:
-                tracker.close()
+                tracker.close(status)
             self._file.close()  # Last, because on a full disk it raises.
 
 
@@ -236,5 +246,5 @@ def _set_files_aside(run: Path, aside: Path, state: RunState) -> None:
                 shutil.move(path, aside / folder / path.name)
 
 
-def _prefixed(prefix: str, values: dict[str, float]) -> dict[str, float]:
+def _prefixed(prefix: str, values: Mapping[str, float]) -> dict[str, float]:
     return {f"{prefix}/{name}": value for name, value in values.items()}

@@ -4,6 +4,7 @@ import logging
 import math
 import operator
 from collections.abc import Collection, Mapping
+from itertools import combinations
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,18 +15,23 @@ from ds_train.config import Recipe
 from ds_train.recipe.loading import recipe_values
 from ds_train.run.folder import Run
 from ds_train.run.state import RunState
+from ds_train.training import early_stopping
 
 log = logging.getLogger(__name__)
 
+_EARLY_STOPPING = "eval.early_stopping"
+
 
 class Goal(NamedTuple):
-    """One entry of `checkpoint.keep_lowest` or `checkpoint.keep_highest`.
+    """One entry of `checkpoint.keep_lowest` or `checkpoint.keep_highest`, or early stopping's metric.
 
     Attributes:
+        key: The recipe's key that has it.
         spelling: The entry as the recipe has it.
         direction: "lowest" or "highest".
     """
 
+    key: str
     spelling: str
     direction: str
     dataset: str
@@ -38,10 +44,19 @@ class Goal(NamedTuple):
 
 
 def goals_of(run: Run) -> list[Goal]:
-    """List the metrics whose best checkpoints the recipe keeps."""
+    """List the metrics whose best checkpoints are kept. Refuses one that should both rise and fall."""
     policy = run.recipe.checkpoint
-    directions = dict.fromkeys(policy.keep_lowest, "lowest") | dict.fromkeys(policy.keep_highest, "highest")
-    return [Goal(name, direction, *_split(name, list(run.val))) for name, direction in directions.items()]
+    rule = run.recipe.eval.early_stopping
+    entries = [("checkpoint.keep_lowest", name, "lowest") for name in policy.keep_lowest]
+    entries += [("checkpoint.keep_highest", name, "highest") for name in policy.keep_highest]
+    if rule.metric:
+        direction = "lowest" if rule.lowest else "highest"
+        entries.append((f"{_EARLY_STOPPING}.{direction}", rule.metric, direction))
+    goals = [Goal(key, name, direction, *_split(name, list(run.val))) for key, name, direction in entries]
+    for first, second in combinations(goals, 2):
+        if first.name == second.name and first.direction != second.direction:
+            raise UserError(f"{first.name} is in both {first.key} and {second.key}")
+    return goals
 
 
 def check_names(goals: list[Goal], state: RunState, names: Mapping[str, Collection[str]]) -> None:
@@ -53,9 +68,7 @@ def check_names(goals: list[Goal], state: RunState, names: Mapping[str, Collecti
     for goal in goals:
         if goal.metric not in names[goal.dataset] and goal.name not in state.best:
             known = ", ".join(f"{dataset}/{metric}" for dataset in names for metric in names[dataset])
-            raise UserError(
-                f"checkpoint.keep_{goal.direction} names {goal.spelling}, but evaluation gives only {known}"
-            )
+            raise UserError(f"{goal.key} names {goal.spelling}, but evaluation gives only {known}")
 
 
 def update_best(
@@ -63,14 +76,14 @@ def update_best(
 ) -> None:
     """Record this step in `state.best` for each metric in which it beats the earlier evaluations.
 
+    The evaluation also counts towards early stopping.
+
     Args:
         results: The metrics of each validation set.
         gathered: Whether the task's own `evaluate` gave the results, and not its losses alone.
     """
     for goal in goals_of(run):
         value = results[goal.dataset].get(goal.metric, math.nan)
-        if not math.isfinite(value):
-            continue
         # Any of these may change when a run resumes, and the earlier best then says nothing.
         conditions = {
             "goal": goal.direction,
@@ -79,6 +92,10 @@ def update_best(
             "gathered": gathered,
             **_settings(recipe_values(run.recipe), run.recipe),
         }
+        if goal.key.startswith(_EARLY_STOPPING):
+            early_stopping.count_evaluation(run.recipe.eval.early_stopping, state, value, conditions)
+        if not math.isfinite(value):
+            continue
         best = state.best.get(goal.name, {})
         changed = [key for key, now in conditions.items() if best.get(key, now) != now]
         if changed:

@@ -8,12 +8,11 @@ import time
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 
-import psutil
-
 from data_tools.storage.waiting import giving_up_when
 from ds_train.config import Recipe
-from ds_train.distributed import signals
+from ds_train.distributed import launch, signals
 from ds_train.distributed.ranks import Ranks
+from ds_train.util.ending import record_ending
 
 STOP_FILES = ("STOP", "stop")
 _REASONS = ("a signal", "the stop file", "run.max_minutes")
@@ -30,8 +29,9 @@ class StopRequests:
 
     def __init__(self, recipe: Recipe, ranks: Ranks) -> None:
         self._ranks = ranks
+        self._folder = recipe.run.dir
         self._files = [recipe.run.dir / name for name in STOP_FILES]
-        self._deadline = psutil.Process().create_time() + 60 * (recipe.run.max_minutes or math.inf)
+        self._deadline = launch.job_started() + 60 * (recipe.run.max_minutes or math.inf)
         self._has_stop_file = False
         self._next_look = 0.0
         self.reason: str | None = None
@@ -70,6 +70,11 @@ class StopRequests:
 
         with self._ranks.roll_call.sharing_errors(), giving_up_when(should_give_up):
             yield
+
+    def record(self) -> None:
+        """Leave word in the run folder of what has stopped the job."""
+        if self.reason and self._ranks.is_rank_zero:
+            record_ending(self._folder, "stopped", self.reason)
 
     def remove_stop_file(self) -> None:
         """Delete the stop file once it has been obeyed, so that it does not stop the next job too."""
