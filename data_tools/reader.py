@@ -5,10 +5,10 @@ import math
 import os
 import posixpath
 import tarfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
-from functools import cached_property
-from itertools import accumulate, pairwise, takewhile
+from dataclasses import dataclass
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -18,23 +18,26 @@ from data_tools.errors import BadSample, UserError
 from data_tools.media import pictures
 from data_tools.media.videos import Video
 from data_tools.shards import index, mapping
-from data_tools.shards.index_table import open_table
+from data_tools.shards.fetching import Fetched, fetch_ahead, worthwhile_spans
+from data_tools.shards.index_reader import Index
 from data_tools.shards.mismatch import MismatchDiagnosis
 from data_tools.shards.pending import Current
-from data_tools.shards.read_ahead import read_ahead
 from data_tools.shards.record import FIELDS_MEMBER, PHOTO
 from data_tools.shards.shard_files import ShardFiles
 from data_tools.storage.location import Location, locate
 from data_tools.storage.remote import RemoteOptions, Url
-from data_tools.storage.spans import Place, Span, Stretch, spans_of
+from data_tools.storage.spans import Place, Span, spans_of
+
+# The key under which a sample, used as a dict, has all of its frames.
+PICTURES = "pictures"
 
 
 class Dataset:
     """A dataset written by `ds-shard`, in a local folder or behind a URL.
 
     A dataset behaves like a list of `Sample` objects: it has a length, takes an integer index, and can be
-    iterated. Opening it reads only the manifest and the index. It needs no torch, and can be passed to the
-    workers of a `DataLoader`.
+    iterated. Opening it reads only the manifest and, unless it is large, the index. It needs no torch, and is
+    a map-style dataset for torch's `DataLoader`, with any number of workers.
 
     Example:
         ```python
@@ -66,29 +69,27 @@ class Dataset:
         manifest = self.manifest = current.manifest
         # Whether a command that replaces this dataset has yet to move its files into place.
         self.is_pending = current.is_pending
-        self._rows = open_table(current, index.ROWS, dtypes=(index.ROW, index.TAGGED_ROW))
-        self._members = open_table(current, index.MEMBERS, dtypes=(index.MEMBER,))
-        if not len(self._rows) == manifest.samples == sum(manifest.groups.values()):
-            raise UserError(
-                f"{self.path}: the index has {len(self._rows):,} rows, and the manifest another count"
-            )
+        self.index = Index(current)
         self.roles = mapping.role_finder(manifest.mapping or mapping.PACKED)
         self.files = ShardFiles(current, self.remote)
-        self._mismatches = MismatchDiagnosis(current, self._members, self.files)
+        self._mismatches = MismatchDiagnosis(current, self.index.members, self.files)
 
     @property
     def rows(self) -> np.ndarray:
-        """The index's table of samples, as a read-only structured array (see `index.ROW`)."""
-        return self._rows.whole()
+        """The index's table of samples, as a read-only structured array (see `index.ROW`).
+
+        This reads, or downloads, the whole table. `index` looks rows up without that.
+        """
+        return self.index.rows.whole()
 
     @property
     def members(self) -> np.ndarray:
         """The index's table of tar members, as a read-only structured array (see `index.MEMBER`)."""
-        return self._members.whole()
+        return self.index.members.whole()
 
     def __len__(self) -> int:
         """Return the number of samples."""
-        return len(self._rows)
+        return len(self.index.rows)
 
     def __getitem__(self, row: int) -> "Sample":
         """Return the sample in this row, without reading its shard yet.
@@ -100,6 +101,18 @@ class Dataset:
             IndexError: If there is no such row.
         """
         return Sample(self, row)
+
+    def __getitems__(self, rows: Sequence[int]) -> list["Sample"]:
+        """Return the samples of one batch, and fetch remote ones together. `DataLoader` calls this."""
+        return list(self._fetched_samples(rows, lambda sample: sample.spans(fields_only=sample.is_clip)))
+
+    def map(self, transform: Callable[["Sample"], Any]) -> "MappedDataset":
+        """Return a map-style dataset whose items are `transform(sample)`, to give to a `DataLoader`.
+
+        Args:
+            transform: Decodes and augments one sample. It runs when an item is read, so in the workers.
+        """
+        return MappedDataset(self, transform)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle only the path and the fingerprint, so that a worker opens the dataset itself."""
@@ -122,16 +135,15 @@ class Dataset:
         """
         self.files.check_all()
 
-    @cached_property
+    @property
     def groups(self) -> dict[str, range]:
         """The range of rows of each kind of sample, such as `"stills"` and `"clips"`."""
-        bounds = pairwise(accumulate(self.manifest.groups.values(), initial=0))
-        return {group: range(*ends) for group, ends in zip(self.manifest.groups, bounds, strict=True)}
+        return self.index.groups
 
     @property
     def is_tagged(self) -> bool:
         """Whether the rows carry the hashes of an item and a sensor, as those of touch data do."""
-        return self.rows.dtype == index.TAGGED_ROW
+        return self.index.rows.dtype == index.TAGGED_ROW
 
     def record_rows(self) -> list[int]:
         """Return the first row of each record: one per video, however many captions it has."""
@@ -152,22 +164,51 @@ class Dataset:
             rows: Row numbers, in any order. They may repeat.
             fields_only: Fetch ahead only the members that `Sample.fields` needs.
         """
-        samples = (Sample(self, row) for row in rows)
+        return self._fetched_samples(rows, lambda sample: sample.spans(fields_only=fields_only))
+
+    def _fetched_samples(
+        self, rows: Iterable[int], spans: Callable[["Sample"], list[Span]]
+    ) -> Iterator["Sample"]:
+        """Yield the samples in these rows. Remote ones come with the spans that `spans` asks for."""
         if not self.files.is_remote:
-            yield from samples
+            yield from (Sample(self, row) for row in rows)
             return
-        ahead = read_ahead(
-            samples, lambda sample: (self.files, sample.spans(fields_only=fields_only)), self.remote
+        ahead = fetch_ahead(
+            rows,
+            lambda row: (self.index, row),
+            lambda row, looked_up: (self.files, spans(Sample(self, row, looked_up))),
+            self.remote,
+            has_remote_index=self.index.is_fetched,
         )
         with closing(ahead):
-            yield from (Sample(self, sample.row, stretches) for sample, stretches in ahead)
+            yield from (Sample(self, row, fetched) for row, fetched in ahead)
 
 
-class Sample:
+@dataclass(frozen=True)
+class MappedDataset:
+    """A dataset whose samples pass through a function. `Dataset.map` makes one."""
+
+    dataset: Dataset
+    transform: Callable[["Sample"], Any]
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    def __getitem__(self, row: int) -> Any:
+        return self.transform(self.dataset[row])
+
+    def __getitems__(self, rows: Sequence[int]) -> list[Any]:
+        return list(map(self.transform, self.dataset.__getitems__(rows)))
+
+
+class Sample(Mapping[str, Any]):
     """One sample of a `Dataset`: an image, clip or video, with its fields and masks.
 
     Get one by indexing a dataset. A sample is stored as a few *members*, which are files inside a tar shard.
     Nothing is read until it is asked for, and every member is compared with its checksum.
+
+    A sample is also a read-only dict of its fields, and of `"pictures"`, which is all of its frames as uint8
+    [frames, height, width, 3]. So a `DataLoader` can batch samples of one size as they are.
 
     Whatever reads a member raises `BadSample` if that member is corrupt or does not decode, and a plain
     `UserError` if the storage itself fails.
@@ -183,23 +224,50 @@ class Sample:
         ```
     """
 
-    __slots__ = ("_fetched", "_fields", "_video", "annotation", "dataset", "places", "record", "roles", "row")
+    __slots__ = (
+        *("_all_pictures", "_fetched", "_fields", "_video"),
+        *("annotation", "dataset", "places", "record", "roles", "row"),
+    )
+    # A dict's would read the shard.
+    __eq__ = object.__eq__
+    __hash__ = object.__hash__
 
-    def __init__(self, dataset: Dataset, row: int, fetched: Sequence[Stretch] = ()) -> None:
+    def __init__(self, dataset: Dataset, row: int, fetched: Fetched | None = None) -> None:
         self.dataset = dataset
         self.row = row
-        self._fetched = fetched
-        position = range(len(dataset))[row]  # Checks the bounds, and resolves a negative row.
+        self._fetched = fetched or Fetched(dataset.index.entry(row))
+        entry = self._fetched.entry
         # `record` is the position of the first member, so rows that share their members have the same one.
-        self.record, count, self.annotation = dataset._rows.take(position, 1).item()[:3]
+        self.record, _, self.annotation = entry.row[:3]
         self._fields: dict[str, Any] | None = None
         self._video: Video | None = None
+        self._all_pictures: np.ndarray | None = None
         names = dataset.manifest.members
         # The shard, offset, size and checksum of each member, by its name.
-        self.places: dict[str, Place] = {
-            names[member[0]]: member[1:] for member in dataset._members.take(self.record, count).tolist()
-        }
+        self.places: dict[str, Place] = {names[member[0]]: member[1:] for member in entry.members}
         self.roles = dataset.roles(tuple(self.places))
+
+    def __getitem__(self, name: str) -> Any:
+        if name != PICTURES or not self.roles.media:
+            return self.fields[name]
+        if self._all_pictures is None:
+            self._all_pictures = np.stack(self.pictures(range(self.frame_count)))
+        return self._all_pictures
+
+    def __iter__(self) -> Iterator[str]:
+        names = [name for name, value in self.fields.items() if value is not None]  # None cannot be batched.
+        return iter(dict.fromkeys([*names, PICTURES] if self.roles.media else names))
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+    def __bool__(self) -> bool:
+        return True
+
+    @property
+    def is_clip(self) -> bool:
+        """Whether the sample has a video or several frames."""
+        return bool(self.roles.video) or len(self.roles.frames) > 1
 
     @property
     def frames(self) -> list[str]:
@@ -222,7 +290,7 @@ class Sample:
     @property
     def tags(self) -> tuple[int, ...]:
         """The hashes of a touch sample's item and sensor. Empty for other data."""
-        return self.dataset.rows.item(self.row)[3:]
+        return self._fetched.entry.row[3:]
 
     @property
     def members(self) -> list[str]:
@@ -265,9 +333,11 @@ class Sample:
 
     def sharing_members(self) -> list["Sample"]:
         """Return this sample and those after it with the same members, as a video's other captions."""
-        records = self.dataset.rows["first"]
-        following = takewhile(lambda row: records[row] == self.record, range(self.row + 1, len(records)))
-        return [self, *(Sample(self.dataset, row, self._fetched) for row in following)]
+        lookup = self.dataset.index
+        following = range(self.row + 1, len(self.dataset))
+        rows = takewhile(lambda row: lookup.row(row)[0] == self.record, following)
+        stretches = self._fetched.stretches
+        return [self, *(Sample(self.dataset, row, Fetched(lookup.entry(row), stretches)) for row in rows)]
 
     def pictures(self, positions: Sequence[int]) -> list[np.ndarray]:
         """Decode some frames, whether they are stored singly or as a video.
@@ -280,7 +350,7 @@ class Sample:
         """
         if self.video:
             return self.video.frames(positions)
-        return [pictures.decode(self._member(self.roles.frames[position])) for position in positions]
+        return list(map(pictures.decode, self.read(self.roles.frames[position] for position in positions)))
 
     def read(self, names: Iterable[str]) -> list[bytes]:
         """Read members without decoding them.
@@ -291,12 +361,15 @@ class Sample:
         Returns:
             The bytes of each member, such as the content of a JPEG or PNG file.
         """
+        names = list(names)
+        self._fetch(self.places[name] for name in names)
         return [self._member(name) for name in names]
 
     @property
     def key(self) -> str:
         """The sample's WebDataset key, which is what the names of its files in the tar start with."""
-        shard, offset, size, _ = self._header_place()
+        place = shard, offset, size, _ = self._header_place()
+        self._fetch([place])
         header = self._bytes(shard, offset - tarfile.BLOCKSIZE, tarfile.BLOCKSIZE + size)
         try:
             name = tarfile.TarFile(fileobj=io.BytesIO(header), encoding="utf-8").next().name  # type: ignore[union-attr]
@@ -316,10 +389,23 @@ class Sample:
         """Return the byte ranges to fetch for the whole sample, or only for its fields."""
         if not fields_only:
             return spans_of(self.places.values())
-        spans = spans_of({self.places[name] for _, name, _ in self.roles.sources})
-        if self.dataset.manifest.mapping:  # In adopted tars, the id comes from the first tar header.
-            spans += spans_of([self._header_place()])
-        return spans
+        return spans_of(self._field_places())
+
+    def spans_for_frames(self, positions: Iterable[int]) -> list[Span]:
+        """Return the byte ranges to fetch if only these frames, and their masks, will be read."""
+        wanted = set(positions)
+        series = (self.roles.frames, self.roles.masks)
+        unused = {name for names in series for at, name in enumerate(names) if at not in wanted}
+        needed = [place for name, place in self.places.items() if name not in unused]
+        return worthwhile_spans(spans_of([*needed, *self._id_places()]), self.spans())
+
+    def _field_places(self) -> set[Place]:
+        """Locate all that `fields` reads."""
+        return {*(self.places[name] for _, name, _ in self.roles.sources), *self._id_places()}
+
+    def _id_places(self) -> list[Place]:
+        """Locate what the id needs besides the fields: in adopted tars, it comes from the first header."""
+        return [self._header_place()] if self.dataset.manifest.mapping else []
 
     def _header_place(self) -> Place:
         """Locate the first tar header beyond its first block, which is empty unless the name is long."""
@@ -339,30 +425,33 @@ class Sample:
 
     def _mapped_fields(self) -> dict[str, Any]:
         """Read the fields of a sample in adopted tars, from the members that the mapping names."""
+        if self.dataset.files.is_remote:
+            self._fetch(self._field_places())
         fields = self.roles.fields(self._member)
         return fields if "id" in fields else {"id": self.key, **fields}
 
     def _member(self, name: str) -> bytes:
         """Read one member, and check it against its checksum."""
-        shard, offset, size, crc = self.places[name]
+        place = shard, offset, size, crc = self.places[name]
+        self._fetch([place])
         payload = self._bytes(shard, offset, size)
         if crc32(payload) != crc:
             self.dataset._mismatches.check(self.record + list(self.places).index(name))
             raise BadSample(f"the {name} member does not match its checksum")
         return payload
 
+    def _fetch(self, places: Iterable[Place]) -> None:
+        """Fetch those of these members that are remote and not here yet. A still comes whole, at once."""
+        if not self.dataset.files.is_remote:
+            return
+        missing = {place for place in places if not self._fetched.has(place)}
+        if missing:
+            spans = spans_of(missing) if self.is_clip else self.spans()
+            self._fetched = self._fetched.with_spans(self.dataset.files, spans)
+
     def _bytes(self, shard: int, offset: int, size: int) -> bytes:
-        """Read a range of a shard. The first read of a remote sample fetches all of the sample."""
+        """Read a range of a local shard, or of what has been fetched from a remote one."""
         files = self.dataset.files
         if not files.is_remote:
             return files.read(shard, offset, size)
-        if self._among_fetched(shard, offset, size) is None:
-            self._fetched = [(span.shard, span.start, *files.fetch([span])) for span in self.spans()]  # type: ignore[misc]
-        return self._among_fetched(shard, offset, size) or b""
-
-    def _among_fetched(self, shard: int, offset: int, size: int) -> bytes | None:
-        """Return a range of a shard if it has been fetched already, and otherwise None."""
-        for fetched_shard, start, content in self._fetched:
-            if fetched_shard == shard and start <= offset <= start + len(content) - size:
-                return content[offset - start : offset - start + size]
-        return None
+        return self._fetched.read(shard, offset, size) or b""

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from contextlib import closing
 from functools import partial
 
+from data_tools.adopt.missing import first_present, gaps, missing_tars
 from data_tools.adopt.samples import TarFormat, TarSample
 from data_tools.adopt.tars import KeyEnd, compression_of
 from data_tools.errors import BadSample, UserError
@@ -19,6 +20,7 @@ from data_tools.storage.location import Location, reference, stamp_of
 from data_tools.storage.overlap import check_no_overlap
 from data_tools.util import progress
 from data_tools.util.parallel import ordered_map, tick
+from data_tools.util.parts import WHOLE, Part
 
 
 def adopt(
@@ -31,6 +33,7 @@ def adopt(
     skip_bad: int = 0,
     workers: int = 1,
     overwrite: bool = False,
+    part: Part | None = None,
 ) -> None:
     """Write an index over existing tars, so that they open as a dataset. This is `ds-shard index`.
 
@@ -40,24 +43,37 @@ def adopt(
         fields: Which member each field comes from, as `NAME=MEMBER`.
         optional: Fields that a sample may lack.
         key_end: Which dot of a file's name ends its key. By default it is detected.
-        skip_bad: How many bad samples to leave out.
+        skip_bad: How many bad samples and missing tars to leave out.
         workers: Processes to use.
         overwrite: Whether an index in `out` may be replaced.
+        part: If given, only this share of the tars is read, for the whole command to find and publish.
     """
     # An index changes no tar, so it may lie among them. Only its work folder is ever emptied.
     check_no_overlap(out / UNFINISHED, tars)
-    _refuse_compressed(tars[0])
-    with tars[0].open("rb") as first:
-        tar_format = TarFormat.detect(Checksummed(first), tars[0], fields, optional, key_end)
-    is_among_tars = not re.search(r"^/|^\.\./|://", reference(tars[0], out))
-    with open_output(out, overwrite, borrows_shards=True, may_share=is_among_tars) as output:
+    first = first_present(tars, skip_bad)
+    _refuse_compressed(first)
+    with first.open("rb") as file:
+        tar_format = TarFormat.detect(Checksummed(file), first, fields, optional, key_end)
+    is_among_tars = not re.search(r"^/|^\.\./|://", reference(first, out))
+    numbers = {tar: number for number, tar in enumerate(tars) if (part or WHOLE).has(number)}
+    with open_output(
+        out, overwrite, borrows_shards=True, may_share=is_among_tars, is_part=bool(part)
+    ) as output:
         assembly = Assembly(output, Budget(skip_bad))
         assembly.manifest.mapping = tar_format.mapping
-        results = ordered_map(partial(_index, output, tar_format), enumerate(tars), min(workers, len(tars)))
-        with progress.progress("Indexing tars", len(tars)), closing(results):
+        for tar, skip in missing_tars(list(numbers)):
+            assembly.skipped.add(skip)
+            del numbers[tar]
+        results = ordered_map(
+            partial(_index, output, tar_format), numbers.items(), min(workers, len(numbers))
+        )
+        with progress.progress("Indexing tars", len(numbers)), closing(results):
             for contents in results:
                 assembly.add(contents)
-        output.publish(assembly.finish())
+        if not part:
+            for skip in gaps(tars):
+                assembly.skipped.add(skip)
+            output.publish(assembly.finish())
 
 
 def _refuse_compressed(tar: Location) -> None:
@@ -70,9 +86,9 @@ def _refuse_compressed(tar: Location) -> None:
         )
 
 
-def _index(output: Output, tar_format: TarFormat, job: tuple[int, Location]) -> Contents:
+def _index(output: Output, tar_format: TarFormat, job: tuple[Location, int]) -> Contents:
     """Scan one numbered tar, unless an earlier command did, and return its contents."""
-    number, tar = job
+    tar, number = job
     name = reference(tar, output.folder)
 
     def scan() -> Contents:
@@ -84,7 +100,7 @@ def _index(output: Output, tar_format: TarFormat, job: tuple[int, Location]) -> 
                 if isinstance(sample, BadSample):
                     contents.bad.append(str(sample))
                 else:
-                    rows = [(index.NO_ANNOTATION, set(sample.fields))]
+                    rows = [(index.key_annotation(sample.key), set(sample.fields))]
                     contents.add(sample.roles.group, _members(sample), rows)
             return contents.finish(file.read_to_end().stored(name))
 

@@ -58,8 +58,11 @@ class DamagedTar(UserError):
     """A tar is cut short or corrupt. The members before the damage have already been yielded."""
 
 
-def find_tars(patterns: Iterable[str]) -> list[Location]:
-    """Expand paths, URLs, folders, globs and brace patterns such as `{000..099}.tar` into tars."""
+def find_tars(patterns: Iterable[str], *, keep_missing: bool = False) -> list[Location]:
+    """Expand paths, URLs, folders, globs and brace patterns such as `{000..099}.tar` into tars.
+
+    With `keep_missing`, a local tar that is named but does not exist is in the list, as a remote one is.
+    """
     found: list[Location] = []
     for pattern in patterns:
         locate(pattern)  # Refuses a command before its braces are looked at.
@@ -72,6 +75,8 @@ def find_tars(patterns: Iterable[str]) -> list[Location]:
             raise UserError(f"{pattern}: names more than {MAX_TARS:,} tars")
         for name in names:
             tars = _expand(locate(name))
+            if not tars and keep_missing and name.lower().endswith(_ENDINGS) and "*" not in name:
+                tars = [locate(name)]
             if not tars:
                 raise UserError(f"{name}: no tar found")
             found += tars

@@ -12,7 +12,7 @@ import typer
 
 from data_tools.adopt.index_tars import adopt
 from data_tools.adopt.tars import find_tars
-from data_tools.cli.pack import Out, Overwrite, SkipBad, Workers, pack_command
+from data_tools.cli.pack import Out, Overwrite, PartOption, SkipBad, Workers, pack_command, report_part
 from data_tools.errors import UserError, run_command
 from data_tools.generators import GENERATORS, generated
 from data_tools.inspect import info as summary
@@ -27,6 +27,7 @@ from data_tools.sources import LAYOUTS, options
 from data_tools.storage.location import Location, locate
 from data_tools.util.commands import Commands
 from data_tools.util.parallel import available_cores
+from data_tools.util.parts import WHOLE, Part
 
 app = typer.Typer(
     cls=Commands,
@@ -55,19 +56,29 @@ for name, layout in LAYOUTS.items():
 
 @app.command()
 def index(
-    shards: options.Shards,
-    out: Out,
+    places: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="SHARDS... [OUT]",
+            help="Tars, folders of them, or patterns such as '{000..099}.tar'; then the index's folder.",
+        ),
+    ],
     fields: options.MemberFields = None,
     optional: options.Optional = None,
     key_ends: options.KeyEnds = None,
     skip_bad: SkipBad = 0,
     workers: Workers = None,
     overwrite: Overwrite = False,
+    part: PartOption = None,
 ) -> None:
-    """Adopt existing WebDataset tars, without changing them. OUT may be their own folder."""
-    folder = locate(out)
+    """Adopt existing WebDataset tars, without changing them. A folder that is named alone gets the index."""
+    folder = locate(places[-1])
+    tars = find_tars(places[:-1] or places, keep_missing=True)
+    if len(places) == 1 and tars[0].parent != folder:
+        raise UserError(f"{folder}: is not a folder, so also name the folder for the index")
+    share = None if part is None else Part.parse(part)
     adopt(
-        find_tars(shards),
+        tars,
         folder,
         fields=fields or [],
         optional=optional or [],
@@ -75,8 +86,12 @@ def index(
         skip_bad=skip_bad,
         workers=workers or available_cores(),
         overwrite=overwrite,
+        part=share,
     )
-    _print_summary(folder)
+    if share:
+        report_part(share)
+    else:
+        _print_summary(folder)
 
 
 @app.command()
@@ -94,13 +109,21 @@ def subset(
     ] = None,
     invert: Annotated[bool, typer.Option("--invert", help="Keep the other samples instead.")] = False,
     skip_bad: SkipBad = 0,
+    workers: Workers = None,
     overwrite: Overwrite = False,
 ) -> None:
     """Make a dataset of some samples. It has a new index over the same tars, so no data is copied."""
     conditions = [Condition.parse(text) for text in where or []]
     folder = locate(out)
     write_subset(
-        Dataset(dataset), folder, ids, conditions, invert=invert, skip_bad=skip_bad, overwrite=overwrite
+        Dataset(dataset),
+        folder,
+        ids,
+        conditions,
+        invert=invert,
+        skip_bad=skip_bad,
+        workers=workers or available_cores(),
+        overwrite=overwrite,
     )
     _print_summary(folder)
 
@@ -148,18 +171,22 @@ def verify(
         bool, typer.Option("--decode", help="Also decode every picture, video and field.")
     ] = False,
     workers: Workers = None,
+    part: Annotated[
+        str | None,
+        typer.Option(metavar="K/N", help="Check only share K of N (from 0), as one task of an array."),
+    ] = None,
 ) -> None:
     """Check the index and every checksum, and name each bad shard and key."""
     opened = Dataset(dataset)
+    share = WHOLE if part is None else Part.parse(part)
     count = 0
-    for problem in problems(opened, decode=decode, workers=workers or available_cores()):
+    for problem in problems(opened, decode=decode, workers=workers or available_cores(), part=share):
         count += 1
         print(problem, flush=True)
     if count:
         raise UserError(f"{opened.path}: {count:,} problem{'s' if count > 1 else ''} found")
-    print(
-        f"{opened.path}: all {len(opened):,} samples match their checksums{' and decode' if decode else ''}"
-    )
+    checked = f"all {len(opened):,} samples" if share == WHOLE else f"the samples of part {share}"
+    print(f"{opened.path}: {checked} match their checksums{' and decode' if decode else ''}")
 
 
 @app.command()

@@ -13,6 +13,7 @@ from data_tools.packing.writer import PackOptions, write_dataset
 from data_tools.shards.record import Source
 from data_tools.storage.location import Location, locate
 from data_tools.util.parallel import available_cores
+from data_tools.util.parts import Part
 
 Out = Annotated[str, typer.Argument(help="The folder to create, or an s3:// URL.")]
 Workers = Annotated[
@@ -20,6 +21,13 @@ Workers = Annotated[
 ]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace what an earlier command wrote there.")]
 SkipBad = Annotated[int, typer.Option(min=0, help="Leave out up to this many bad rows, and list them.")]
+PartOption = Annotated[
+    str | None,
+    typer.Option(
+        metavar="K/N",
+        help="Do only share K of N (from 0), as one task of an array. Then run the command without this.",
+    ),
+]
 
 MAX_SHARD_RECORDS = 1_000_000
 
@@ -70,6 +78,7 @@ def _shared_options(
     skip_bad: SkipBad = 0,
     workers: Workers = None,
     overwrite: Overwrite = False,
+    part: PartOption = None,
 ) -> tuple[Location, PackOptions]:
     """Turn the options that every `pack` command has into its output folder and settings."""
     # If only one limit is given, the other's default does not apply.
@@ -83,8 +92,14 @@ def _shared_options(
         overwrite=overwrite,
         arrangement=Arrangement(shuffle, seed, val, group_by),
         conversion=Conversion(resize, frames, quality, decode),
+        part=None if part is None else Part.parse(part),
         **(limits if shard_mb or shard_records else {}),  # type: ignore[arg-type]
     )
+
+
+def report_part(part: Part) -> None:
+    """Say that one part of a command has finished, and what comes next."""
+    print(f"Part {part} is done. Once all {part.parts} are, run the same command without --part.")
 
 
 def pack_command(
@@ -109,6 +124,8 @@ def pack_command(
         source.inputs = [*source.inputs, *named_inputs(values)]
         for folder in write_dataset(source, out, options):
             report(folder)
+        if options.part:
+            report_part(options.part)
 
     parameters = [
         parameter.replace(kind=inspect.Parameter.KEYWORD_ONLY)

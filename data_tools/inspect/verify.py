@@ -1,7 +1,12 @@
-"""Check a dataset's index and every checksum for `ds-shard verify`, and if asked, decode every sample."""
+"""Check a dataset's index and every checksum for `ds-shard verify`, and if asked, decode every sample.
+
+Workers take one shard, or one stretch of the index, at a time, so memory does not grow with the dataset.
+"""
 
 from collections.abc import Iterator
 from contextlib import closing
+from itertools import chain
+from typing import NamedTuple
 
 import numpy as np
 from zlib_ng.zlib_ng import crc32
@@ -10,111 +15,143 @@ from data_tools.errors import BadSample, UserError, placed
 from data_tools.media import pictures
 from data_tools.reader import Dataset, Sample
 from data_tools.shards import index
+from data_tools.shards.index_pages import PagedTable
+from data_tools.shards.index_reader import ShardIndex
 from data_tools.shards.pending import Current
 from data_tools.storage.checksums import Checksummed
 from data_tools.util import progress
 from data_tools.util.parallel import ordered_map, tick
+from data_tools.util.parts import WHOLE, Part
 
 _DECODED_AT_ONCE = 512
+_ENTRIES_AT_ONCE = 256 * index.PAGE_ENTRIES
 
 # The dataset being checked. Forked workers inherit it, which saves opening it for every job.
 _dataset: list[Dataset] = []
 
 
-def problems(dataset: Dataset, decode: bool, workers: int) -> Iterator[str]:
+class _Checked(NamedTuple):
+    """What was found in one shard."""
+
+    problems: list[str]
+    # The first row of each record that fails its checksum, or None if the shard cannot be read at all.
+    damaged_rows: list[int] | None
+
+
+def problems(dataset: Dataset, decode: bool, workers: int, part: Part = WHOLE) -> Iterator[str]:
     """Yield a message for each problem in a dataset, naming its shard and key.
 
     Args:
         dataset: What to check.
         decode: Whether to decode the images, videos and fields that match their checksums, too.
         workers: The number of processes to use.
+        part: The share of the index and of the shards to check.
     """
-    index_problem = _index_problem(dataset)
-    if index_problem:
-        yield index_problem
+    problem = index_problem(dataset, workers, part)
+    if problem:
+        yield problem
         return
-    _dataset[:] = [dataset]
-    # Take one row for each record, in stored order.
-    first_members, rows = np.unique(dataset.rows["first"], return_index=True)
-    shards = dataset.members["shard"][first_members]
-    by_shard = np.split(rows, np.searchsorted(shards, range(1, len(dataset.manifest.shards))))
-    intact_rows = []
-    checks = ordered_map(_check_shard, enumerate(by_shard), min(workers, len(by_shard)))
-    with progress.progress("Checking shards", len(by_shard)), closing(checks):
-        for found, intact in checks:
-            yield from found
-            intact_rows.append(intact)
+    shards = list(filter(part.has, range(len(dataset.manifest.shards))))
+    # The damaged rows of each shard that can be read.
+    readable: dict[int, list[int]] = {}
+    checks = ordered_map(_check_shard, shards, min(workers, len(shards)))
+    with progress.progress("Checking shards", len(shards)), closing(checks):
+        for shard, checked in zip(shards, checks, strict=True):
+            yield from checked.problems
+            if checked.damaged_rows is not None:
+                readable[shard] = checked.damaged_rows
     if decode:
-        rows = np.concatenate(intact_rows)
-        parts = np.array_split(rows, max(workers, len(rows) // _DECODED_AT_ONCE))
-        with (
-            progress.progress("Decoding", len(rows)),
-            closing(ordered_map(_decode, parts, workers)) as results,
-        ):
+        jobs = chain.from_iterable(_decoding_jobs(dataset, *shard, workers) for shard in readable.items())
+        with progress.progress("Decoding"), closing(ordered_map(_decode, jobs, workers)) as results:
             for found in results:
                 yield from found
 
 
-def _index_problem(dataset: Dataset) -> str | None:
+def index_problem(dataset: Dataset, workers: int, part: Part = WHOLE) -> str | None:
     """Return a message if the index is damaged or points outside the dataset, and otherwise None."""
+    _dataset[:] = [dataset]
     manifest = dataset.manifest
-    for (
-        file
-    ) in manifest.index:  # Read each again, as opening trusts an earlier check of a large or remote one.
-        path = Current(dataset.path, manifest, dataset.is_pending).folder_of(file.name) / file.name
-        with path.open("rb") as opened:
-            if not file.matches(opened):
-                return f"{path}: does not match its checksum"
-    members = dataset.members
-    sizes = np.array([shard.bytes for shard in manifest.shards])
-    points_outside = (
-        (dataset.rows["first"] + dataset.rows["count"]).max(initial=0) > len(members)
-        or members["name"].max(initial=0) >= len(manifest.members)
-        or members["shard"].max(initial=0) >= len(sizes)
-        or (members["offset"] + members["size"] > sizes[members["shard"]]).any()
-    )
-    return f"{dataset.path}: its index does not fit its manifest" if points_outside else None
+    # Opening trusts an earlier check of a large or remote file. Pages are checked whenever they are read.
+    is_paged = isinstance(dataset.index.rows, PagedTable)
+    for file in manifest.index:
+        if part.has(0) and (file.name == index.PAGES or not is_paged):
+            path = Current(dataset.path, manifest, dataset.is_pending).folder_of(file.name) / file.name
+            with path.open("rb") as opened:
+                if not file.matches(opened):
+                    return f"{path}: does not match its checksum"
+    longest = max(len(dataset.index.rows), len(dataset.index.members))
+    starts = range(0, longest, _ENTRIES_AT_ONCE)[part.number :: part.parts]
+    checks = ordered_map(_check_entries, starts, min(workers, len(starts)))
+    with progress.progress("Checking the index", len(starts)), closing(checks):
+        return next(filter(None, checks), None)
 
 
-def _check_shard(job: tuple[int, np.ndarray]) -> tuple[list[str], np.ndarray]:
-    """Read a shard once, and check both its own checksum and those of its members.
-
-    Args:
-        job: The shard's number, and one row for each of its records.
-
-    Returns:
-        The shard's problems, and those of the rows whose bytes are intact.
-    """
+def _check_entries(start: int) -> str | None:
+    """Check the stretch of each table that begins at `start`, and return a message if one is wrong."""
     dataset = _dataset[0]
-    shard, rows = job
-    path = dataset.files.path(shard)
-    expected = dataset.manifest.shards[shard]
-    first_members = dataset.rows["first"][rows]
-    members = dataset.members[first_members[0] : first_members[-1] + dataset.rows["count"][rows[-1]]]
-    sums: dict[tuple[int, int], int] = {}
+    manifest = dataset.manifest
     try:
-        dataset.files.check(shard)
+        rows = dataset.index.rows.take(start, _ENTRIES_AT_ONCE)
+        members = dataset.index.members.take(start, _ENTRIES_AT_ONCE)
     except UserError as error:
-        return [str(error)], rows[:0]
+        return str(error)
+    tick()
+    shards = members["shard"]
+    fits = (
+        (rows["first"] + rows["count"]).max(initial=0) <= len(dataset.index.members)
+        and members["name"].max(initial=0) < len(manifest.members)
+        and shards.max(initial=0) < len(manifest.shards)
+        and (shards[:-1] <= shards[1:]).all()
+    )
+    if fits and len(members):
+        sizes = np.array([shard.bytes for shard in manifest.shards[shards[0] : shards[-1] + 1]], np.uint64)
+        fits = (members["offset"] + members["size"] <= sizes[shards - shards[0]]).all()
+    return None if fits else f"{dataset.path}: its index does not fit its manifest"
+
+
+def _records(shard: ShardIndex) -> tuple[np.ndarray, np.ndarray]:
+    """Return the first member and the first row of each of a shard's records."""
+    first_members, places = np.unique(shard.rows["first"], return_index=True)
+    return first_members, shard.row_numbers[places]
+
+
+def _check_shard(number: int) -> _Checked:
+    """Read a shard once, and check both its own checksum and those of its members."""
+    dataset = _dataset[0]
+    path = dataset.files.path(number)
+    expected = dataset.manifest.shards[number]
+    try:
+        dataset.files.check(number)
+    except UserError as error:
+        return _Checked([str(error)], None)
+    shard = dataset.index.of_shard(number)
+    sums: dict[tuple[int, int], int] = {}
     with path.open("rb") as opened:
         file = Checksummed(opened)
-        for offset, size in sorted(set(members[["offset", "size"]].tolist())):
+        for offset, size in sorted(set(shard.members[["offset", "size"]].tolist())):
             tick(0)
             file.seek(offset)
             sums[offset, size] = crc32(file.read(size))
         is_intact = file.read_to_end().stored(expected.name) == expected
     found = [] if is_intact else [f"{path}: does not match its checksum"]
+    first_members, rows = _records(shard)
     damaged = {}
-    for position, (name, _, offset, size, crc) in enumerate(members.tolist(), int(first_members[0])):
+    for position, (name, _, offset, size, crc) in enumerate(shard.members.tolist()):
         if sums[offset, size] != crc:
-            damaged[int(rows[np.searchsorted(first_members, position, "right") - 1])] = (
-                dataset.manifest.members[name]
-            )
+            row = int(rows[np.searchsorted(first_members, position, "right") - 1])
+            damaged[row] = dataset.manifest.members[name]
     for row, name in damaged.items():
         what = "its tar header" if name == index.LONG_HEADER else f"the {name} member"
         found.append(dataset[row].describe(f"{what} does not match its checksum"))
     tick()
-    return found, np.setdiff1d(rows, list(damaged)).astype(int)
+    return _Checked(found, list(damaged))
+
+
+def _decoding_jobs(dataset: Dataset, shard: int, damaged_rows: list[int], workers: int) -> list[np.ndarray]:
+    """Return one row for each intact record of a shard, in enough parts to keep the workers busy."""
+    _, rows = _records(dataset.index.of_shard(shard))
+    intact = rows[~np.isin(rows, damaged_rows)]
+    return np.array_split(intact, max(workers, len(intact) // _DECODED_AT_ONCE))
 
 
 def _decode(rows: np.ndarray) -> list[str]:

@@ -4,12 +4,13 @@ import io
 import json
 import zipfile
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 
 import numpy as np
 
 from data_tools.shards import index
+from data_tools.shards.index_reader import ShardIndex
 from data_tools.storage.checksums import StoredFile
 
 
@@ -103,3 +104,53 @@ class ContentsBuilder:
         rows = {group: np.array(rows, self._row_dtype) for group, rows in self._rows.items()}
         members = np.array(self._members, index.MEMBER)
         return Contents(file, self._records, self._fields, list(self._names), self.bad, members, rows)
+
+
+def contents_of_rows(
+    shard: ShardIndex,
+    is_kept: np.ndarray,
+    names: Sequence[str],
+    groups: Mapping[str, range],
+    file: StoredFile,
+    fields: Counter[str],
+) -> Contents:
+    """Return the contents of a shard with only some of its samples, as `ContentsBuilder` would give them.
+
+    Args:
+        shard: The shard's part of an index.
+        is_kept: Whether to keep each of its rows.
+        names: The member names that this index refers to by number.
+        groups: The range of rows of each of its groups.
+        file: The tar's name, size and checksum.
+        fields: How many of the kept samples have each field.
+    """
+    rows = shard.rows.compress(is_kept)
+    numbers = shard.row_numbers[is_kept]
+    # Rows with the same first member share a run of members, which is copied once.
+    old_firsts, leaders, run_of_row = np.unique(rows["first"], return_index=True, return_inverse=True)
+    counts = rows["count"][leaders].astype(np.int64)
+    firsts = np.cumsum(counts) - counts
+    members = shard.members.take(
+        np.repeat(old_firsts.astype(np.int64) - firsts, counts) + np.arange(counts.sum())
+    )
+    rows["first"] = firsts[run_of_row]
+
+    used_names = list(dict.fromkeys(members["name"].tolist()))
+    new_numbers = np.zeros(len(names), np.uint32)
+    new_numbers[used_names] = range(len(used_names))
+    members["name"] = new_numbers[members["name"]]
+
+    by_group = {
+        group: rows.compress((numbers >= span.start) & (numbers < span.stop))
+        for group, span in groups.items()
+    }
+    starts = members["offset"][firsts].astype(np.int64)  # The windows of one record all start at its fields.
+    return Contents(
+        file,
+        records=int(np.count_nonzero(np.diff(starts, prepend=-1))),
+        fields=fields,
+        names=[names[number] for number in used_names],
+        bad=[],
+        members=members,
+        rows={group: kept for group, kept in by_group.items() if len(kept)},
+    )

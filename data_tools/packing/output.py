@@ -22,12 +22,13 @@ from data_tools.packing.contents import Contents
 from data_tools.packing.replacing import SKIPPED, own_files
 from data_tools.shards import index, manifest
 from data_tools.shards.manifest import UNFINISHED, Manifest
-from data_tools.shards.pending import PENDING
+from data_tools.shards.pending import PENDING, Pending
 from data_tools.storage.location import Location, names_in, size_of
 from data_tools.util.files import naming, sync
+from data_tools.util.parts import sharing
 from data_tools.util.work_folder import LOCK, holding
 
-_DESCRIPTIONS = (index.ROWS, index.MEMBERS, SKIPPED)
+_DESCRIPTIONS = (index.ROWS, index.MEMBERS, index.PAGES, SKIPPED)
 _RECEIPT = ".receipt"
 # Empty files in the work folder: what kind of command began it, and that it found no dataset to replace.
 _PACKING, _INDEXING, _FRESH = "packing", "indexing", "fresh"
@@ -152,16 +153,28 @@ def publish_together(finished: Sequence[tuple[Output, Manifest]]) -> None:
 
 @contextmanager
 def open_output(
-    folder: Location, overwrite: bool, borrows_shards: bool = False, may_share: bool = False
+    folder: Location,
+    overwrite: bool,
+    borrows_shards: bool = False,
+    may_share: bool = False,
+    *,
+    is_part: bool = False,
 ) -> Iterator[Output]:
     """Claim the folder of one dataset. The arguments are those of `open_outputs`."""
-    with open_outputs([folder], overwrite, borrows_shards=borrows_shards, may_share=may_share) as (output,):
+    with open_outputs(
+        [folder], overwrite, borrows_shards=borrows_shards, may_share=may_share, is_part=is_part
+    ) as (output,):
         yield output
 
 
 @contextmanager
 def open_outputs(
-    folders: Sequence[Location], overwrite: bool, *, borrows_shards: bool = False, may_share: bool = False
+    folders: Sequence[Location],
+    overwrite: bool,
+    *,
+    borrows_shards: bool = False,
+    may_share: bool = False,
+    is_part: bool = False,
 ) -> Iterator[list[Output]]:
     """Claim the folders of a dataset's splits, after settling whatever a killed command left in them.
 
@@ -170,6 +183,7 @@ def open_outputs(
         overwrite: Whether a dataset there may be replaced.
         borrows_shards: Whether only an index will be written.
         may_share: Whether the folders may hold other files. No file is ever removed but a dataset's own.
+        is_part: Whether other commands make the other shards meanwhile. A part publishes nothing.
     """
     check = partial(_dataset_to_replace, borrows_shards=borrows_shards, may_share=may_share)
     left = [names for names in map(_unfinished_names, folders) if names is not None]
@@ -182,9 +196,13 @@ def open_outputs(
         for folder in folders:
             if isinstance(folder, Path):
                 work = folder / UNFINISHED
-                stack.enter_context(holding(work, folder, partial(_is_worth_keeping, work)))
-            replacing.recover(folder)
-        if len(folders) > 1:
+                keeps = partial(_is_worth_keeping, work)
+                stack.enter_context(sharing(work, folder) if is_part else holding(work, folder, keeps))
+            if not is_part:
+                replacing.recover(folder)
+            elif Pending.find(folder):
+                raise UserError(f"{folder}: is still being put in place; run the command without --part")
+        if len(folders) > 1 and not is_part:
             replacing.remove_spent_markers(folders[0].parent)
         old_manifests = [check(folder, may_exist=may_exist) for folder in folders]
         outputs = []

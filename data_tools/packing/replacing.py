@@ -22,6 +22,8 @@ def own_files(dataset: Manifest | None) -> set[str]:
     if dataset is None:
         return set()
     names = {index.ROWS, index.MEMBERS}
+    if any(file.name == index.PAGES for file in dataset.index):
+        names.add(index.PAGES)
     if dataset.skipped:
         names.add(SKIPPED)
     if not dataset.borrows_shards:

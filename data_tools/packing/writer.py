@@ -3,6 +3,7 @@
 import hashlib
 import math
 import pickle
+import shutil
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
@@ -24,6 +25,7 @@ from data_tools.storage.location import Location
 from data_tools.storage.overlap import check_no_overlap
 from data_tools.util import progress
 from data_tools.util.parallel import ordered_map, threaded_map, tick
+from data_tools.util.parts import WHOLE, Part
 from data_tools.util.scratch import text_of
 
 _SIZING_RECORDS = 16
@@ -40,6 +42,8 @@ class PackOptions:
     overwrite: bool = False
     arrangement: Arrangement = field(default_factory=Arrangement)
     conversion: Conversion = field(default_factory=Conversion)
+    # If given, only this share of the shards is written, for the whole command to find and publish.
+    part: Part | None = None
 
 
 @dataclass(frozen=True)
@@ -55,7 +59,7 @@ def write_dataset(source: Source[Any], out: Location, options: PackOptions) -> l
     """Pack a source into `out`, and return the folder of each split.
 
     The bytes written do not depend on the number of workers. A rerun keeps the shards that a killed command
-    had finished.
+    had finished, or that its parts have. A part returns no folders.
     """
     splits = options.arrangement.splits(source)
     budget = Budget(options.skip_bad)
@@ -66,25 +70,35 @@ def write_dataset(source: Source[Any], out: Location, options: PackOptions) -> l
         check_no_overlap(folder, source.inputs)
     source = refuse_output_among_images(source, folders)
     with ExitStack() as stack:
-        outputs = stack.enter_context(open_outputs(folders, options.overwrite))
+        outputs = stack.enter_context(open_outputs(folders, options.overwrite, is_part=bool(options.part)))
         assemblies = [Assembly(output, budget) for output in outputs]
-        resources = Resources(options.workers, stack.enter_context(assemblies[0].output.scratch()))
+        # Names of one length leave pickled tickets alike in all but the name.
+        scratch_name = f"scratch-{options.part.number + 1 if options.part else 0:07d}"
+        scratch = stack.enter_context(assemblies[0].output.scratch(scratch_name))
+        if options.part:
+            stack.callback(shutil.rmtree, scratch, ignore_errors=True)
+        resources = Resources(options.workers, scratch)
+        part = options.part or WHOLE
         plan = Plan(source, resources, options.arrangement, assemblies[0].skipped)
         stack.callback(plan.close)
         load = partial(_load, source.load, options.conversion)
         limit = options.shard_bytes / (_size_ratio(plan, load) if options.conversion.changes_sizes else 1)
-        with progress.progress("Packing", plan.counts.total()):
+        with progress.progress("Packing", plan.counts.total() // part.parts):
             for split, assembly in zip(splits, assemblies, strict=True):
                 shards = math.ceil(max(plan.counts[split] / options.shard_records, plan.sizes[split] / limit))
-                workers = max(1, min(options.workers, shards))
+                workers = max(1, min(options.workers, math.ceil(shards / part.parts)))
                 # With fewer shards than workers, threads share a shard's decoding, if there is much of it.
                 threads = options.workers // workers if options.conversion != Conversion() else 1
-                work = partial(_write_shard, assembly.output, load, options, threads)
+                work = partial(_write_shard, assembly.output, load, options, threads, scratch.name)
                 jobs = _cut_into_shards(plan.items(split), limit, options.shard_records)
-                for contents in stack.enter_context(closing(ordered_map(work, jobs, workers))):
+                own_jobs = (job for job in jobs if part.has(job.number))
+                for contents in stack.enter_context(closing(ordered_map(work, own_jobs, workers))):
                     assembly.add(contents)
                 assembly.manifest.attributes = source.attributes
-                assembly.finish()
+                if not options.part:
+                    assembly.finish()
+        if options.part:
+            return []
         publish_together([(assembly.output, assembly.manifest) for assembly in assemblies])
     return folders
 
@@ -127,7 +141,12 @@ def _cut_into_shards(items: Iterator[Item], max_bytes: float, max_records: int) 
 
 
 def _write_shard(
-    output: Output, load: Callable[[Item], Record | BadSample], options: PackOptions, threads: int, job: _Job
+    output: Output,
+    load: Callable[[Item], Record | BadSample],
+    options: PackOptions,
+    threads: int,
+    scratch_name: str,
+    job: _Job,
 ) -> Contents:
     """Write one shard, unless an earlier command finished the same one, and return its contents."""
     name = shard_name(job.number)
@@ -153,7 +172,8 @@ def _write_shard(
 
     digest = hashlib.sha256(repr((job.first_key, options.conversion)).encode())
     for item in job.items:
-        digest.update(item.place + item.ticket)
+        # Each part has a scratch folder of its own, which a ticket may name.
+        digest.update((item.place + item.ticket).replace(scratch_name.encode(), b""))
     contents = output.once(job.number, digest.hexdigest(), write)
     tick(len(job.items) - written)
     return contents

@@ -4,6 +4,7 @@ import io
 import os
 from contextlib import suppress
 from pathlib import Path
+from tokenize import TokenError
 from typing import BinaryIO
 
 import numpy as np
@@ -39,14 +40,15 @@ class Table:
                 content = file.read()
                 if not self._expected.matches(io.BytesIO(content)):
                     raise self._damaged()
-                dtype, count, self._start = self._layout(io.BytesIO(content), dtypes)
+                dtype, count, self._start = read_layout(io.BytesIO(content), expected.bytes, dtypes, path)
                 self._entries = np.frombuffer(content, dtype, count, self._start)
             else:
                 self._check_once(file)
-                dtype, count, self._start = self._layout(file, dtypes)
+                dtype, count, self._start = read_layout(file, expected.bytes, dtypes, path)
                 # A plain view indexes several times faster than np.memmap.
                 self._entries = np.asarray(np.memmap(file, dtype, "r", self._start, (count,)))
                 self._descriptor = os.dup(file.fileno())
+        self.dtype = dtype
 
     def __len__(self) -> int:
         return len(self._entries)
@@ -62,6 +64,7 @@ class Table:
             return self._entries[start : start + count]
         # Touching the memory map while the file is being overwritten would kill the process, so use pread.
         size = self._entries.itemsize
+        count = max(0, min(count, len(self) - start))
         content = os.pread(self._descriptor, count * size, self._start + start * size)
         if _stamp(self._descriptor) == self._stamp:
             return np.frombuffer(content, self._entries.dtype)
@@ -94,16 +97,6 @@ class Table:
             note.parent.mkdir(parents=True, exist_ok=True)
             note.write_bytes(times)
 
-    def _layout(self, file: BinaryIO, dtypes: tuple[np.dtype, ...]) -> tuple[np.dtype, int, int]:
-        """Return the dtype and number of the entries, and the byte at which they start."""
-        file.seek(0)
-        with suppress(ValueError):
-            np.lib.format.read_magic(file)
-            (count,), _, dtype = np.lib.format.read_array_header_1_0(file)
-            if dtype in dtypes and file.tell() + count * dtype.itemsize == self._expected.bytes:
-                return dtype, count, file.tell()
-        raise UserError(f"{self._path}: not a ds-shard index")
-
     def _damaged(self) -> UserError:
         """Build the error for a file that does not match its checksum."""
         return UserError(
@@ -118,10 +111,29 @@ class Table:
 def open_table(dataset: Current, name: str, dtypes: tuple[np.dtype, ...]) -> Table:
     """Open the index file `name`, whose entries must have one of `dtypes`. A remote one is downloaded."""
     folder = dataset.folder_of(name)
+    file = listed_file(dataset, name)
+    return Table(folder / name if isinstance(folder, Path) else local_index(folder, file), file, dtypes)
+
+
+def listed_file(dataset: Current, name: str) -> StoredFile:
+    """Return the manifest's entry for the index file `name`."""
     file = next((file for file in dataset.manifest.index if file.name == name), None)
     if file is None:
-        raise UserError(f"{folder}: damaged manifest: it does not list {name}")
-    return Table(folder / name if isinstance(folder, Path) else local_index(folder, file), file, dtypes)
+        raise UserError(f"{dataset.folder_of(name)}: damaged manifest: it does not list {name}")
+    return file
+
+
+def read_layout(
+    file: BinaryIO, size: int, dtypes: tuple[np.dtype, ...], origin: object
+) -> tuple[np.dtype, int, int]:
+    """Return the dtype and number of a `.npy` file's entries, and the byte at which they start."""
+    file.seek(0)
+    with suppress(ValueError, SyntaxError, TokenError):
+        np.lib.format.read_magic(file)
+        (count,), _, dtype = np.lib.format.read_array_header_1_0(file)
+        if dtype in dtypes and file.tell() + count * dtype.itemsize == size:
+            return dtype, count, file.tell()
+    raise UserError(f"{origin}: damaged index, or not a ds-shard index")
 
 
 def _stamp(descriptor: int) -> tuple[int, int]:

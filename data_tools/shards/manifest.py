@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from data_tools.errors import UserError
+from data_tools.shards.index import PAGES
 from data_tools.storage.checksums import StoredFile
 from data_tools.storage.location import Location, read_whole
 from data_tools.util.files import check_format
@@ -45,7 +46,8 @@ class Manifest:
     @property
     def fingerprint(self) -> str:
         """A short hash that identifies the dataset's content, wherever its folder is."""
-        checksums = "".join(file.xxh128 for file in self.shards + self.index)
+        tables = [file for file in self.index if file.name != PAGES]  # That one follows from the others.
+        checksums = "".join(file.xxh128 for file in self.shards + tables)
         mapping = json.dumps(self.mapping, sort_keys=True)
         return hashlib.sha256((checksums + mapping).encode()).hexdigest()[:16]
 

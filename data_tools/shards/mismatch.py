@@ -5,7 +5,7 @@ import time
 import numpy as np
 
 from data_tools.errors import UserError
-from data_tools.shards.index_table import Table
+from data_tools.shards.index_reader import AnyTable
 from data_tools.shards.pending import Current
 from data_tools.shards.shard_files import ShardFiles
 from data_tools.storage.spans import spans_of
@@ -20,7 +20,7 @@ _MANIFEST_SECONDS = 5.0
 class MismatchDiagnosis:
     """Tells a corrupt sample, which may be skipped, from a changed dataset, which must stop a run."""
 
-    def __init__(self, opened: Current, members: Table, files: ShardFiles) -> None:
+    def __init__(self, opened: Current, members: AnyTable, files: ShardFiles) -> None:
         self._opened = opened
         self._members = members
         self._files = files

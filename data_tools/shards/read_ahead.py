@@ -161,11 +161,7 @@ class _ReadAhead(Generic[Job]):
     def _take(self, need: _Need) -> Stretch:
         """Wait for a span's content, and forget the span once its last user has had it."""
         assert need.request is not None
-        need.request.wait(waiting.POLL_SECONDS)
-        while not need.request.ready():
-            waiting.check()
-            need.request.wait(waiting.POLL_SECONDS)
-        need.request.get()  # Raises whatever the download raised.
+        waiting.result_of(need.request)
         span = need.span
         need.users -= 1
         if not need.users:

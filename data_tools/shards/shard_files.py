@@ -2,6 +2,8 @@
 
 import math
 import os
+import resource
+from collections import deque
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -13,9 +15,19 @@ from data_tools.storage.remote import RemoteOptions, Url
 from data_tools.storage.spans import Span
 from data_tools.util.parallel import threaded_map
 
-MAX_OPEN_FILES = 64
+# A lane reads from about 128 shards at a time, and a rank may have dozens of lanes.
+MAX_OPEN_FILES = 8192
 _MAX_TRANSFERS = 5
 MAX_REMOTE_CHECKS = 256
+
+# Each shard that this process has opened, oldest first: its dataset's descriptors, and its number.
+_opened: deque[tuple[dict[int, int], int]] = deque()
+
+
+def allow_more_open_files() -> None:
+    """Raise this process's soft limit on open files, as far as shards can use it and the system allows."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(2 * MAX_OPEN_FILES, hard)), hard))
 
 
 class ShardFiles:
@@ -113,11 +125,18 @@ class ShardFiles:
         raise UserError(f"{url}: the storage keeps sending different bytes from byte {start:,}")
 
     def _open_shard(self, shard: int) -> int:
-        """Check and open a local shard. With too many open, close the one that was opened first."""
+        """Check and open a local shard, and close the oldest ones if the process has too many open.
+
+        All datasets together take at most half of the descriptors that the process may have.
+        """
         self.check(shard)
-        if len(self._descriptors) >= MAX_OPEN_FILES:
-            os.close(self._descriptors.pop(next(iter(self._descriptors))))
+        limit = min(MAX_OPEN_FILES, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2)
+        while len(_opened) >= limit:
+            descriptors, oldest = _opened.popleft()
+            if oldest in descriptors:
+                os.close(descriptors.pop(oldest))
         self._descriptors[shard] = os.open(Path(str(self.path(shard))), os.O_RDONLY)
+        _opened.append((self._descriptors, shard))
         return self._descriptors[shard]
 
     def __del__(self) -> None:

@@ -20,6 +20,7 @@ from data_tools.util.files import sync
 log = logging.getLogger(__name__)
 
 _IDLE_SECONDS = 600
+_INDEX_IDLE_SECONDS = 7 * 24 * 3600
 _SHARD_NAME = re.compile(r"[0-9a-f]{32}\.shard")
 # Checkpoints and logs may share the cache's disk, so it leaves this much free, or else half of the room.
 _SPARE_BYTES = 100 * 10**9
@@ -73,6 +74,7 @@ def _index_on_disk(url: Url, file: StoredFile, copies: Path) -> Path:
         return path
     with _locked(copies):
         if not _is_copy_of(path, file):
+            _remove_idle_indexes(copies)
             partial = copies / f".{os.uname().nodename}.partial"
             try:
                 with partial.open("wb") as local:
@@ -82,6 +84,15 @@ def _index_on_disk(url: Url, file: StoredFile, copies: Path) -> Path:
             finally:
                 partial.unlink(missing_ok=True)
     return path
+
+
+def _remove_idle_indexes(copies: Path) -> None:
+    """Delete the copies that nobody has opened for a week. A process that has one open keeps its content."""
+    for path in copies.glob("[0-9a-f]" * 32 + "*"):
+        with suppress(OSError):
+            status = path.stat()
+            if time.time() - max(status.st_atime, status.st_mtime) > _INDEX_IDLE_SECONDS:
+                path.unlink()
 
 
 def _is_copy_of(path: Path, file: StoredFile) -> bool:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from contextvars import ContextVar
+from multiprocessing.pool import AsyncResult
 from typing import TypeVar
 
 Result = TypeVar("Result")
@@ -46,6 +47,15 @@ def sleep(seconds: float) -> None:
     while time.monotonic() < end:
         check()
         time.sleep(min(POLL_SECONDS, seconds))
+
+
+def result_of(request: "AsyncResult[Result]") -> Result:
+    """Wait for a request on a pool's thread, unless asked to give up, and raise whatever it raised."""
+    while not request.ready():
+        request.wait(POLL_SECONDS)
+        if not request.ready():
+            check()
+    return request.get()
 
 
 def wait_for(request: Callable[[], Result]) -> Result:

@@ -17,10 +17,10 @@ from torch.utils.data import DataLoader
 
 from data_tools.errors import BadSample, UserError
 from data_tools.reader import Dataset
-from data_tools.shards.read_ahead import read_ahead
-from data_tools.shards.shard_files import ShardFiles
+from data_tools.shards.fetching import Fetched, fetch_ahead
+from data_tools.shards.shard_files import ShardFiles, allow_more_open_files
 from data_tools.storage import waiting
-from data_tools.storage.spans import Span, Stretch
+from data_tools.storage.spans import Span
 from ds_train.data import forking
 from ds_train.data.classes import sample_of
 from ds_train.data.mixture import Mixture, Pick
@@ -58,7 +58,7 @@ class Job:
 
 
 # A job, and what has been fetched for each of its samples.
-Supplied = tuple[Job, list[list[Stretch]]]
+Supplied = tuple[Job, Sequence[Fetched | None]]
 
 
 @dataclass
@@ -156,25 +156,41 @@ def load(
         workers: The number of worker processes. With 0, this process decodes.
         ahead: The least number of micro-batches that the workers keep ready.
     """
-    with closing(_with_remote_bytes(jobs, datasets)) as supplied:
+    allow_more_open_files()
+    with closing(_with_remote_bytes(batcher, jobs, datasets)) as supplied:
         yield from _decoded(_Decoder(batcher, datasets), supplied, workers, ranks, ahead)
 
 
-def _with_remote_bytes(jobs: Iterable[Job], datasets: Sequence[Dataset]) -> Generator[Supplied, None, None]:
+def _with_remote_bytes(
+    batcher: Batcher, jobs: Iterable[Job], datasets: Sequence[Dataset]
+) -> Generator[Supplied, None, None]:
     """Yield each job with the bytes of those of its samples that are in remote storage.
 
     The rank fetches for all its workers, as only it sees enough jobs to merge their requests.
     """
 
-    def spans_to_fetch(piece: tuple[Job, Pick]) -> tuple[ShardFiles, list[Span]]:
-        dataset = datasets[piece[1].dataset]
-        return dataset.files, dataset[piece[1].row].spans() if dataset.files.is_remote else []
+    def spans_to_fetch(piece: tuple[Job, Pick], looked_up: Fetched) -> tuple[ShardFiles, list[Span]]:
+        job, pick = piece
+        dataset = datasets[pick.dataset]
+        if not dataset.files.is_remote:
+            return dataset.files, []
+        sample = sample_of(dataset, pick.row, looked_up)
+        frames = None
+        if len(sample.frames) > 1 and hasattr(batcher, "frames_needed"):
+            frames = batcher.frames_needed(sample, job.rng(pick), job.context)
+        return dataset.files, sample.spans() if frames is None else sample.spans_for_frames(frames)
 
     if not any(dataset.files.is_remote for dataset in datasets):
-        yield from ((job, [list[Stretch]()] * len(job.picks)) for job in jobs)
+        yield from ((job, [None] * len(job.picks)) for job in jobs)
         return
-    pieces = ((job, pick) for job in jobs for pick in job.picks)
-    with closing(read_ahead(pieces, spans_to_fetch, datasets[0].remote)) as fetched:
+    ahead = fetch_ahead(
+        ((job, pick) for job in jobs for pick in job.picks),
+        lambda piece: (datasets[piece[1].dataset].index, piece[1].row),
+        spans_to_fetch,
+        datasets[0].remote,
+        has_remote_index=any(dataset.index.is_fetched for dataset in datasets),
+    )
+    with closing(ahead) as fetched:
         for (job, _), first in fetched:
             yield job, [first, *(others for _, others in islice(fetched, len(job.picks) - 1))]
 
@@ -242,13 +258,13 @@ class _Decoder(torch.utils.data.Dataset[Any]):
         except (UserError, OSError, waiting.GaveUp) as error:
             return error  # Raised in a worker, it would reach the user wrapped in a traceback.
 
-    def _decode(self, job: Job, fetched: list[list[Stretch]]) -> MicroBatch:
+    def _decode(self, job: Job, fetched: Sequence[Fetched | None]) -> MicroBatch:
         """Prepare each of a job's samples, leaving out the bad ones, and collate them."""
         examples, rows, bad_samples = [], [], []
         # Seeds are derived all at once, as decoding an image in between would empty the processor's caches.
         samples = [
-            (sample_of(self.datasets[pick.dataset], pick.row, stretches), job.rng(pick), job.seed_of(pick))
-            for pick, stretches in zip(job.picks, fetched, strict=True)
+            (sample_of(self.datasets[pick.dataset], pick.row, content), job.rng(pick), job.seed_of(pick))
+            for pick, content in zip(job.picks, fetched, strict=True)
         ]
         while samples:
             sample, rng, seed = samples.pop(0)  # Lets go of its video.

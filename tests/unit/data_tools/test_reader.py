@@ -101,3 +101,10 @@ def test_generated_splits_share_no_clip(clips):
         {sample.read(sample.frames)[0] for sample in Dataset(clips / split)} for split in ("train", "val")
     )
     assert (len(train), len(val), len(train & val)) == (200, 22, 0)
+
+
+def test_a_lanes_shards_all_stay_open(tmp_path, monkeypatch):
+    dataset = dataset_of(tmp_path / "d", [record(at) for at in range(140)], shard_records=1)
+    first_pass = [sample.fields for sample in dataset]
+    monkeypatch.setattr(shard_files.ShardFiles, "_open_shard", None)
+    assert [sample.fields for sample in dataset] == first_pass
