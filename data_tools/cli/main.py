@@ -16,7 +16,7 @@ from data_tools.cli.pack import Out, Overwrite, PartOption, SkipBad, Workers, pa
 from data_tools.errors import UserError, run_command
 from data_tools.generators import GENERATORS, generated
 from data_tools.inspect import info as summary
-from data_tools.inspect.preview import write_preview
+from data_tools.inspect.preview import write_list_preview, write_preview
 from data_tools.inspect.unpack import TABLE, unpack_dataset
 from data_tools.inspect.verify import problems
 from data_tools.packing.conditions import Condition
@@ -191,16 +191,21 @@ def verify(
 
 @app.command()
 def preview(
-    dataset: DatasetArgument,
+    dataset: Annotated[
+        str, typer.Argument(help="A dataset's folder or URL, or a list from `ds-train replay --samples`.")
+    ],
     out: Annotated[Path, typer.Argument(help="The HTML file to write.")] = Path("preview.html"),
     samples: Annotated[int, typer.Option(min=1, max=10_000, help="How many samples to show.")] = 48,
     seed: Annotated[int, typer.Option(help="Another seed shows other samples.")] = 0,
     overwrite: Overwrite = False,
 ) -> None:
     """Write one HTML page of frames, captions, conversations, masks and polygons."""
-    opened = Dataset(dataset)
-    rows = sorted(random.Random(seed).sample(range(len(opened)), min(samples, len(opened))))
-    write_preview(opened, rows, out, overwrite=overwrite)
+    if dataset.lower().endswith(".jsonl") and not Path(dataset).is_dir():
+        write_list_preview(Path(dataset), out, overwrite=overwrite)
+    else:
+        opened = Dataset(dataset)
+        rows = sorted(random.Random(seed).sample(range(len(opened)), min(samples, len(opened))))
+        write_preview(opened, rows, out, overwrite=overwrite)
     print(out)
 
 
