@@ -15,6 +15,7 @@ from data_tools.generators import (
     moving_shapes,
     presses,
     referred_shapes,
+    roads,
 )
 from data_tools.shards.record import Entry, Resources, Source
 
@@ -24,6 +25,7 @@ GENERATORS: dict[str, Callable[[str, int, int], Source[Any]]] = {
     "image-text": captioned_shapes.source,
     "masked-image": labelled_shapes.source,
     "polygon": buildings.source,
+    "roads": roads.source,
     "touch-align": presses.source,
     "video-seg": referred_shapes.source,
     "video-text": moving_shapes.source,
