@@ -134,6 +134,7 @@ def _figures(sample: Sample) -> Iterator[str]:
     positions = evenly_spaced(sample.frame_count, _FRAMES_SHOWN)
     if sample.group == KEYFRAMES:  # Its instances are of this frame alone.
         positions = [sample.fields["key_frame"]]
+    element = "polyline" if sample.dataset.manifest.attributes.get("shapes") == "lines" else "polygon"
     for position, pixels in zip(positions, sample.pictures(positions), strict=True):
         image = Image.fromarray(pixels)
         size = image.size
@@ -143,7 +144,7 @@ def _figures(sample: Sample) -> Iterator[str]:
         if len(sample.masks) == sample.frame_count:
             layers.append(_mask_overlay(_mask(sample, position), image.size, size))
         for number, instance in enumerate(labels.instances_of(sample.fields)):
-            layers += _instance_overlay(instance, number, image.size, size)
+            layers += _instance_overlay(instance, number, image.size, size, element)
         overlay = (
             f'<svg viewBox="0 0 {size[0]} {size[1]}" font-size="{size[0] / 28:.1f}">{"".join(layers)}</svg>'
         )
@@ -164,7 +165,9 @@ def _mask(sample: Sample, position: int) -> np.ndarray:
     return pictures.decode_mask(payload).astype(np.int32)
 
 
-def _instance_overlay(instance: labels.Instance, number: int, shown: Size, size: Size) -> Iterator[str]:
+def _instance_overlay(
+    instance: labels.Instance, number: int, shown: Size, size: Size, element: str
+) -> Iterator[str]:
     """Yield the SVG elements of one object, for an image of `size` whose thumbnail has size `shown`."""
     colour = "rgb({},{},{})".format(*_colour(number + 1))
     outline = instance.get("segmentation")
@@ -173,7 +176,7 @@ def _instance_overlay(instance: labels.Instance, number: int, shown: Size, size:
     else:
         for ring in outline or ():
             points = " ".join(f"{value:.1f}" for value in ring)
-            yield f'<polygon points="{points}" fill="{colour}" stroke="{colour}"/>'
+            yield f'<{element} points="{points}" fill="{colour}" stroke="{colour}"/>'
     if instance.get("bbox"):
         x, y, width, height = (f"{value:.1f}" for value in instance["bbox"])
         yield f'<rect x="{x}" y="{y}" width="{width}" height="{height}" stroke="{colour}"/>'
