@@ -20,7 +20,7 @@ def train(
         from ds_train.recipe.registry import engine_type
         from ds_train.run.folder import Run
 
-        loaded = load_recipe(recipe, overrides or [])
+        loaded = load_recipe(recipe, overrides or [], to_train=True)
     if not launch.is_rank():
         logging.disable(logging.WARNING)  # Rank 0 will give the same warnings.
         Run(loaded).check(supervisor.count_ranks(ranks) * context.obj.count)

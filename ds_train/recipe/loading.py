@@ -1,5 +1,6 @@
 """Load a recipe in layers: the files that it extends, then its own keys, then `key=value` overrides."""
 
+import json
 from collections.abc import Iterator, Sequence
 from operator import attrgetter
 from pathlib import Path
@@ -40,12 +41,14 @@ def built_in_recipes() -> dict[str, Path]:
     return {f"{path.parent.name}/{path.stem}": path for path in sorted(BUILT_IN.glob("*/*.yaml"))}
 
 
-def load_recipe(source: str | Path, overrides: Sequence[str] = ()) -> Recipe:
+def load_recipe(source: str | Path, overrides: Sequence[str] = (), *, to_train: bool = False) -> Recipe:
     """Read and check a recipe.
 
     Args:
         source: A YAML file, or the name of a built-in recipe.
         overrides: Texts of the form `key=value`, which take precedence over the file.
+        to_train: Whether its hooks would run. Those that only a saved file names are then refused, and
+            are otherwise left out.
 
     Returns:
         An instance of the task's own subclass of `Recipe`.
@@ -69,6 +72,7 @@ def load_recipe(source: str | Path, overrides: Sequence[str] = ()) -> Recipe:
         )
     if isinstance(tree.setdefault("run", {}), dict):
         tree["run"].setdefault("dir", f"runs/{task}-{path.stem}")
+        _drop_saved_hooks(tree["run"], layers, refuse=to_train)
     recipe = validate(recipe_type(task), tree, str(source), dict.fromkeys(given, _COMMAND_LINE))
     _refuse_ignored_keys(recipe, layers)
     return recipe
@@ -101,6 +105,19 @@ def split_overrides(overrides: Sequence[str]) -> dict[str, str]:
         pairs.pop(key, None)
         pairs[key] = text
     return pairs
+
+
+def _drop_saved_hooks(run: dict[str, Any], layers: Sequence[_Layer], *, refuse: bool) -> None:
+    """Remove `run.hooks` unless the user has named them, as a saved file may not choose what code runs."""
+    chooser = layers[_last_to_set("run.hooks", layers)]
+    if not (run.get("hooks") and chooser.is_saved):
+        return
+    hooks = json.dumps(run.pop("hooks"), default=str)
+    if refuse:
+        raise UserError(
+            f"{chooser.source}: it has hooks, and a saved file may not choose what code runs. If you "
+            f"trust them, add {quote('run.hooks=' + hooks)}. To train without them, add run.hooks=null"
+        )
 
 
 def _refuse_ignored_keys(recipe: Recipe, layers: Sequence[_Layer]) -> None:
@@ -146,15 +163,16 @@ def _read_layers(path: Path, children: tuple[Path, ...] = ()) -> Iterator[_Layer
         raise UserError(f"{children[0]}: 'extends' leads through more than {MAX_NESTING} files")
     settings = read_settings(path)
     settings = renamed(settings, safe_names(settings))
+    is_saved = path.name == RECIPE and any(path.with_name(name).exists() for name in (HEADER, RUN_HEADER))
     parent = settings.pop("extends", None)
     if parent:
-        yield from _read_layers(_find_file(str(parent), path.parent), (*children, path.resolve()))
+        for layer in _read_layers(_find_file(str(parent), path.parent), (*children, path.resolve())):
+            yield layer._replace(is_saved=True) if is_saved else layer  # A saved file chose it.
 
     # A section with nothing under it changes nothing.
     values = {key: value for key, value in flatten(settings) if value is not None or "." in key}
     if all(values.get(key) is not None for key in _OTHER_LENGTH):
         raise UserError(f"{path}: set only one of {' and '.join(_OTHER_LENGTH)}")
-    is_saved = path.name == RECIPE and any(path.with_name(name).exists() for name in (HEADER, RUN_HEADER))
     # People never write init.branch, so it marks the output of `dump_recipe`, wherever that is copied to.
     is_users_own = not ("init.branch" in values or path.is_relative_to(BUILT_IN))
     yield _Layer(str(path), values, is_users_own, is_saved)

@@ -87,9 +87,8 @@ class Run:
         if self.checkpoints():
             return config
         if init.branch:
-            mixture.check_new_run(
-                branch.first_state(branch.find_parent(init.branch), self.recipe, self.identity).step
-            )
+            state = branch.first_state(branch.find_parent(init.branch), self.recipe, self.identity)
+            Mixture(self.recipe, self.train, state.mixture_start).check_new_run(state.step)
         elif init.weights:
             SavedModel.find(init.weights)
         return config
