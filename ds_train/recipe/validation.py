@@ -1,14 +1,15 @@
 """Check values against a section's keys, and explain each mistake in one line."""
 
 from collections.abc import Iterator, Mapping
-from difflib import get_close_matches
-from typing import Any, TypeVar
+from types import UnionType
+from typing import Any, TypeVar, get_args
 
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from data_tools.errors import UserError
 from ds_train.config import DatasetEntry
+from ds_train.recipe.suggestions import explain_unknown
 
 Model = TypeVar("Model", bound=BaseModel)
 
@@ -61,20 +62,26 @@ def _explain(model: type[BaseModel], key: str, problem: ErrorDetails) -> str:
     if problem["type"] == "extra_forbidden":
         if isinstance(value, dict) and value:  # An unknown section is named by its first key.
             key += "." + next(flatten(value), ("", None))[0]
-        return f"unknown key {key!r}; did you mean {_nearest_key(model, key)!r}?"
+        return f"unknown key {key!r}; {explain_unknown(key, _keys_near(model, key))}"
     message = problem["msg"].removeprefix("Value error, ")
     if problem["type"] == "value_error" and isinstance(value, dict):
         return message  # A section's own check names its keys.
     return f"{key}={value!r}: {message[0].lower()}{message[1:]}"
 
 
-def _nearest_key(model: type[BaseModel], key: str) -> str:
-    """Guess which key was meant: the same name elsewhere, else a similar one nearby, else any."""
-    section, _, name = key.rpartition(".")
-    known = list(known_keys(model))
+def _keys_near(model: type[BaseModel], key: str) -> list[str]:
+    """List the keys that could have been meant by an unknown one: a dataset's own, or else all."""
     if key.startswith(tuple(f"{prefix}." for prefix in DATASET_KEYS)):
-        known = [f"{section}.{field}" for field in DatasetEntry.model_fields]
-    same_name = [other for other in known if other.rpartition(".")[2] == name]
-    siblings = {other.rpartition(".")[2]: other for other in known if other.rpartition(".")[0] == section}
-    similar = [siblings[match] for match in get_close_matches(name.lower(), siblings, n=1)]
-    return get_close_matches(key.lower(), same_name or similar or known, n=1, cutoff=0)[0]
+        return [f"{key.rpartition('.')[0]}.{name}" for name in DatasetEntry.model_fields]
+    return list(_all_keys(model))
+
+
+def _all_keys(model: type[BaseModel], prefix: str = "") -> Iterator[str]:
+    """Yield what `known_keys` does, and also the keys of sections that may be null."""
+    for name, field in model.model_fields.items():
+        kinds = get_args(field.annotation) if isinstance(field.annotation, UnionType) else [field.annotation]
+        sections = [kind for kind in kinds if isinstance(kind, type) and issubclass(kind, BaseModel)]
+        for section in sections:
+            yield from _all_keys(section, f"{prefix}{name}.")
+        if not sections:
+            yield prefix + name
