@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,7 @@ from ds_train.modeling.extra_state import load_extra_state
 from ds_train.modeling.weight_sources import refuse_lacking, supplied_tensors
 from ds_train.task import Engine
 from ds_train.tensors.stored import StoredTensor, check_fit, matches
+from ds_train.util.byte_progress import advance, byte_progress
 from ds_train.util.seeds import derive_seed
 
 _NAMED_IN_SUMMARY = 4
@@ -81,8 +83,18 @@ class FirstModel:
         names = [name for name, _ in self.module.named_parameters()]
         return [name for name in names if name not in self._stored and not self.file_of(name)]
 
+    def showing_progress(self) -> AbstractContextManager[None]:
+        """Return a context manager that shows how much of the model `value` has supplied."""
+        values = sum(parameter.numel() for parameter in self.module.parameters())
+        return byte_progress("loading the weights", values * torch.float32.itemsize)
+
     def value(self, name: str) -> Tensor:
         """Compute the whole first value of a parameter, in fp32."""
+        value = self._value(name)
+        advance(value.nbytes)
+        return value
+
+    def _value(self, name: str) -> Tensor:
         if name in self._adapters:
             return self._built.deferred.value(self._adapters[name]).float()
         if self._adapters:
@@ -98,8 +110,9 @@ class FirstModel:
     @torch.no_grad()
     def whole(self) -> nn.Module:
         """Give every parameter its value, and return the module."""
-        for name, parameter in self.module.named_parameters():
-            parameter.copy_(self.value(name))
+        with self.showing_progress():
+            for name, parameter in self.module.named_parameters():
+                parameter.copy_(self.value(name))
         return self.module
 
     def file_of(self, name: str) -> Path | None:

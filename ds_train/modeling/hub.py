@@ -1,14 +1,18 @@
 """Find the files of a pretrained transformers model, from a folder or from Hugging Face."""
 
+import sys
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from huggingface_hub import errors, hf_hub_download
+from huggingface_hub.utils import tqdm
 
 from data_tools.errors import UserError, first_line
 from data_tools.util.files import read_settings, too_large
+from ds_train.util.byte_progress import ByteCounter
 
 MAX_TOKENIZER_BYTES = 256 << 20
 _WEIGHTS = (
@@ -64,12 +68,27 @@ class _Unreachable(UserError):
     """The hub gave no answer about a file. Offline, an absent file looks the same."""
 
 
+class _DownloadBar(tqdm):
+    """The hub's progress bar, which shows only on a terminal, with lines of ours for a job's log."""
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        label = f"Hugging Face, {options.get('desc')}"
+        self._lines = ByteCounter(label, options.get("total") or 0)
+        self._lines.add(options.get("initial") or 0)
+
+    def update(self, n: float | None = 1) -> bool | None:
+        if not sys.stderr.isatty():
+            self._lines.add(int(n or 0))
+        return super().update(n)
+
+
 def _download(key: str, model: str, names: Sequence[str]) -> Path | None:
     """Fetch the first of these files that the hub has for a model, or find it in the cache."""
     unreachable = None
     for name in names:
         try:
-            return Path(hf_hub_download(model, name))
+            return Path(hf_hub_download(model, name, tqdm_class=_DownloadBar))
         except errors.RemoteEntryNotFoundError:
             continue
         except (OSError, ValueError, errors.HfHubHTTPError) as error:

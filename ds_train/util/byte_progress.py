@@ -3,14 +3,15 @@
 import logging
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-
-from rich.console import Console
-from rich.progress import BarColumn, Progress, TextColumn
+from typing import TYPE_CHECKING
 
 from data_tools.secrets import hide
 from ds_train.util.units import bytes_text
+
+if TYPE_CHECKING:
+    from rich.progress import Progress
 
 log = logging.getLogger(__name__)
 
@@ -19,55 +20,73 @@ QUIET_SECONDS = 1.0
 _SECONDS_PER_LINE = 10.0
 _SECONDS_PER_REDRAW = 0.2
 
-_counters: list[Callable[[int], None]] = []
-_lock = threading.Lock()
+
+class ByteCounter:
+    """Shows how many of `total` bytes are done, in a process whose messages are shown, such as rank 0.
+
+    Args:
+        label: What is happening, such as "checking runs/a/checkpoints/step-00000100".
+    """
+
+    def __init__(self, label: str, total: int) -> None:
+        self._label = hide(label)
+        self._total = total
+        self._done = 0
+        self._due = time.monotonic() + QUIET_SECONDS
+        self._lock = threading.Lock()
+        self._bar: Progress | None = None
+
+    def add(self, size: int) -> None:
+        """Count this many bytes as done. Any thread may call it."""
+        with self._lock:
+            self._done = min(self._total, self._done + size)
+            if time.monotonic() >= self._due and log.isEnabledFor(logging.INFO):
+                self._show()
+
+    def _show(self) -> None:
+        # Most commands never get here, and ds-ckpt would take longer to start.
+        from rich.console import Console
+        from rich.progress import BarColumn, Progress, TextColumn
+
+        text = f"{self._label}: {bytes_text(self._done)} of {bytes_text(self._total)}"
+        console = Console(stderr=True)
+        if not self._bar and not console.is_terminal:
+            log.info("%s", text)
+            self._due = time.monotonic() + _SECONDS_PER_LINE
+            return
+        if not self._bar:
+            columns = TextColumn("{task.description}", markup=False), BarColumn()
+            # No refresh thread, as the process may fork.
+            self._bar = Progress(*columns, console=console, transient=True, auto_refresh=False)
+            self._bar.add_task(text, total=self._total)
+            self._bar.start()
+        self._bar.update(self._bar.task_ids[0], completed=self._done, description=text, refresh=True)
+        self._due = time.monotonic() + _SECONDS_PER_REDRAW
+
+    def close(self) -> None:
+        """Remove the bar, and show nothing more."""
+        with self._lock:
+            self._due = float("inf")
+            if self._bar:
+                self._bar.stop()
 
 
-def advance(size: int) -> None:
-    """Count this many bytes as done. Any thread may call it, and outside `byte_progress` it does nothing."""
-    if _counters:
-        with _lock:
-            for count in _counters[-1:]:
-                count(size)
+_counters: list[ByteCounter] = []
 
 
 @contextmanager
 def byte_progress(label: str, total: int) -> Iterator[None]:
-    """Show what `advance` counts inside the block, in a process whose messages are shown, such as rank 0.
-
-    Args:
-        label: What is happening, such as "checking runs/a/checkpoints/step-00000100".
-        total: How many bytes this process has to get through.
-    """
-    if not log.isEnabledFor(logging.INFO):
-        yield
-        return
-    console = Console(stderr=True)
-    # No refresh thread, as the process may fork.
-    columns = TextColumn("{task.description}", markup=False), BarColumn()
-    bar = Progress(*columns, console=console, transient=True, auto_refresh=False)
-    task = bar.add_task(hide(label), total=total)
-    due = time.monotonic() + QUIET_SECONDS
-    done = 0
-
-    def count(size: int) -> None:
-        nonlocal done, due
-        done = min(total, done + size)
-        if time.monotonic() < due:
-            return
-        text = hide(f"{label}: {bytes_text(done)} of {bytes_text(total)}")
-        if console.is_terminal:
-            bar.start()
-            bar.update(task, completed=done, description=text, refresh=True)
-        else:
-            log.info("%s", text)
-        due = time.monotonic() + (_SECONDS_PER_REDRAW if console.is_terminal else _SECONDS_PER_LINE)
-
-    _counters.append(count)
+    """Show what `advance` counts inside the block, with a `ByteCounter` of these arguments."""
+    counter = ByteCounter(label, total)
+    _counters.append(counter)
     try:
         yield
     finally:
-        with _lock:
-            _counters.remove(count)
-        if console.is_terminal:
-            bar.stop()
+        _counters.remove(counter)
+        counter.close()
+
+
+def advance(size: int) -> None:
+    """Count bytes as done for the innermost `byte_progress`. Outside any, this does nothing."""
+    for counter in _counters[-1:]:
+        counter.add(size)
