@@ -22,6 +22,7 @@ from ds_train.recipe.loading import load_recipe, split_overrides
 from ds_train.recipe.registry import engine_type
 from ds_train.recipe.validation import validate
 from ds_train.run.folder import open_datasets
+from ds_train.run.guard import watched
 from ds_train.run.state import RunState
 from ds_train.task import Engine
 from ds_train.training.evaluation import DatasetPass
@@ -125,7 +126,7 @@ def evaluate_saved(saved: SavedModel, overrides: Sequence[str], ranks: Ranks) ->
     table = classes.table_of(saved)
     datasets = {name: classes.matched(dataset, table, engine) for name, dataset in datasets.items()}
 
-    with with_oom_advice(engine.recipe, training=False):
+    with watched(engine.recipe, ranks), with_oom_advice(engine.recipe, training=False):
         loaded = LoadedModel(engine, saved, ranks)
         limits = FailureLimits(engine.recipe, RunState())
         return {name: loaded._pass_over(dataset, limits).scores() for name, dataset in datasets.items()}
@@ -144,7 +145,7 @@ def predict_saved(saved: SavedModel, arguments: Sequence[str], ranks: Ranks) -> 
     engine = _engine_of(saved, overrides)
     _require_predict(engine)
     validate(engine.predict_options, options, "command line")  # Before the weights are read.
-    with with_oom_advice(engine.recipe, training=False):
+    with watched(engine.recipe, ranks), with_oom_advice(engine.recipe, training=False):
         return LoadedModel(engine, saved, ranks).predict(**options)
 
 
