@@ -1,18 +1,43 @@
 """`ds-train predict`: print a saved model's predictions."""
 
 import json
+from pathlib import Path
+from typing import Annotated
 
 import typer
 
-from ds_train.commands.shared import OptionalRanks, Overrides, SavedPath, fast_imports, run_on_ranks_if_asked
+from ds_train.commands.shared import OptionalRanks, Overrides, fast_imports, run_on_ranks_if_asked
+
+# It is optional only so that --help can see it.
+SavedOrNone = Annotated[
+    Path | None,
+    typer.Argument(
+        metavar="RUN_OR_EXPORT", help="A run, a checkpoint or an export, or its URL.", show_default=False
+    ),
+]
+Help = Annotated[
+    bool, typer.Option("--help", help="Show this, and the keys of the model's task or of every task.")
+]
 
 
 def predict(
-    context: typer.Context, saved: SavedPath, options: Overrides = None, ranks: OptionalRanks = None
+    context: typer.Context,
+    saved: SavedOrNone = None,
+    options: Overrides = None,
+    ranks: OptionalRanks = None,
+    show_help: Help = False,
 ) -> None:
     """Print predictions as JSON lines. Each task has its own keys, such as text="..." data=DATASET."""
     from ds_train.checkpoint.saved import SavedModel
 
+    if show_help:
+        from ds_train.commands.predict_help import describe_keys
+
+        typer.echo(context.get_help())
+        print(describe_keys(saved, options or []))
+        return
+    if not saved:
+        context.fail("Missing argument 'RUN_OR_EXPORT'. `ds-train predict --help` lists each task's keys.")
     model = SavedModel.find(saved)
     run_on_ranks_if_asked(context, ranks)
     with fast_imports():

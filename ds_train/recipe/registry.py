@@ -1,4 +1,4 @@
-"""Find a task: a folder of `engines/`, an installed entry entry_point, or a module by its import path.
+"""Find a task: a folder of `engines/`, an installed entry point, or a module by its import path.
 
 A task has a `RECIPE` and an `ENGINE`. A package may keep them in `config` and `engine` modules, so that
 checking a recipe imports no torch.
@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from data_tools.errors import UserError
-from ds_train.config import Recipe
+from ds_train.config import Recipe, Section
 
 if TYPE_CHECKING:
     from ds_train.task import Engine
@@ -61,6 +61,11 @@ def engine_type(recipe: Recipe) -> "type[Engine[Any]]":
     if missing:
         raise UserError(f"task {recipe.task!r}: {engine_class.__name__} must define {', '.join(missing)}")
     return engine_class
+
+
+def built_in_predict_options(task: str) -> type[Section]:
+    """Return the keys of a built-in task's `predict`. Its `config` has them, which needs no torch."""
+    return _task_attribute(task, "config", "PredictOptions")
 
 
 @cache
