@@ -1,4 +1,4 @@
-"""Find the model that a path means: a run, any DeepSpeed checkpoint, an export or a weights file."""
+"""Find the model that a path or URL means: a run, any DeepSpeed checkpoint, an export or a weights file."""
 
 import re
 from contextlib import suppress
@@ -7,6 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from data_tools.errors import UserError
+from data_tools.storage.location import Location, locate
+from data_tools.storage.remote import Url
 from data_tools.util.files import text_lines
 from data_tools.util.torch_files import Checker, at_once
 from ds_train.checkpoint.header import ASSETS, CHECKPOINT_FORMAT, HEADER, RECIPE, read_header
@@ -21,7 +23,7 @@ LATEST = "latest"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 # The names that DeepSpeed and the transformers Trainer give.
 _OTHERS_NAMES = r"(?:global_step|checkpoint-)(\d+)"
-_OUR_NAMES = r"step-(\d+)"
+OUR_NAMES = r"step-(\d+)"
 # A live run may prune its latest checkpoint between the listing and the opening.
 _ATTEMPTS = 4
 
@@ -42,17 +44,26 @@ class SavedModel:
         return cls(folder, read_header(folder))
 
     @classmethod
-    def find(cls, path: Path) -> "SavedModel":
-        """Open the model that a path leads to. Its run does not prune it while the result is in use.
+    def find(cls, place: Location) -> "SavedModel":
+        """Open the model that a path or URL leads to. Its run does not prune it while the result is in use.
 
         A folder of checkpoints means its latest. A file such as `latest` means the one that it names.
+        A model at a URL is downloaded first, unless that has been done before.
         """
+        path = as_location(place)
+        if isinstance(path, Url):
+            from ds_train.checkpoint.remote.downloads import (
+                download_model,
+                usual_cache,
+            )  # Builds on this file.
+
+            path = download_model(path, usual_cache())
         for _ in range(_ATTEMPTS - 1):
             with suppress(UserError, FileNotFoundError):
-                return cls._find(path)._held()
-        return cls._find(path)._held()
+                return cls._find(path).held()
+        return cls._find(path).held()
 
-    def _held(self) -> "SavedModel":
+    def held(self) -> "SavedModel":
         """Return this model with a hold on it, if it is a checkpoint that a run could prune."""
         if not (self.header and self.is_checkpoint):
             return self
@@ -105,6 +116,13 @@ class SavedModel:
         return self.path.is_dir() and (holds_zero_files(self.path) or not weights_in(self.path))
 
     @property
+    def is_finished(self) -> bool:
+        """Whether this checkpoint is its run's end: the last step or an early stop, with its evaluation."""
+        state = self.header["state"]
+        is_last = state["step"] == self.header.get("total_steps") or state.get("stopped_early")
+        return bool(is_last) and not state.get("owes_evaluation")
+
+    @property
     def has_recipe(self) -> bool:
         """Whether ds-train saved a recipe with the model."""
         return bool(self.header) and (self.path / RECIPE).is_file()
@@ -143,6 +161,15 @@ class SavedModel:
         return {prefix + name: tensor for name, tensor in tensors.items()}
 
 
+def as_location(place: Location) -> Location:
+    """Recognise a URL that has lost a slash by being passed as a `Path`, as commands' arguments are."""
+    url = re.fullmatch(r"([A-Za-z][\w+.-]+):/(.*)", str(place))
+    if isinstance(place, Url) or not url or place.exists():
+        return place
+    protocol, rest = url.groups()
+    return locate(f"file:///{rest}" if protocol.lower() == "file" else f"{protocol}://{rest}")
+
+
 def checkpoint_name(step: int) -> str:
     """Return the name of the folder in which a run saves this step."""
     return f"step-{step:08d}"
@@ -150,7 +177,7 @@ def checkpoint_name(step: int) -> str:
 
 def saved_checkpoints(folder: Path) -> list[Path]:
     """List the checkpoints in a run's `checkpoints/`, oldest first. All of them are whole."""
-    return [path for path in _numbered(folder, _OUR_NAMES) if not _is_pruned(path)]
+    return [path for path in _numbered(folder, OUR_NAMES) if not _is_pruned(path)]
 
 
 def _is_pruned(folder: Path) -> bool:

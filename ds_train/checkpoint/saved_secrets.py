@@ -14,13 +14,13 @@ from ds_train.util.dataset_names import without_secrets
 
 def clean_header(header: dict[str, Any], recipe: Path) -> dict[str, Any]:
     """Hide the secrets in a header's URLs and metric names. `recipe` is the file beside it."""
-    settings = _settings_with_secrets(recipe)
+    settings = settings_with_secrets(recipe)
     return without_secrets(header, settings) if settings else header
 
 
 def copy_recipe(source: Path, target: Path) -> None:
     """Copy a saved recipe, unchanged unless it holds a secret."""
-    settings = _settings_with_secrets(source)
+    settings = settings_with_secrets(source)
     with naming(target):
         if settings:
             text = yaml.safe_dump(without_secrets(settings, settings), sort_keys=False, allow_unicode=True)
@@ -29,7 +29,7 @@ def copy_recipe(source: Path, target: Path) -> None:
             shutil.copyfile(source, target)
 
 
-def _settings_with_secrets(recipe: Path) -> dict[str, Any] | None:
+def settings_with_secrets(recipe: Path) -> dict[str, Any] | None:
     """Return a saved recipe's content if it holds a secret, and otherwise None."""
     try:
         text = read_text(recipe, MAX_YAML_BYTES)

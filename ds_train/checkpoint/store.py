@@ -63,9 +63,15 @@ class Store:
         files = header.list_files(partial, {**rank_files, **linked})
         header.write_header(partial, header.CHECKPOINT_FORMAT, {**facts, "files": files})
         header.read_header(partial)  # Older checkpoints are about to be pruned in favour of this one.
-        if (self.folder / partial.name).exists():  # What a user had kept in a checkpoint that was pruned.
-            self.set_aside(self.folder / partial.name, ending="files")
-        partial.rename(self.folder / partial.name)
+        self.adopt(partial)
+
+    def adopt(self, checkpoint: Path) -> None:
+        """Rename a whole checkpoint into place, from elsewhere in the run folder."""
+        target = self.folder / checkpoint.name
+        self.folder.mkdir(exist_ok=True)
+        if target.exists():  # What a user had kept in a checkpoint that was pruned.
+            self.set_aside(target, ending="files")
+        checkpoint.rename(target)
         sync(self.folder)
 
     def _link_assets(self, partial: Path) -> dict[str, Checksum]:
@@ -107,13 +113,7 @@ class Store:
 
     def point_to(self, state: Mapping[str, Any]) -> None:
         """Write `latest`, as DeepSpeed does, and a file like it for each best checkpoint."""
-        steps = {LATEST: state["step"]}
-        steps |= {
-            "best-" + re.sub(r"[^\w@.+-]+", "-", metric): best["step"]
-            for metric, best in state["best"].items()
-        }
-        tags = {name: checkpoint_name(step) for name, step in steps.items()}
-        tags = {name: tag for name, tag in tags.items() if (self.folder / tag).is_dir()}
+        tags = {name: tag for name, tag in pointers(state).items() if (self.folder / tag).is_dir()}
         for name, tag in tags.items():
             write_atomically(self.folder / name, tag)
         for path in self.folder.glob("best-*"):
@@ -125,8 +125,7 @@ class Store:
 
         Only call this once the checkpoint with this state is whole and on disk.
         """
-        steps = [state["step"], *state["kept_steps"], *(best["step"] for best in state["best"].values())]
-        kept = set(map(checkpoint_name, steps))
+        kept = kept_names(state)
         now = self.folder.stat().st_mtime  # By the file system's clock, which has also dated the leases.
         for old in saved_checkpoints(self.folder)[:-latest]:
             if old.name in kept or old.is_symlink():
@@ -157,6 +156,20 @@ class Store:
         while target.exists():
             target = target.with_name(f"{target.name}-again")
         return folder.rename(target)
+
+
+def pointers(state: Mapping[str, Any]) -> dict[str, str]:
+    """Return the checkpoint that `latest` and each `best-*` file should name, by the file's name."""
+    names = {LATEST: checkpoint_name(state["step"])}
+    for metric, best in state["best"].items():
+        names["best-" + re.sub(r"[^\w@.+-]+", "-", metric)] = checkpoint_name(best["step"])
+    return names
+
+
+def kept_names(state: Mapping[str, Any]) -> set[str]:
+    """Name the checkpoints that a run in this state never prunes: its latest, its best and its multiples."""
+    steps = [state["step"], *state["kept_steps"], *(best["step"] for best in state["best"].values())]
+    return set(map(checkpoint_name, steps))
 
 
 def _is_pointer(path: Path) -> bool:

@@ -12,11 +12,12 @@ from ds_train.config.section import Section
 from ds_train.util.field_types import (
     Interval,
     OneOrMore,
+    PathOrUrl,
 )
 
 
 class Checkpoint(Section):
-    """The `checkpoint` keys: when to save, and what to keep."""
+    """The `checkpoint` keys: when to save, what to keep, and where to upload it."""
 
     every: Interval = 1000
     """How often to save. The last step is always saved, and 0 means only that one."""
@@ -32,6 +33,8 @@ class Checkpoint(Section):
     """Metrics for which the checkpoint with the highest value is kept."""
     background: bool = True
     """Whether checkpoints are written while training goes on."""
+    upload: PathOrUrl | None = None
+    """A URL or folder that gets a copy of each checkpoint. A job on a fresh disk resumes from there."""
 
     @model_validator(mode="after")
     def _check_metrics(self) -> Self:

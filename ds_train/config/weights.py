@@ -11,6 +11,7 @@ from ds_train.config.section import Section
 from ds_train.util.field_types import (
     LocalPath,
     OneOrMore,
+    PathOrUrl,
     Probability,
 )
 
@@ -18,8 +19,8 @@ from ds_train.util.field_types import (
 class Init(Section):
     """The `init` keys: the weights that a new run starts from."""
 
-    weights: LocalPath | None = None
-    """A run, checkpoint or export to start from, with its assets."""
+    weights: PathOrUrl | None = None
+    """A run, checkpoint or export to start from, with its assets. It may be at a URL."""
     replace: Annotated[tuple[str, ...], OneOrMore] = ()
     """Modules or name patterns that start afresh instead of being loaded, such as a new head."""
     branch: LocalPath | None = None

@@ -82,6 +82,8 @@ def _base_model(engine: Engine[Any]) -> str | None:
     """Return the name or folder from which transformers loads the run's first weights, if there is one."""
     parent = engine.recipe.init.weights
     if parent:
+        if not isinstance(parent, Path) or parent.is_relative_to(engine.recipe.run.dir):
+            return None  # A download, which does not last.
         return str(parent.absolute()) if (parent / "config.json").is_file() else None
     files = engine.pretrained()
     if len(files) != 1 or not isinstance(files[0], PartFile):

@@ -10,6 +10,7 @@ from typing import Any
 from torch import nn
 
 from data_tools.errors import UserError
+from data_tools.storage.location import Location
 from ds_train.checkpoint.adapters import merged_weights
 from ds_train.checkpoint.saved import SavedModel
 from ds_train.checkpoint.verify import require_sound
@@ -115,7 +116,7 @@ def has_grown(stored: Sequence[int], shape: Sequence[int]) -> bool:
     return len(stored) == len(shape) > 0 and stored[0] < shape[0] and tuple(stored[1:]) == tuple(shape[1:])
 
 
-def _parent(path: Path) -> Offer:
+def _parent(path: Location) -> Offer:
     parent = SavedModel.find(path)
     require_sound(parent)
     return Offer(parent.path, merged_weights(parent), covers=("",), may_grow=True)

@@ -24,13 +24,14 @@ _PACKAGES = (
 )
 
 
-def describe_job(run_id: str, step: int, source: Mapping[str, str]) -> dict[str, Any]:
-    """Make the record of a job that starts now, after `step` steps."""
+def describe_job(run_id: str, step: int, source: Mapping[str, str], device: str = "") -> dict[str, Any]:
+    """Make the record of a job that starts now on this kind of `device`, after `step` steps."""
     packages = {name: metadata.version(name) for name in _PACKAGES}
     return {
         "run": run_id,
         "started": datetime.now(UTC).isoformat(timespec="seconds"),
         "step": step,
+        "device": device,
         "packages": {"python": platform.python_version(), **packages},
         "source": dict(source),
     }
@@ -69,8 +70,12 @@ def task_source(task: str, engine_type: type) -> dict[str, str]:
     }
 
 
+def job_of_step(jobs: Sequence[Mapping[str, Any]], step: int) -> Mapping[str, Any]:
+    """Return the record of the job that trained `step`, or an empty one."""
+    return next((job for job in reversed(jobs) if job.get("step", 0) < step), {})
+
+
 def changed_files(jobs: Sequence[Mapping[str, Any]], source: Mapping[str, str], step: int) -> list[str]:
     """Name the task's files that differ from those of the job that trained `step`."""
-    begun_earlier = [job for job in jobs if job.get("step", 0) < step]
-    before = begun_earlier[-1].get("source", {}) if begun_earlier else {}
+    before = job_of_step(jobs, step).get("source", {})
     return [name for name, digest in source.items() if before.get(name, digest) != digest]

@@ -23,7 +23,7 @@ from ds_train.checkpoint.store import Store
 from ds_train.checkpoint.zero.frozen import FROZEN_FOLDER
 from ds_train.data.mixture import Mixture
 from ds_train.distributed.ranks import Ranks
-from ds_train.run.folder import Run
+from ds_train.run.folder import DOWNLOADS, Run
 from ds_train.run.state import RunState
 from ds_train.tensors.checksums import Checksum, ChecksumWriter
 from ds_train.training.snapshot import Snapshots
@@ -192,6 +192,7 @@ class Saver:
                 self._store.prune(header["state"], self._policy.keep)
         finally:
             self._store.clear_scratch()  # After a failure, this gives the space back.
+        shutil.rmtree(self._run.folder / DOWNLOADS, ignore_errors=True)  # The first weights, if from a URL.
         with suppress(OSError):
             shutil.copy(conversion_script(), self._store.folder)
         return {name: value for name, value in checksums.items() if name.startswith(f"{FROZEN_FOLDER}/")}

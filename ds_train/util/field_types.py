@@ -26,7 +26,7 @@ def _parse_local_path(path: Any) -> Path:
 
 
 def _parse_location(value: Any) -> Location:
-    """Read a dataset's location as a URL or an absolute path."""
+    """Read a location as a URL or an absolute path."""
     try:
         location = locate(value) if isinstance(value, str) and value.strip() else value
     except UserError:
@@ -94,6 +94,9 @@ LocalPath = Annotated[Path, BeforeValidator(_parse_local_path)]
 
 DatasetPath = Annotated[Location, PlainValidator(_parse_location), PlainSerializer(str)]
 """A dataset's folder or URL. A URL is saved and shown without its secrets."""
+
+PathOrUrl = DatasetPath
+"""The same for anything else that may be in a store, such as a checkpoint."""
 
 StepRange = Annotated[str, PlainValidator(_parse_step_range)]
 """One step, or a first and a last step such as `1001-1020`."""
