@@ -152,6 +152,10 @@ def _find_file(name: str, folder: Path) -> Path:
         return folder / name
     if name in built_in_recipes():
         return built_in_recipes()[name]
+    if (folder / name).is_dir():
+        stored = folder / name / RECIPE
+        remedy = f"name its recipe, {stored}" if stored.is_file() else "it holds no run"
+        raise UserError(f"{name}: is a folder, and not a recipe; {remedy}")
     raise UserError(f"{name!r} is neither a file nor a built-in recipe; {suggest(name, built_in_recipes())}")
 
 
