@@ -4,6 +4,8 @@ import json
 import math
 import os
 import shutil
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +19,24 @@ def finite_or_none(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: finite_or_none(item) for key, item in value.items()}
     return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def read_rows(path: Path, last_bytes: int | None = None) -> Iterator[dict[str, Any]]:
+    """Yield the rows of a metrics.jsonl that a job may be writing. A missing file has none.
+
+    Lines that are not rows, such as one that a kill has cut, are passed over.
+
+    Args:
+        last_bytes: If given, only this much of the file's end is read.
+    """
+    with suppress(FileNotFoundError), path.open("rb") as file:
+        if last_bytes:
+            file.seek(max(0, path.stat().st_size - last_bytes))
+        while line := file.readline(_LONGEST_ROW):
+            with suppress(ValueError, KeyError, TypeError, RecursionError):
+                row = json.loads(line, parse_constant=lambda _: None)
+                if isinstance(row["step"], int):
+                    yield row
 
 
 class MetricsFile:

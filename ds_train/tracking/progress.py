@@ -1,14 +1,20 @@
-"""A progress bar on a terminal, and plain lines anywhere else."""
+"""Show a run's progress: as a bar on a terminal or plain lines elsewhere, and in a file for `status`."""
 
+import json
 import time
 from collections import deque
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
+from pathlib import Path
+from typing import Any
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
+from ds_train.run.folder import PROGRESS
+
+_SECONDS_PER_NOTE = 2.0
 _SECONDS_PER_LINE = 10.0
 _SECONDS_PER_REDRAW = 0.2
 
@@ -48,11 +54,26 @@ class Speed:
         return sum(samples for _, samples in self._recent) / len(self._recent) / self.seconds_per_step
 
 
-class ProgressDisplay:
-    """Shows the step, the loss, the speed and the time left of a run of `total` steps."""
+def read_progress(run: Path) -> dict[str, Any]:
+    """Return what the run's last job has noted: `total_steps`, and after a step, that step and its speed."""
+    with suppress(FileNotFoundError, ValueError):
+        return json.loads((run / PROGRESS).read_bytes())
+    return {}
 
-    def __init__(self, total: int, console: Console | None = None) -> None:
+
+class ProgressDisplay:
+    """Shows the step, the loss, the speed and the time left of a run of `total` steps.
+
+    Args:
+        run: The run folder, in which they are also noted, because metrics.jsonl need not have every step.
+    """
+
+    def __init__(self, total: int, console: Console | None = None, run: Path | None = None) -> None:
         self._total = total
+        self._run = run
+        self._figures: dict[str, float] = {}
+        self._noted_at = float("-inf")
+        self._note()
         self._console = console or Console(stderr=True)
         self._shown_at = float("-inf")
         # No refresh thread: loader workers are forked while the bar is showing.
@@ -62,6 +83,14 @@ class ProgressDisplay:
 
     def show(self, step: int, loss: float | None, speed: Speed) -> None:
         """Update the display, unless that was done a moment ago. `loss` is None if nothing counted."""
+        self._figures = {
+            "step": step,
+            "seconds_per_step": speed.seconds_per_step,
+            "samples_per_second": speed.samples_per_second,
+        }
+        if time.monotonic() - self._noted_at >= _SECONDS_PER_NOTE:
+            self._noted_at = time.monotonic()
+            self._note()
         wait = _SECONDS_PER_REDRAW if self._console.is_terminal else _SECONDS_PER_LINE
         if time.monotonic() - self._shown_at < wait and step < self._total:
             return
@@ -76,6 +105,15 @@ class ProgressDisplay:
         else:
             print(f"{place}  {figures}", file=self._console.file, flush=True)
 
+    def _note(self) -> None:
+        """Replace the file of progress. It is not worth an error, nor a wait for the disk."""
+        if self._run:
+            with suppress(OSError):
+                scratch = self._run / f"{PROGRESS}.partial"
+                scratch.write_text(json.dumps({"total_steps": self._total, **self._figures}))
+                scratch.replace(self._run / PROGRESS)
+
     def close(self) -> None:
+        self._note()
         if self._console.is_terminal:
             self._bar.stop()
