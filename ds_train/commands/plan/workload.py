@@ -148,9 +148,10 @@ def open_workload(
         shards = Path(temporary, "data")
         datasets = opened or open_datasets(recipe.data.train, recipe)
         if not datasets:
-            if recipe.task not in GENERATORS:
+            generator = getattr(recipe, "generator", recipe.task)
+            if generator not in GENERATORS:
                 raise UserError("no training data: pass data.train=DATASET")
-            write_dataset(GENERATORS[recipe.task]("train", _GENERATED_RECORDS, 0), shards, PackOptions())
+            write_dataset(GENERATORS[generator]("train", _GENERATED_RECORDS, 0), shards, PackOptions())
             datasets = {"generated": Dataset(shards)}
         write_assets(engine_type(recipe), recipe, datasets.values(), assets, shapes_only=True)
         yield Workload(engine_type(recipe)(recipe, assets), datasets, on_gpu)
