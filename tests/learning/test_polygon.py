@@ -6,6 +6,7 @@ import pytest
 import rasterio
 import shapely
 
+from data_tools.geo import rasters
 from tests.support import maps
 from tests.support.datasets import files_in
 from tests.support.helpers import at_most, command, rows_of
@@ -94,3 +95,33 @@ def test_the_full_recipe_takes_steps_on_real_coco_tiles(shared, tmp_path):
     )
     rows = rows_of(tmp_path / "run")
     assert len(rows) == 2 and all(0 < row["grad_norm"] < math.inf and "skipped" not in row for row in rows)
+
+
+def test_generated_roads_are_traced(tmp_path):
+    command("ds-shard", "generate", "roads", tmp_path, "--train", 32768, timeout=900)
+    data = [f"data.{split}={tmp_path / split}" for split in ("train", "val")]
+    train("polygon/tiny-roads", tmp_path / "run", *data)
+    assert metrics_of(tmp_path / "run", tmp_path / "val")["topology/iou"] > 0.6
+
+
+def test_real_roads_are_fitted_and_land_on_the_map(shared, tmp_path):
+    folder, tiles = shared / "data" / "buildings" / "spacenet", tmp_path / "tiles"
+    image, labels = folder / "road_mask_input.tif", folder / "sample_roads_for_masking.geojson"
+    command("ds-shard", "pack", "rasters", image, tiles, "--roads", labels)
+    settings = ["inputs.size=224", "model.encoder.patch=32", "model.slots=12", "inputs.quarter_turns=false"]
+    settings += ["model.encoder.normalize=true", "model.encoder.lr_scale=0.1", "objective.spread=0"]
+    settings += ["train.steps=500", "train.global_batch=7", "train.micro_batch=7", "log.tensorboard=false"]
+    train(
+        "polygon/tiny-roads", tmp_path / "run", f"data.train={tiles}", f"data.val={tiles}", *settings, ranks=1
+    )
+    assert metrics_of(tmp_path / "run", tiles)["topology/iou"] > 0.7
+
+    # An empty tile scores 1, so also score the whole raster, against the labels as they came.
+    command(
+        "ds-train", "predict", tmp_path / "run", f"raster={image}", "overlap=0.15", f"out={tmp_path / 'out'}"
+    )
+    with rasters.opened(image) as raster:
+        files = (tmp_path / "out" / "road_mask_input.geojson", labels)
+        bands = [shapely.buffer(raster.to_pixels(maps.shapes_in(file)), 2.5) for file in files]
+    print("on the map:", maps.iou(*bands))
+    assert maps.iou(*bands) > 0.7

@@ -72,10 +72,22 @@ class ChatRecipe(Recipe):
 class PredictOptions(Section):
     """The keys of `ds-train predict`."""
 
-    prompt: str
+    prompt: str | None = None
     """The user's message, or the text to continue if the model has no chat template."""
+    prompts: LocalPath | None = None
+    """A .txt file with a prompt on each line, or a .jsonl, .json or .parquet file of prompts or messages."""
     system: str | None = None
+    """A system message, for the prompts that have none."""
     image: Annotated[tuple[LocalPath, ...], OneOrMore] = ()
+    """One or more pictures that go with the prompt, or a folder of pictures to ask about one by one."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.prompt is not None and self.prompts:
+            raise ValueError("pass prompt or prompts, not both")
+        if self.prompt is None and not self.prompts and not self.image:
+            raise ValueError('pass prompt="a question", prompts=FILE or image=FILE_OR_FOLDER')
+        return self
 
 
 RECIPE = ChatRecipe

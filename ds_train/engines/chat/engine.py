@@ -21,7 +21,7 @@ from ds_train.engines.chat.config import PACKED_ROWS, ChatRecipe, PredictOptions
 from ds_train.engines.chat.conversations import read_conversation, with_marks
 from ds_train.engines.chat.model import PACKABLE, ChatModel, can_pack
 from ds_train.engines.chat.packing import Packs, pack
-from ds_train.engines.chat.predict import question_of, write_answer
+from ds_train.engines.chat.predict import answer_prompts, write_answer
 from ds_train.engines.chat.templates import Encoded, Template
 from ds_train.task import Batch, Context, Engine, Evaluation, OpenData, Origins, Outcome, Team, WeightFile
 from ds_train.toolkit.reproducibility import derive_seed
@@ -259,9 +259,8 @@ class ChatEngine(Engine[ChatRecipe]):
     def predict(
         self, model: nn.Module, options: PredictOptions, open_data: OpenData, team: Team
     ) -> Iterable[dict[str, Any]]:
-        """Answer the prompt."""
-        question = question_of(options, self.template)
-        return [{"answer": write_answer(model.model, self.template, question, self.recipe.generation)}]
+        """Answer the prompts."""
+        return answer_prompts(model.model, self.template, self.recipe, options, team)
 
 
 def _has_images(dataset: Dataset) -> bool:

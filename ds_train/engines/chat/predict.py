@@ -1,31 +1,51 @@
-"""Have the model write an answer."""
+"""Have the model write answers."""
 
+import tempfile
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from data_tools.errors import UserError, placed
-from data_tools.media import pictures
-from data_tools.util.files import read_limited
-from ds_train.engines.chat.config import Generation, PredictOptions
+from ds_train.engines.chat.config import ChatRecipe, Generation, PredictOptions
 from ds_train.engines.chat.conversations import Conversation, with_marks
+from ds_train.engines.chat.prompts import Prompt, read_prompts
 from ds_train.engines.chat.templates import Template
+from ds_train.task import Team
+from ds_train.toolkit.image_files import read_image
 
-_MAX_IMAGE_BYTES = 1 << 30
 
+def answer_prompts(
+    model: Any, template: Template, recipe: ChatRecipe, options: PredictOptions, team: Team
+) -> list[dict[str, Any]]:
+    """Answer each of `predict`'s prompts on some rank, and return the rows to print.
 
-def question_of(options: PredictOptions, template: Template) -> Conversation:
-    """Make a conversation of `predict`'s keys. A model with no chat template continues the prompt."""
+    Args:
+        model: The transformers model.
+    """
     if options.image and not template.sees_images:
         raise UserError("image: this model reads only text")
-    if not template.processor.chat_template and not options.image and not options.system:
-        return Conversation(text=options.prompt)
-    images = []
-    for path in options.image:
-        with placed(path):
-            images.append(pictures.decode(read_limited(path, _MAX_IMAGE_BYTES)))
-    system = [{"role": "system", "content": options.system}] if options.system else []
-    return with_marks([*system, {"role": "user", "content": options.prompt}], images)
+
+    def answer(prompt: Prompt) -> dict[str, Any]:
+        question = question_of(prompt, template)
+        return prompt.shown | {"answer": write_answer(model, template, question, recipe.generation)}
+
+    with tempfile.TemporaryDirectory() as scratch:
+        prompts = read_prompts(options, recipe.prompt, Path(scratch))
+        for prompt in prompts:  # A bad one fails now, and not after the others have been answered.
+            question_of(prompt, template)
+        return team.collect("Answering", answer, prompts, list)
+
+
+def question_of(prompt: Prompt, template: Template) -> Conversation:
+    """Decode a prompt's images, and make a conversation of it. With no chat template, it is plain text."""
+    if not template.processor.chat_template and not prompt.images and len(prompt.messages) == 1:
+        return Conversation(text=prompt.messages[0]["content"])
+    if prompt.images and not template.sees_images:
+        raise UserError(f"{prompt.place}: has images, but this model reads only text")
+    images = list(map(read_image, prompt.images))
+    with placed(prompt.place):
+        return with_marks(prompt.messages, images, prompt.tools)
 
 
 def write_answer(model: Any, template: Template, question: Conversation, settings: Generation) -> str:

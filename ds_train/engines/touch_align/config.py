@@ -180,12 +180,30 @@ class TouchAlignRecipe(Recipe):
 class PredictOptions(Section):
     """The keys of `ds-train predict`."""
 
+    touch: LocalPath | None = None
+    """A sensor's picture or video, or a folder of them."""
     data: DatasetPath | None = None
+    """A dataset, in place of files. By default it is the run's first validation set."""
     sensor: str | None = None
+    """The sensor's name. By default a sample has its own, and a file takes the universal tokens."""
     out: LocalPath | None = None
+    """An .npz file for the embeddings."""
     overwrite: bool = False
+    """Whether to replace `out`."""
     captions: LocalPath | None = None
+    """A text file with a caption on each line, to match the touches to."""
     top: PositiveInt = 3
+    """How many captions to print for each touch."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.touch and self.data:
+            raise ValueError("pass touch=FILE_OR_FOLDER or data=DATASET, not both")
+        if self.touch and not (self.captions or self.out):
+            raise ValueError(
+                "with touch, pass captions=FILE to match it to, or out=FILE.npz for its embeddings"
+            )
+        return self
 
 
 RECIPE = TouchAlignRecipe

@@ -301,6 +301,8 @@ class TouchAlignEngine(Engine[TouchAlignRecipe]):
         Returns:
             [samples, fingers × embedding], with a grasp's fingers side by side.
         """
+        device = model.touch.kernel.device
+        batch = batch | {name: batch[name].to(device) for name in ("touch", "sensors")}
         sensors = (
             torch.full_like(batch["sensors"], self.sensors.row_of(sensor)) if sensor else batch["sensors"]
         )
@@ -340,20 +342,22 @@ class TouchAlignEngine(Engine[TouchAlignRecipe]):
     ) -> Iterable[dict[str, Any]]:
         """Write embeddings to `out`, and yield the nearest captions if `captions` is set or `out` is not."""
         predict.check_output(options)
-        evaluation = open_data(options.data)
         wants_captions = options.captions or not options.out
         if wants_captions and not self.recipe.aligns:
             raise UserError("a stage 1 model knows no captions; write its embeddings with out=FILE.npz")
-        if wants_captions and not (
-            options.captions or evaluation.dataset.manifest.fields.keys() & _TEXT_FIELDS
-        ):
-            raise UserError(
-                f"{evaluation.dataset.path}: has no captions to choose from; "
-                "pass captions=FILE, or out=FILE.npz"
-            )
         listed = predict.listed_captions(options.captions, self.captions) if options.captions else None
         features_of = partial(self.features, model, options.sensor, "class")
-        samples = predict.embed_dataset(features_of, evaluation, self.sensors, options.sensor)
+        if options.touch:
+            samples = predict.embed_files(features_of, options.touch, self.sizes.size, options.sensor, team)
+        else:
+            evaluation = open_data(options.data)
+            if wants_captions and not (listed or evaluation.dataset.manifest.fields.keys() & _TEXT_FIELDS):
+                raise UserError(
+                    f"{evaluation.dataset.path}: has no captions to choose from; "
+                    "pass captions=FILE, or out=FILE.npz"
+                )
+            samples = predict.embed_dataset(features_of, evaluation, options.sensor)
+        samples = predict.with_known_sensors(samples, self.sensors)
         if options.out:
             yield team.once(partial(predict.write_embeddings, options.out, samples))
         if wants_captions:

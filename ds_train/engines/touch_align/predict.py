@@ -1,8 +1,9 @@
-"""Embed a dataset's touches, and write the embeddings to a file or find each one's nearest captions."""
+"""Embed touches, and write the embeddings to a file or find each one's nearest captions."""
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,16 +14,19 @@ from data_tools.errors import UserError
 from data_tools.util.files import text_lines
 from data_tools.util.lists import MAX_ENTRY_LENGTH
 from data_tools.util.sensors import UNIVERSAL, sensor_name
+from ds_train.engines.touch_align import touch_files
 from ds_train.engines.touch_align.captions import Captions, Tokens
 from ds_train.engines.touch_align.config import PredictOptions
 from ds_train.engines.touch_align.data import TOUCH_ONLY
 from ds_train.engines.touch_align.sensor_table import SensorTable
-from ds_train.task import Batch, Context, Evaluation
+from ds_train.task import Batch, Context, Evaluation, Team
 from ds_train.toolkit.outputs import check_free, output_file
 
 log = logging.getLogger(__name__)
 
 MAX_CAPTIONS = 100_000
+
+FeaturesOf = Callable[[Batch], np.ndarray]
 
 
 class Embedded(NamedTuple):
@@ -48,31 +52,52 @@ def check_output(options: PredictOptions) -> None:
         check_free(options.out, options.overwrite)
 
 
-def embed_dataset(
-    features_of: Callable[[Batch], np.ndarray], evaluation: Evaluation, table: SensorTable, sensor: str | None
-) -> list[Embedded]:
-    """Embed every still and clip, and warn of sensors that the model has not seen.
+def embed_dataset(features_of: FeaturesOf, evaluation: Evaluation, sensor: str | None) -> list[Embedded]:
+    """Embed every still and clip.
 
     Args:
         features_of: Gives a batch's features, as [samples, width].
         evaluation: A pass over the data.
-        table: The model's sensors.
         sensor: The sensor that `features_of` uses in place of each sample's own.
     """
-
-    def embed(kind: str, batch: Batch) -> list[Embedded]:
-        return [
-            Embedded(fields, kind, sensor_name(sensor or fields.get("sensor")), features)
-            for fields, features in zip(batch["fields"], features_of(batch), strict=True)
-        ]
-
     samples: list[Embedded] = []
     for kind, group in TOUCH_ONLY.items():
         rows = evaluation.dataset.groups.get(group, ())
-        parts = evaluation.map(partial(embed, kind), rows, Context(training=False, group=kind))
+        parts = evaluation.map(
+            partial(_embed, features_of, sensor, kind), rows, Context(training=False, group=kind)
+        )
         samples += [sample for _, part in parts for sample in part]
     if not samples:
         raise UserError(f"{evaluation.dataset.path}: has no frames that can be read")
+    return samples
+
+
+def embed_files(
+    features_of: FeaturesOf, path: Path, size: int, sensor: str | None, team: Team
+) -> list[Embedded]:
+    """Embed a picture as a still and a video as clips, or all of those in a folder.
+
+    Args:
+        size: The side of the model's images. The other arguments are as in `embed_dataset`.
+    """
+
+    def embed(group: list[Path]) -> list[Embedded]:
+        kind = "clip" if touch_files.is_video(group[0]) else "still"
+        batches = touch_files.load_batches(group, size)
+        return [sample for batch in batches for sample in _embed(features_of, sensor, kind, batch)]
+
+    return list(chain.from_iterable(team.collect("Embedding", embed, touch_files.file_groups(path), list)))
+
+
+def _embed(features_of: FeaturesOf, sensor: str | None, kind: str, batch: Batch) -> list[Embedded]:
+    return [
+        Embedded(fields, kind, sensor_name(sensor or fields.get("sensor")), features)
+        for fields, features in zip(batch["fields"], features_of(batch), strict=True)
+    ]
+
+
+def with_known_sensors(samples: list[Embedded], table: SensorTable) -> list[Embedded]:
+    """Warn of the sensors that the model has not seen, and name them for the universal tokens they got."""
     unseen = {sample.sensor for sample in samples} - {UNIVERSAL, *table.rows}
     if unseen:
         known = ", ".join(table.rows) or "none"

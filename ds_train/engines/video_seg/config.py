@@ -116,18 +116,26 @@ def _parse_sentences(value: Any) -> Any:
 
 
 class PredictOptions(Section):
-    """The keys of `ds-train predict`: a video with sentences, or a dataset to make a submission for."""
+    """The keys of `ds-train predict`: a video or pictures with sentences, or a dataset to submit."""
 
     video: LocalPath | None = None
+    """A video file, or a folder of its frames."""
+    image: LocalPath | None = None
+    """A picture, or a folder of pictures that are segmented one by one."""
     text: Annotated[tuple[str, ...], BeforeValidator(_parse_sentences), Field(max_length=MAX_SENTENCES)] = ()
+    """A sentence that says what to segment, or a [list] of them."""
     data: DatasetPath | None = None
+    """A dataset to write a submission for. By default it is the run's first validation set."""
     out: LocalPath = Path("segmentation")
+    """The folder to write."""
     overwrite: bool = False
+    """Whether to replace the earlier predictions in `out`."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if bool(self.video) != bool(self.text) or (self.video and self.data):
-            raise ValueError('pass video=FILE_OR_FOLDER with text="a sentence", or else data=DATASET')
+        given = [path for path in (self.video, self.image, self.data) if path]
+        if len(given) > 1 or bool(self.video or self.image) != bool(self.text):
+            raise ValueError('pass video=PATH or image=PATH with text="a sentence", or else data=DATASET')
         if not all(map(str.strip, self.text)):
             raise ValueError("a sentence in text is empty")
         return self

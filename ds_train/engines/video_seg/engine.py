@@ -17,7 +17,12 @@ from ds_train.engines.video_seg.assets import ROBERTA
 from ds_train.engines.video_seg.config import PredictOptions, VideoSegRecipe
 from ds_train.engines.video_seg.model import VideoSeg, initialize
 from ds_train.engines.video_seg.networks.mask_head import enlarged
-from ds_train.engines.video_seg.predict import segment_clip, submission_files, write_submission
+from ds_train.engines.video_seg.predict import (
+    segment_clip,
+    segment_images,
+    submission_files,
+    write_submission,
+)
 from ds_train.engines.video_seg.previews import preview_rows
 from ds_train.engines.video_seg.scenes import Scene, first_rows, load_scene
 from ds_train.engines.video_seg.segmenter import Segmenter
@@ -167,7 +172,7 @@ class VideoSegEngine(Engine[VideoSegRecipe]):
     def predict(
         self, model: Any, options: PredictOptions, open_data: OpenData, team: Team
     ) -> Iterable[dict[str, Any]]:
-        """Segment one video for the given sentences, or write a submission for a dataset."""
+        """Segment a video or pictures for the given sentences, or write a submission for a dataset."""
         out = options.out
         segmenter = self.segmenter(model)
         with output_folder(out, ".segmentation", options.overwrite, team) as scratch:
@@ -176,6 +181,13 @@ class VideoSegEngine(Engine[VideoSegRecipe]):
                     partial(segment_clip, segmenter, self.recipe.inputs, options.video, options.text, scratch)
                 )
                 return [row | {"masks": str(out / row["masks"])} for row in rows]
+            if options.image:
+                rows = team.once(
+                    partial(
+                        segment_images, segmenter, self.recipe.inputs, options.image, options.text, scratch
+                    )
+                )
+                return [row | {"mask": str(out / row["mask"])} for row in rows]
 
             evaluation = open_data(options.data)
             _require_sentences(evaluation.dataset)

@@ -1,8 +1,9 @@
-"""Segment a video file or a folder of frames, or write a dataset's masks as a benchmark's submission."""
+"""Segment a video or pictures, or write a dataset's masks as a benchmark's submission."""
 
 import io
 import json
 import zipfile
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing
 from fractions import Fraction
@@ -27,6 +28,7 @@ from ds_train.engines.video_seg.previews import tinted
 from ds_train.engines.video_seg.scenes import Scene
 from ds_train.engines.video_seg.segmenter import CHUNK, Segmenter, likeliest
 from ds_train.engines.video_seg.still_metrics import Answer, coco_results, coco_truth
+from ds_train.toolkit.image_files import image_files, read_image
 
 _DEFAULT_FRAME_RATE = Fraction(24)
 # PASCAL VOC's palette, which DAVIS uses: an index's bits are dealt out to the colours, highest first.
@@ -83,6 +85,44 @@ def segment_clip(
     ]
 
 
+def segment_images(
+    segmenter: Segmenter, inputs: Inputs, path: Path, sentences: Sequence[str], folder: Path
+) -> list[dict[str, Any]]:
+    """Segment a picture, or each one in a folder and below it. The arguments are those of `segment_clip`.
+
+    `folder` gets `masks/<sentence number>/<name>.png` and `overlays/<name>.png`.
+
+    Returns:
+        A result to print for each picture and sentence.
+    """
+    files = image_files([path])
+    stems = Counter(file.with_suffix("") for file in files)
+    rows = []
+    with progress.progress("Segmenting", len(files)):
+        for file in files:
+            # Pictures whose names differ only in their extension keep it.
+            stem = file if stems[file.with_suffix("")] > 1 else file.with_suffix("")
+            name = f"{stem.relative_to(path if path.is_dir() else path.parent)}.png"
+            pixels = read_image(file)
+            resized, shape = resized_frames([pixels], inputs)
+            (logits,) = segmenter.logits(resized, sentences, shape)
+            overlay = Image.fromarray(tinted(pixels, likeliest(logits)))
+            _write_file(folder / "overlays" / name, pictures.encode(overlay, "png")[1])
+            for index, mask in enumerate((logits > 0).cpu().numpy()):
+                place = f"masks/{index + 1}/{name}"
+                _write_file(folder / place, mask_png(mask))
+                rows.append(
+                    {"image": str(file), "text": sentences[index], "mask": place, "pixels": int(mask.sum())}
+                )
+            progress.advance()
+    return rows
+
+
+def _write_file(path: Path, content: bytes) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(content)
+
+
 def _open_frames(path: Path, stack: ExitStack) -> tuple[Iterator[np.ndarray], Fraction]:
     """Return a video's or folder's frames, and its frame rate. `stack` closes the video."""
     if path.is_dir() or media_files.has_extension(path.name, pictures.EXTENSIONS):
@@ -100,7 +140,8 @@ def _read_images(files: Sequence[str]) -> Iterator[np.ndarray]:
         first = first or pixels.shape
         if pixels.shape != first:
             raise UserError(
-                f"{file}: is {pixels.shape[1]}×{pixels.shape[0]}, but {files[0]} is {first[1]}×{first[0]}"
+                f"{file}: is {pixels.shape[1]}×{pixels.shape[0]}, but {files[0]} is {first[1]}×{first[0]}. "
+                "If they are not the frames of one video, pass image= in place of video="
             )
         yield pixels
 
@@ -140,8 +181,7 @@ def write_submission(
     """Write DAVIS's folders or Ref-YouTube-VOS's archive for videos, and COCO's files for stills."""
     if benchmark == DAVIS:
         for name, content in masks:
-            (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            (folder / name).write_bytes(content)
+            _write_file(folder / name, content)
     elif masks:
         with zipfile.ZipFile(folder / "submission.zip", "w") as archive:
             for name, content in masks:

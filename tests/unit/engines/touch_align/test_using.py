@@ -6,9 +6,11 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 
 import ds_train
 from data_tools.errors import UserError
+from data_tools.media.videos import Video
 from data_tools.reader import Dataset
 from ds_train.distributed.ranks import Ranks
 from ds_train.engines.touch_align import probe
@@ -16,7 +18,7 @@ from ds_train.engines.touch_align.config import Probe
 from ds_train.engines.touch_align.metrics import recalls
 from ds_train.engines.touch_align.previews import reconstruction_images
 from ds_train.training.evaluation import DatasetPass
-from tests.support.datasets import pack, write
+from tests.support.datasets import pack, video, write
 from tests.support.engines import batch_of, export_of, lively_model
 from tests.support.helpers import dataset_of, picture, record
 
@@ -201,3 +203,28 @@ def test_predict_ranks_captions_for_any_dataset_of_pictures(make_engine, touches
     assert len(loaded.predict(data=touches / "val")[0]["captions"]) == 3
     with pytest.raises(UserError, match="has no captions to choose from"):
         loaded.predict(data=plain)
+
+
+def test_plain_pictures_and_videos_are_embedded_as_packed_ones_are(make_engine, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    loaded = ds_train.load(export_of(make_engine(), tmp_path / "export"))
+    content = write("in/press.MP4", video(7)).read_bytes()
+    for at, pixels in enumerate(Video(content).frames(range(3, 7))):
+        Image.fromarray(pixels).save(write(f"in/frames/{8 + at}.png", ""))
+    table = write("lab.csv", "touch,sensor,item\nin/frames,gel-a,mug\n")
+    sensor = next(iter(loaded._engine.sensors.rows))
+    loaded.predict(data=pack("touch", table).path, sensor=sensor, out="packed.npz")
+    captions = write("captions.txt", "fine rings\npits")
+    _, *rows = loaded.predict(touch="in", sensor=sensor, out="plain.npz", captions=captions)
+    stills = [f"in/frames/{at}.png" for at in (8, 9, 10, 11)]
+    clips = [f"in/press.MP4#{at}" for at in (0, 3, 6)]
+    assert [row["id"] for row in rows] == [str(tmp_path / name) for name in stills + clips]
+    assert [row["kind"] for row in rows] == ["still"] * 4 + ["clip"] * 3 and rows[0]["sensor"] == sensor
+    packed, plain = np.load("packed.npz")["features"], np.load("plain.npz")["features"]
+    np.testing.assert_allclose(plain[[0, 1, 2, 3, 5]], packed, atol=1e-5)
+    np.testing.assert_allclose(plain[6], plain[3], atol=1e-5)  # One frame, three times.
+    assert loaded.predict(touch=stills[0], captions=captions)[0]["sensor"] == "universal"
+    write("in/cut.png", picture(0, kind="PNG")[:90])
+    for options, message in [({"captions": captions}, r"in/cut\.png: "), ({}, "pass captions=FILE")]:
+        with pytest.raises(UserError, match=message):
+            loaded.predict(touch="in", **options)

@@ -199,9 +199,27 @@ def test_a_video_and_its_frames_give_the_same_masks_with_one_backbone_pass_per_c
     assert set(np.unique(read_mask("two/masks/1/00039.png"))) == {0, 255}
 
 
+def test_a_folders_pictures_are_segmented_one_by_one_at_their_own_sizes(export, tmp_path):
+    loaded, texts = ds_train.load(export), ["the red star", "a square"]
+    for at, name in enumerate(["a.jpg", "a.PNG", "more/b.v2.jpg", ".hidden.jpg"]):
+        write(f"in/{name}", picture(at, (40 + 9 * at, 32)))
+    rows = loaded.predict(image="in", text=texts, out="out")
+    names = ["a.PNG.png", "a.jpg.png", "more/b.v2.png"]
+    assert [row["mask"] for row in rows] == [
+        f"{tmp_path}/out/masks/{at}/{name}" for name in names for at in (1, 2)
+    ]
+    assert all(0 < row["pixels"] == (read_mask(row["mask"]) > 0).sum() for row in rows)
+    assert [Image.open(f"out/overlays/{name}").width for name in names] == [49, 40, 58]
+    loaded.predict(image="in/more/b.v2.jpg", text=texts, out="one")
+    loaded.predict(video="in/more/b.v2.jpg", text=texts, out="clip")
+    masks = ["out/masks/2/more/b.v2.png", "one/masks/2/b.v2.png", "clip/masks/2/00000.png"]
+    assert all(np.array_equal(read_mask(masks[0]), read_mask(path)) for path in masks)
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
+        (["image=cut.mp4", "text=it"], "cut.mp4: "),
         (["video=clip.mp4"], "with text="),
         (["video=clip.mp4", 'text=[it, " "]'], "a sentence in text is empty"),
         (["video=cut.mp4", "text=it"], "cut.mp4: "),
