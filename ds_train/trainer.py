@@ -22,7 +22,9 @@ from ds_train.modeling.building import make_engine
 from ds_train.modeling.precision import tf32_convolutions, tf32_products
 from ds_train.run.folder import Run
 from ds_train.run.guard import guarded
+from ds_train.run.restore import download_start
 from ds_train.run.state import RunState
+from ds_train.run.uploader import Uploader
 from ds_train.task import Engine
 from ds_train.tracking.efficiency import Efficiency
 from ds_train.tracking.meter import Meter
@@ -58,14 +60,17 @@ def train(recipe: Recipe, engine_type: type[Engine[Any]], ranks: Ranks, hooks: S
             ranks.on_rank_zero(run.checkpoints)  # Refuses a folder that holds another run.
         with (
             guarded(recipe, ranks),
+            Uploader(run, ranks) as uploader,
             with_oom_advice(recipe),
             tf32_products(recipe.run.allows_tf32),
             tf32_convolutions(recipe.run.allows_tf32),
             suppress(Interrupted),
         ):
             with stop_requests.ending_together():
+                download_start(run, ranks)
                 datasets.number_classes(run, ranks)
                 start = begin(run, engine_type, ranks)
+            uploader.start()
             if start.is_finished:
                 log.info("%s is already at its last step, %d", run.folder, start.state.step)
                 return True

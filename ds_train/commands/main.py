@@ -11,7 +11,7 @@ from typing import Annotated
 import typer
 
 from data_tools.util.commands import Commands
-from ds_train.commands import branch, cache, demo, evaluate, predict, recipes, show, train
+from ds_train.commands import branch, cache, demo, evaluate, plot, predict, recipes, show, status, train
 from ds_train.commands.doctor.command import doctor
 from ds_train.commands.plan.command import plan
 from ds_train.distributed import launch, supervisor
@@ -28,6 +28,8 @@ app = typer.Typer(
 
 app.command("train")(train.train)
 app.command("branch")(branch.branch)
+app.command("status")(status.status)
+app.command("plot")(plot.plot)
 app.command("cache")(cache.cache)
 app.command("eval")(evaluate.evaluate)
 app.command("predict")(predict.predict)

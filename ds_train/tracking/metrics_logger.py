@@ -57,7 +57,7 @@ class MetricsLogger:
             self._file = MetricsFile(run.folder / METRICS, state.step, aside, state.owes_evaluation)
             _set_files_aside(run.folder, aside, state)
             self._trackers = start_trackers(run.recipe, run.id, state.step + 1)
-            self._display = ProgressDisplay(mixture.total_steps)
+            self._display = ProgressDisplay(mixture.total_steps, run=run.folder)
         self._speed = Speed()
         self._efficiency = efficiency
 
