@@ -8,7 +8,7 @@ import pytest
 from data_tools.errors import UserError
 from ds_train.checkpoint.saved import SavedModel
 from ds_train.recipe.registry import engine_type
-from ds_train.run.result import read_result
+from ds_train.tracking.result import read_result
 from tests.support import recording_hooks
 from tests.support.helpers import at_most, curve, rows_of
 from tests.support.many_runs import on_each, train_all

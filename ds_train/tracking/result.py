@@ -1,16 +1,13 @@
-"""Read how far a run has come, and what it has logged."""
+"""What `ds_train.train` returns: how far a run has come, and its latest metrics."""
 
-import json
 import math
-from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from ds_train.checkpoint.saved import CHECKPOINTS, SavedModel, checkpoint_name, saved_checkpoints
 from ds_train.run.folder import METRICS
 from ds_train.run.state import RunState
+from ds_train.tracking.metrics_file import read_rows
 
 
 @dataclass(frozen=True)
@@ -41,7 +38,7 @@ def read_result(folder: Path) -> TrainResult:
     state = RunState(**header.get("state", {}))
     is_at_end = state.step == header.get("total_steps") and not state.owes_evaluation
     metrics = {}
-    for row in logged_rows(folder):
+    for row in read_rows(folder / METRICS):
         numbers = {key: math.nan if value is None else value for key, value in row.items()}
         metrics.update({key: value for key, value in numbers.items() if isinstance(value, int | float)})
     return TrainResult(
@@ -54,15 +51,3 @@ def read_result(folder: Path) -> TrainResult:
             name: folder / CHECKPOINTS / checkpoint_name(best["step"]) for name, best in state.best.items()
         },
     )
-
-
-def logged_rows(folder: Path) -> Iterator[dict[str, Any]]:
-    """Yield the rows of a run's metrics.jsonl, without one that a live job is still writing."""
-    with suppress(FileNotFoundError), (folder / METRICS).open("rb") as lines:
-        for line in lines:
-            try:
-                row = json.loads(line)
-            except ValueError:
-                continue
-            if isinstance(row, dict) and "step" in row:
-                yield row
