@@ -1,4 +1,4 @@
-"""The losses, in fp32: cross-entropy on the corner tokens, and matching on Sinkhorn's soft permutation."""
+"""The losses: cross-entropy on the corner tokens, and matching on Sinkhorn's soft permutation."""
 
 import math
 from typing import Any
@@ -10,6 +10,8 @@ from torch.nn import functional
 
 # The same floor as in torch's binary cross-entropy.
 _MIN_LOG_PROBABILITY = -100
+# Sinkhorn's matrix has no entry below this, so that its scales stay within fp64, which ends at e^709.
+_MIN_LOG_ENTRY = -600
 
 
 def token_loss(logits: Tensor, targets: Tensor, coordinates: int, spread: float) -> Tensor:
@@ -51,50 +53,50 @@ def log_matching(scores: Tensor, dustbin: Tensor, rounds: int) -> Tensor:
 
 
 class _Sinkhorn(torch.autograd.Function):
-    """Sinkhorn's iterations in log space, with a backward pass that needs little memory.
+    """Sinkhorn's iterations as products of a matrix and a vector, of which only the vectors are kept.
 
-    Autograd would keep a matrix for every half-round. This keeps a vector, and recomputes the matrix.
+    In log space each half-round would exponentiate the whole matrix, in a dozen small GPU kernels. Here it
+    takes two, and fp64 has the range that logarithms would give.
     """
 
     @staticmethod
     def forward(ctx: Any, scores: Tensor, rounds: int) -> Tensor:
         """Normalise the rows and columns of [batch, n, n] in turn, and return the columns' log scales."""
-        views = _views(scores)
-        marginals = _log_marginals(scores)
-        potentials = [scores.new_zeros(scores.shape[:2])]
+        # The rows are scaled first, which undoes any shift of a row.
+        shifted = scores.double() - scores.amax(dim=-1, keepdim=True)
+        matrix = shifted.clamp(min=_MIN_LOG_ENTRY).exp()
+        views = (matrix.mT, matrix)
+        marginals = _marginals(matrix)
+        scales = [torch.ones_like(matrix[:, :1])]
         for index in range(2 * rounds):
-            potentials.append(marginals - (views[index % 2] + potentials[-1][:, None]).logsumexp(dim=-1))
-        ctx.save_for_backward(scores, torch.stack(potentials))
-        return potentials[-1]
+            scales.append(marginals / torch.bmm(scales[-1], views[index % 2]))
+        ctx.save_for_backward(matrix, torch.stack(scales))
+        return scales[-1][:, 0].log().to(scores.dtype)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
         """Carry the gradient [batch, n] back through the half-rounds, from last to first."""
-        scores, potentials = ctx.saved_tensors
-        views = _views(scores)
-        marginals = _log_marginals(scores)
-        score_gradients = [torch.zeros_like(view) for view in views]
-        for index in reversed(range(len(potentials) - 1)):
-            weights = (
-                (views[index % 2] + potentials[index][:, None])
-                .add_((potentials[index + 1] - marginals)[..., None])
-                .exp_()
-            )
-            score_gradients[index % 2] += weights.mul_(-gradient[..., None])
-            gradient = weights.sum(dim=1)
-        return score_gradients[0] + score_gradients[1].mT, None
+        matrix, scales = ctx.saved_tensors
+        views = (matrix, matrix.mT)
+        # The derivative of each half-round's log scales by the sums that it divided by.
+        slopes = -scales[1:] / _marginals(matrix)
+        of_log_scales = gradient.double()[:, None]
+        of_sums = []
+        for index in reversed(range(len(slopes))):
+            of_sums.append(of_log_scales * slopes[index])
+            of_log_scales = torch.bmm(of_sums[-1], views[index % 2]) * scales[index]
+        # A half-round adds the outer product of these two to the gradient of the matrix or its transpose.
+        after = torch.cat(of_sums[::-1], dim=1)
+        before = scales[:-1, :, 0].transpose(0, 1)
+        of_matrix = after[:, ::2].mT @ before[:, ::2] + before[:, 1::2].mT @ after[:, 1::2]
+        return (of_matrix * matrix).to(gradient.dtype), None
 
 
-def _views(scores: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the scores by rows and by columns, for the even and the odd half-rounds."""
-    return scores, scores.mT.contiguous()
-
-
-def _log_marginals(scores: Tensor) -> Tensor:
-    """Return the log of what each row or column must sum to: 1, and for the dustbin the slot count."""
-    slots = scores.shape[-1] - 1
-    return functional.pad(scores.new_zeros(slots), (0, 1), value=math.log(slots))
+def _marginals(matrix: Tensor) -> Tensor:
+    """Return what each row or column must sum to: 1, and for the dustbin the slot count."""
+    slots = matrix.shape[-1] - 1
+    return functional.pad(matrix.new_ones(slots), (0, 1), value=slots)
 
 
 def matching_loss(log_probabilities: Tensor, successors: Tensor) -> Tensor:

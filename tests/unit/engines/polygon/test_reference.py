@@ -113,6 +113,23 @@ def test_sinkhorn_s_gradients_equal_those_of_stored_steps(rounds):
     torch.testing.assert_close(*((one, *torch.autograd.grad(one, leaves)) for one in (ours, plain)))
 
 
+@pytest.mark.parametrize(("spread", "favourite"), [(100, 0), (1, 300), (1, 5000)])
+def test_sinkhorn_equals_its_log_space_form_on_scores_that_overflow_fp32(spread, favourite):
+    torch.manual_seed(0)
+    scores = spread * torch.randn(2, 30, 30, dtype=torch.float64)
+    scores[..., 0] += favourite  # Every corner wants the same successor.
+    plan = functional.pad(scores.requires_grad_(), (0, 1, 0, 1))
+    totals = torch.tensor([1.0] * 30 + [30], dtype=torch.float64).log()
+    for _ in range(100):
+        plan = plan + (totals - plan.logsumexp(dim=2))[..., None]
+        plan = plan + (totals - plan.logsumexp(dim=1))[:, None]
+    plain = plan[:, :30, :30].softmax(dim=-1)
+    ours = losses.log_matching(scores, torch.zeros(1), 100).exp().double()
+    weights = torch.randn_like(plain)
+    results = ((one, *torch.autograd.grad(one, scores, weights)) for one in (ours, plain))
+    torch.testing.assert_close(*results, atol=2e-3, rtol=0)
+
+
 def test_a_spread_target_is_a_bell_over_coordinates_only():
     logits = torch.zeros(2, 7, requires_grad=True)
     losses.token_loss(logits, torch.tensor([3, 5]), 4, 1.0).sum().backward()
