@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -116,9 +117,10 @@ class Generator(nn.Module):
             fp32 logits [batch, positions or count, codes].
         """
         count = len(tokens)
-        for block in (*self.shared, *branch.blocks):
-            is_last = block is branch.blocks[-1]
-            tokens = block(tokens, modulations[block][:count], sizes, kept if is_last else None)
+        blocks: list[Any] = [*self.shared, *branch.blocks]
+        for block in blocks:
+            modulation = block.with_drop_path(modulations[block][:count])
+            tokens = block(tokens, modulation, sizes, kept if block is blocks[-1] else None)
         return branch.head(tokens, modulations[branch.head][:count])
 
     def blocks(self) -> Iterator[nn.Module]:

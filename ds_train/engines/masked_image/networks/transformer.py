@@ -17,7 +17,10 @@ def modulate(tokens: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
 
 def _keep(tokens: Tensor, positions: Tensor | None) -> Tensor:
     """Select `positions` [batch, count] from tokens [batch, positions, width]. None selects them all."""
-    return tokens if positions is None else tokens.take_along_dim(positions[..., None], dim=1)
+    if positions is None:
+        return tokens
+    # take_along_dim would be compiled anew for each batch size.
+    return tokens.gather(1, positions[..., None].expand(-1, -1, tokens.shape[-1]))
 
 
 def _split_scales(tensor: Tensor, sizes: Sequence[int]) -> list[Tensor]:
@@ -81,15 +84,22 @@ class Block(nn.Module):
         """
         gate1, gate2, scale1, scale2, shift1, shift2 = modulation.chunk(6, dim=-1)
         attended = self.attention(modulate(tokens, scale1, shift1), sizes, kept)
-        tokens = torch.addcmul(_keep(tokens, kept), self._drop_path(gate1), attended)
-        return torch.addcmul(tokens, self._drop_path(gate2), self.mlp(modulate(tokens, scale2, shift2)))
+        tokens = torch.addcmul(_keep(tokens, kept), gate1, attended)
+        return torch.addcmul(tokens, gate2, self.mlp(modulate(tokens, scale2, shift2)))
 
-    def _drop_path(self, gate: Tensor) -> Tensor:
-        """Apply stochastic depth, by zeroing a residual gate for some of the samples."""
+    def with_drop_path(self, modulation: Tensor) -> Tensor:
+        """Apply stochastic depth, by zeroing each of a modulation's two gates for some of the samples.
+
+        It stays out of `forward`, where each block's own rate would need a compiled graph of its own.
+        """
         if not (self.training and self.drop_path):
-            return gate
-        survives = torch.rand(len(gate), 1, 1, device=gate.device) >= self.drop_path
-        return gate * survives / (1 - self.drop_path)
+            return modulation
+        gate1, gate2, *others = modulation.chunk(6, dim=-1)
+        gates = [
+            gate * (torch.rand(len(gate), 1, 1, device=gate.device) >= self.drop_path) / (1 - self.drop_path)
+            for gate in (gate1, gate2)
+        ]
+        return torch.cat([*gates, *others], dim=-1)
 
 
 class Head(nn.Module):

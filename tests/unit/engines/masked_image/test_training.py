@@ -13,6 +13,7 @@ from data_tools.errors import UserError
 from data_tools.reader import Dataset
 from ds_train.engines.masked_image.config import Tokenizer
 from ds_train.engines.masked_image.networks.quantizer import Quantizer, Stage, codebook_statistics
+from ds_train.engines.masked_image.networks.transformer import Block
 from ds_train.engines.masked_image.scales import Scales
 from ds_train.modeling.first_weights import whole_model
 from ds_train.modeling.weight_sources import starting_weights
@@ -190,3 +191,14 @@ def test_each_tokenizer_loss_trains_its_own_part(make_engine, shapes):
 def test_mistakes_in_a_recipe_are_named(setting, message):
     with pytest.raises(UserError, match=message):
         load_recipe("masked-image/d16", [setting])
+
+
+def test_stochastic_depth_skips_each_residual_branch_of_some_samples():
+    block = Block(64, drop_path=0.25)
+    modulation = torch.ones(4000, 1, 6 * 64)
+    torch.manual_seed(0)
+    gate1, gate2, *others = block.with_drop_path(modulation).chunk(6, dim=-1)
+    for gate in (gate1, gate2):
+        assert gate.unique().tolist() == pytest.approx([0, 4 / 3]) and abs(gate.mean() - 1) < 0.03
+    assert not torch.equal(gate1, gate2) and all((other == 1).all() for other in others)
+    assert block.eval().with_drop_path(modulation) is modulation
