@@ -64,6 +64,8 @@ def test_micro_batches_give_the_loss_and_gradients_of_transformers_on_one_batch(
     reference = transformers.AutoModel.from_config(FAMILIES[family]()).eval()
     for parameter in reference.parameters():
         parameter.data += 0.1 * torch.randn(parameter.shape)
+    if family == "align":  # Without BatchNorm's statistics, it gives every image the same embedding.
+        torch.optim.swa_utils.update_bn([torch.randn(8, 3, 64, 64)], reference.vision_model)
     reference.save_pretrained(folder)
 
     engine = engine_of("image-text/finetune", [f"model={folder}", "inputs.max_tokens=16"], None, tmp_path)
