@@ -37,6 +37,8 @@ def read_sample_list(path: Path) -> list[tuple[Sample, dict[str, int]]]:
 def _sample_of(dataset: Dataset, row: object, fingerprint: object) -> Sample:
     if fingerprint not in (None, dataset.manifest.fingerprint):
         raise UserError(f"{dataset.path} has changed since this list was made, so its rows are other samples")
-    if type(row) is not int or not 0 <= row < len(dataset):
+    if type(row) is not int:
+        raise UserError(f"the row is {row!r}, but must be a whole number without quotes or a decimal point")
+    if not 0 <= row < len(dataset):
         raise UserError(f"the row is {row!r}, but {dataset.path} has rows 0 to {len(dataset) - 1}")
     return dataset[row]

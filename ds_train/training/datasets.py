@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from data_tools.reader import Dataset
@@ -14,7 +15,7 @@ from ds_train.training.resume import Start
 
 def number_classes(run: Run, ranks: Ranks) -> None:
     """Give the training datasets one numbering of classes, from which a new run's assets are made."""
-    table = ranks.on_rank_zero(lambda: classes.new_table(run.train.values(), run.recipe.init.weights))
+    table = ranks.on_rank_zero(partial(_new_table, run))
     run.train = {name: classes.renumbered(dataset, table) for name, dataset in run.train.items()}
 
 
@@ -38,10 +39,15 @@ def prepare(run: Run, start: Start, engine: Engine[Any], ranks: Ranks) -> Callab
     return match_classes
 
 
+def _new_table(run: Run) -> list[str]:
+    weights = run.recipe.init.weights  # A URL has by now been replaced with its download.
+    return classes.new_table(run.train.values(), weights if isinstance(weights, Path) else None)
+
+
 def _save_class_table(run: Run, start: Start) -> list[str]:
     """Store the class names among the run's assets: the checkpoint's, or else the training data's."""
     table = classes.table_of(start.saved) if start.saved else []
-    table = table or classes.new_table(run.train.values(), run.recipe.init.weights)
+    table = table or _new_table(run)
     if table:
         classes.write_table(table, run.assets)
     return table
