@@ -27,9 +27,10 @@ def test_outputs_match_the_original(shared, tmp_path):
         "merged0": first.downsample,
         "output": model,
     }
-    outputs = capture(taps | {f"stage{at}": stage.blocks[-1] for at, stage in enumerate(model.layers)})
+    outputs = capture(taps | {f"stage{at}": stage for at, stage in enumerate(model.layers)})
     for clip, video in case.inputs().items():
         model(video)
+        outputs["block0"] = outputs["block0"].view_as(outputs["patches"])
         for name, output in outputs.items():
-            case.check(f"{clip}.{name}", output)
+            case.check(f"{clip}.{name}", output[0] if name.startswith("stage") else output)
     assert not case.unchecked

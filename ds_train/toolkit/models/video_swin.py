@@ -1,8 +1,6 @@
 """Video Swin Transformer (Liu et al., arXiv 2106.13230). Parameter names match the published weights."""
 
-import math
 from collections.abc import Iterator, Mapping
-from functools import lru_cache
 from itertools import islice
 
 import torch
@@ -10,18 +8,12 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ds_train.toolkit.models.swin_sizes import SwinSize
+from ds_train.toolkit.models.swin_windows import TABLE_ROWS, Windows, windows_of
 from ds_train.toolkit.weight_files import StoredTensor
 
 __all__ = ["VideoSwin", "from_published"]
 
-# A length along each of frames, height and width.
-Grid = tuple[int, ...]
-
-WINDOW = (8, 7, 7)
 PATCH = 4
-_TABLE_ROWS = math.prod(2 * length - 1 for length in WINDOW)
-# Added to the attention logits of tokens that must not see each other.
-_MASKED = -100.0
 
 
 class VideoSwin(nn.Module):
@@ -96,17 +88,29 @@ class Stage(nn.Module):
 
     def __init__(self, width: int, heads: int, drop_rates: list[float], *, merges: bool) -> None:
         super().__init__()
-        self.blocks = nn.ModuleList(
-            Block(width, heads, shifted=index % 2 == 1, drop_rate=rate)
-            for index, rate in enumerate(drop_rates)
-        )
+        self.drop_rates = drop_rates
+        self.blocks = nn.ModuleList(Block(width, heads) for _ in drop_rates)
         self.downsample = PatchMerging(width) if merges else nn.Identity()
 
     def forward(self, features: Tensor) -> tuple[Tensor, Tensor]:
         """Transform [batch, frames, rows, columns, channels]. Return it before and after the merging."""
-        for block in self.blocks:
-            features = block(features)
+        windows = [windows_of(features, shifted=shifted) for shifted in (False, True)]
+        cells = features.flatten(1, 3).clone()  # Given a view, a compiled block would depend on the grid.
+        for index, (block, rate) in enumerate(zip(self.blocks, self.drop_rates, strict=True)):
+            cells = block(cells, windows[index % 2], branch_scales(cells, rate) if self.training else None)
+        features = cells.unflatten(1, features.shape[1:4])
         return features, self.downsample(features)
+
+
+def branch_scales(features: Tensor, drop_rate: float) -> Tensor:
+    """Draw stochastic depth for a block's two branches, as [2, batch, 1, 1]: 0 for a sample that drops one.
+
+    It is drawn outside the block, so that blocks with different rates share their compiled code.
+    """
+    if not drop_rate:
+        return features.new_ones(2, len(features), 1, 1)
+    draws = torch.stack([torch.rand(len(features), 1, 1, device=features.device) for _ in range(2)])
+    return ((draws >= drop_rate) / (1 - drop_rate)).to(features.dtype)
 
 
 class PatchMerging(nn.Module):
@@ -119,7 +123,9 @@ class PatchMerging(nn.Module):
 
     def forward(self, features: Tensor) -> Tensor:
         """Halve the rows and columns of [batch, frames, rows, columns, channels], and double its channels."""
-        features = _pad_to_multiple(features, (1, 2, 2))
+        rows, columns = features.shape[2:4]
+        if rows % 2 or columns % 2:
+            features = functional.pad(features, (0, 0, 0, columns % 2, 0, rows % 2))
         pairs = features.unflatten(3, (-1, 2)).unflatten(2, (-1, 2))
         # Neighbours are concatenated down each column first: (0,0), (1,0), (0,1), (1,1).
         return self.reduction(self.norm(pairs.permute(0, 1, 2, 4, 5, 3, 6).flatten(4)))
@@ -128,25 +134,19 @@ class PatchMerging(nn.Module):
 class Block(nn.Module):
     """A pre-norm transformer block with window attention."""
 
-    def __init__(self, width: int, heads: int, *, shifted: bool, drop_rate: float) -> None:
+    def __init__(self, width: int, heads: int) -> None:
         super().__init__()
-        self.drop_rate = drop_rate
         self.norm1 = nn.LayerNorm(width)
-        self.attn = WindowAttention(width, heads, shifted=shifted)
+        self.attn = WindowAttention(width, heads)
         self.norm2 = nn.LayerNorm(width)
         self.mlp = Mlp(width)
 
-    def forward(self, features: Tensor) -> Tensor:
-        """Transform [batch, frames, rows, columns, channels], keeping its shape."""
-        features = self._add(features, self.attn(self.norm1(features)))
-        return self._add(features, self.mlp(self.norm2(features)))
-
-    def _add(self, features: Tensor, branch: Tensor) -> Tensor:
-        """Add a residual branch, which stochastic depth drops for some samples in training."""
-        if not (self.training and self.drop_rate):
-            return features + branch
-        kept = torch.rand(len(branch), 1, 1, 1, 1, device=branch.device) >= self.drop_rate
-        return torch.addcmul(features, branch, (kept / (1 - self.drop_rate)).to(branch.dtype))
+    def forward(self, features: Tensor, windows: Windows, scales: Tensor | None) -> Tensor:
+        """Transform [batch, cells, channels], keeping its shape. In training, pass `branch_scales`."""
+        branch = self.attn(self.norm1(features), windows)
+        features = features + branch if scales is None else torch.addcmul(features, branch, scales[0])
+        branch = self.mlp(self.norm2(features))
+        return features + branch if scales is None else torch.addcmul(features, branch, scales[1])
 
 
 class Mlp(nn.Module):
@@ -165,98 +165,31 @@ class Mlp(nn.Module):
 class WindowAttention(nn.Module):
     """Self-attention within 3D windows, with a learned bias for each relative position."""
 
-    def __init__(self, width: int, heads: int, *, shifted: bool) -> None:
+    def __init__(self, width: int, heads: int) -> None:
         super().__init__()
         self.heads = heads
-        self.shifted = shifted
-        self.relative_position_bias_table = nn.Parameter(torch.zeros(_TABLE_ROWS, heads))
+        self.relative_position_bias_table = nn.Parameter(torch.zeros(TABLE_ROWS, heads))
         self.qkv = nn.Linear(width, 3 * width)
         self.proj = nn.Linear(width, width)
 
-    def forward(self, features: Tensor) -> Tensor:
-        """Attend over [batch, frames, rows, columns, channels], keeping its shape."""
-        frames, height, width = grid = features.shape[1:4]
-        # On an axis no longer than the window, the window shrinks to fit and does not shift.
-        window = tuple(map(min, grid, WINDOW))
-        shift = tuple(
-            full // 2 if self.shifted and length > full else 0
-            for length, full in zip(grid, WINDOW, strict=True)
-        )
-        features = _pad_to_multiple(features, window)
-        padded = tuple(features.shape[1:4])
-        if any(shift):
-            features = features.roll([-step for step in shift], (1, 2, 3))
-        windows = self._attend(_to_windows(features, window), self.bias(padded, window, shift))
-        features = _from_windows(windows, padded, window)
-        if any(shift):
-            features = features.roll(shift, (1, 2, 3))
-        return features[:, :frames, :height, :width]
+    def forward(self, features: Tensor, windows: Windows) -> Tensor:
+        """Attend over [batch, cells, channels], keeping its shape."""
+        return self.proj(windows.join(self._attend(self.qkv(windows.split(features)), self.bias(windows))))
 
-    def bias(self, grid: Grid, window: Grid, shift: Grid) -> Tensor:
+    def bias(self, windows: Windows) -> Tensor:
         """Return the attention bias, [windows, heads, tokens, tokens]. Unshifted windows share one."""
-        table = self.relative_position_bias_table
-        tokens = math.prod(window)
-        bias = table.T.index_select(1, _table_rows(tokens, table.device)).view(1, self.heads, tokens, tokens)
-        return bias + _wrap_mask(grid, window, shift, table.device, table.dtype) if any(shift) else bias
+        rows = windows.table_rows
+        bias = self.relative_position_bias_table.T.index_select(1, rows.flatten()).view(1, -1, *rows.shape)
+        return bias if windows.mask is None else bias + windows.mask
 
-    def _attend(self, windows: Tensor, bias: Tensor) -> Tensor:
-        """Attend within each window of [batch, windows, tokens, channels]."""
-        batch, count, tokens, channels = windows.shape
-        parts = self.qkv(windows).view(batch * count, tokens, 3, self.heads, -1).permute(2, 0, 3, 1, 4)
+    def _attend(self, projected: Tensor, bias: Tensor) -> Tensor:
+        """Attend within each window of [batch, windows, tokens, 3 × channels], giving a third as many."""
+        batch, count, tokens, _ = projected.shape
+        parts = projected.view(batch * count, tokens, 3, self.heads, -1).permute(2, 0, 3, 1, 4)
         # Fused kernels take four axes. Windows with their own masks join the heads, so none is repeated.
         query, key, value = (part.reshape(-1, len(bias) * self.heads, *part.shape[2:]) for part in parts)
         attended = functional.scaled_dot_product_attention(query, key, value, bias.flatten(0, 1)[None])
-        attended = attended.reshape(batch, count, self.heads, tokens, -1).transpose(2, 3)
-        return self.proj(attended.reshape(batch, count, tokens, channels))
-
-
-def _pad_to_multiple(features: Tensor, sizes: Grid) -> Tensor:
-    """Pad the frames, rows and columns with zeros, each to a multiple of its size in `sizes`."""
-    frames, height, width = (-length % size for length, size in zip(features.shape[1:4], sizes, strict=True))
-    return (
-        functional.pad(features, (0, 0, 0, width, 0, height, 0, frames))
-        if frames or height or width
-        else features
-    )
-
-
-def _to_windows(features: Tensor, window: Grid) -> Tensor:
-    """Cut [batch, frames, rows, columns, channels] into [batch, windows, tokens, channels]."""
-    for axis in (3, 2, 1):
-        features = features.unflatten(axis, (-1, window[axis - 1]))
-    return features.permute(0, 1, 3, 5, 2, 4, 6, 7).reshape(
-        len(features), -1, math.prod(window), features.shape[-1]
-    )
-
-
-def _from_windows(windows: Tensor, grid: Grid, window: Grid) -> Tensor:
-    """Undo `_to_windows`."""
-    counts = [length // size for length, size in zip(grid, window, strict=True)]
-    features = windows.view(len(windows), *counts, *window, -1)
-    return features.permute(0, 1, 4, 2, 5, 3, 6, 7).reshape(len(windows), *grid, -1)
-
-
-@lru_cache(maxsize=32)
-def _table_rows(tokens: int, device: torch.device) -> Tensor:
-    """Return the bias table's row for each query and key of a window, as [tokens × tokens].
-
-    A shrunken window uses the first tokens of the full one, even where that misstates their offsets,
-    because the published weights were trained that way.
-    """
-    time, row, column = torch.unravel_index(torch.arange(tokens, device="cpu"), WINDOW)
-    place = (time * (2 * WINDOW[1] - 1) + row) * (2 * WINDOW[2] - 1) + column
-    return (place[:, None] - place[None] + _TABLE_ROWS // 2).flatten().to(device)
-
-
-@lru_cache(maxsize=32)
-def _wrap_mask(grid: Grid, window: Grid, shift: Grid, device: torch.device, dtype: torch.dtype) -> Tensor:
-    """Mask the pairs of tokens that only the roll made neighbours, as [windows, 1, tokens, tokens]."""
-    time, row, column = (
-        torch.arange(length, device="cpu") >= length - step for length, step in zip(grid, shift, strict=True)
-    )
-    region = 4 * time[:, None, None] + 2 * row[:, None] + column
-    region = _to_windows(region[None, ..., None], window)[0]
-    return torch.where(region == region.transpose(1, 2), 0.0, _MASKED)[:, None].to(device, dtype)
+        return attended.reshape(batch, count, self.heads, tokens, -1).transpose(2, 3).flatten(3)
 
 
 def from_published(tensors: Mapping[str, StoredTensor], prefix: str) -> dict[str, StoredTensor]:
