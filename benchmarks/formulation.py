@@ -28,13 +28,15 @@ def plain_loss(model: VideoText, batch: Batch, length: int, temperature: float) 
 
     It keeps our Video Swin and fused attention, so only the formulation differs.
     """
+    frames = batch["frames"]
+    batch = batch["texts"]["pretrain"]
     videos, count = batch["candidates"].shape
     labels = torch.full_like(batch["tokens"], -1).repeat_interleave(count, 0)
     labels.view(-1)[batch["masked_at"]] = batch["mlm_labels"]
     padding = (0, length - labels.shape[1])
     labels = functional.pad(labels[::count], padding, value=-1)
     mask = functional.pad(batch["text_mask"], padding)
-    video, text = model.video(batch["frames"]), model.text(functional.pad(batch["tokens"], padding))
+    video, text = model.video(frames), model.text(functional.pad(batch["tokens"], padding))
 
     assert model.mlm_head is not None
     logits = model.mlm_head(model.fusion(video, text, mask, keep_video=True)[:, -length:])

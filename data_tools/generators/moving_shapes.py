@@ -55,7 +55,7 @@ def source(split: str, count: int, seed: int) -> Source[str]:
 
 
 def make_clip(name: str) -> Record:
-    """Draw one clip, with its caption, a question and the answer's number."""
+    """Draw one clip, with its caption, a question, four options and the answer's number in `ANSWERS`."""
     rng = random.Random(name)
     shapes = _choose_shapes(rng)
     ground = drawing.ground(WIDTH, HEIGHT, rng)
@@ -70,6 +70,9 @@ def make_clip(name: str) -> Record:
         ]
     )
     annotation = {"caption": caption, "question": question, "answer": ANSWERS.index(answer)}
+    alike = next(words for words in (COLOURS, OUTLINES, DIRECTIONS) if answer in words)
+    options = [answer, *rng.sample([word for word in alike if word != answer], 3)]
+    annotation |= {f"option_{number}": option for number, option in enumerate(rng.sample(options, 4))}
     return Record({"id": name}, frames, [annotation], samples=[0])
 
 

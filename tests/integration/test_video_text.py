@@ -9,6 +9,8 @@ import torch
 from torch.nn import functional
 
 import ds_train
+from data_tools.generators import moving_shapes
+from data_tools.packing.writer import PackOptions, write_dataset
 from ds_train.data.loader import training_batches
 from ds_train.data.mixture import Mixture
 from ds_train.distributed.ranks import Ranks
@@ -19,7 +21,7 @@ from ds_train.run.branch import training_arguments
 from ds_train.run.folder import Run
 from tests.support.helpers import DEVICE, SMALL, at_most, command, curve, launch, rows_of
 from tests.support.jobs import check_killed_run_resumes
-from tests.support.many_runs import TaskRuns, train_all, train_layouts
+from tests.support.many_runs import TaskRuns, train, train_all, train_layouts
 from tests.support.ranks import on_ranks
 
 TWENTY_STEPS = [
@@ -68,10 +70,11 @@ def test_one_rank_matches_a_plain_pytorch_loop(reference):
         outputs = []
         for part in parts:
             torch.manual_seed(part.job.seed)
-            outputs.append(model(part.on(DEVICE)))
+            outputs.append(model(part.on(DEVICE))["pretrain"])
         words = torch.cat([output["mlm"] for output in outputs])
         scores = torch.cat([output["match"][..., 0] for output in outputs]) / recipe.objective.temperature
-        loss = functional.cross_entropy(words, torch.cat([part.on(DEVICE)["mlm_labels"] for part in parts]))
+        labels = torch.cat([part.on(DEVICE)["texts"]["pretrain"]["mlm_labels"] for part in parts])
+        loss = functional.cross_entropy(words, labels)
         loss = loss + functional.cross_entropy(scores, torch.zeros(16, dtype=torch.long, device=DEVICE))
         adamw.zero_grad()
         loss.backward()
@@ -199,6 +202,42 @@ def test_the_unified_variant_and_fine_tuning_run(settings, reference, tmp_path):
     assert 0 <= curve(tmp_path / "qa", "eval/val/accuracy")[0] <= 1
     recalls = [curve(tmp_path / "retrieval", f"eval/val/r@{k}")[0] for k in (1, 5, 10)]
     assert recalls == sorted(recalls) and recalls[-1] > 0
+
+
+@pytest.mark.full
+def test_a_multi_task_run_is_the_same_on_any_layout_and_resumes(settings, clips, tmp_path):
+    """One dataset trains captions alone, so its steps leave the other's matching head without a gradient."""
+    places = {"all": clips / "train", "few": tmp_path / "few"}
+    datasets = {name: {"path": str(path), "weight": 1} for name, path in places.items()}
+    mixture = [
+        "model.variant=task-specific",
+        "model.text.layers=2",
+        "train.global_batch=8",
+        "objective.kind=[retrieval,caption,open-qa,choice,choice-by-matching]",
+        "objective.datasets=[{name: few, kind: caption, text_tokens: 8, micro_batch: 2}]",
+        f"data.train={json.dumps(datasets)}",
+    ]
+    write_dataset(moving_shapes.source("few", 24, 0), tmp_path / "few", PackOptions())
+    runs = TaskRuns("video-text/tiny-multitask", [*settings, *mixture], tmp_path)
+    moved = tmp_path / "moved"
+    train(1, [runs.recipe(runs.reference, "deepspeed=zero0"), runs.recipe(moved, "run.stop_after=7")])
+    train(2, [runs.recipe(moved, "deepspeed=zero3", "train.checkpoint_activations=true", "data.workers=1")])
+    runs.check(moved)
+    assert {row["stream"] for row in rows_of(moved)} == {"all", "few"}
+    for metric in ("cider", "r@10", "open_qa_top5", "choice_accuracy", "choice_by_matching_accuracy"):
+        assert curve(moved, f"eval/val/{metric}") == pytest.approx(
+            curve(runs.reference, f"eval/val/{metric}")
+        )
+    assert len(list(moved.glob("previews/*.png"))) == 1
+
+
+@pytest.mark.full
+def test_a_pretrained_model_answers_and_chooses_with_no_fine_tuning(reference):
+    printed = command("ds-train", "eval", reference, "objective.kind=[pretrain,open-qa,choice-by-matching]")
+    metrics = json.loads(printed.stdout)["val"]
+    assert metrics["loss/mlm"] == pytest.approx(curve(reference, "eval/val/loss/mlm")[-1], rel=1e-5)
+    assert metrics["open_qa_accuracy"] <= metrics["open_qa_listed_accuracy"] < metrics["open_qa_listed_top5"]
+    assert 0 < metrics["choice_by_matching_accuracy"] < 1
 
 
 def test_a_mistake_on_every_rank_prints_one_message(settings, tmp_path):

@@ -3,8 +3,9 @@
 import torch
 
 import ds_train
-from ds_train.engines.video_text import data
 from ds_train.engines.video_text.engine import VideoTextEngine
+from ds_train.engines.video_text.texts import mlm_targets
+from ds_train.task import Context
 from tests.support.other_writers import ds_ckpt
 from tests.support.parity import Case, capture
 from tests.unit.engines.video_text import conftest
@@ -24,14 +25,10 @@ def test_outputs_and_losses_match_the_original(shared, bert_folder, tmp_path):
     tokens, mask = case.given("token_ids"), case.given("attention_mask").bool()
     labels, candidates = case.given("mlm_labels"), case.given("vtm_captions")
     texts = engine.texts.batch([row[real].numpy() for row, real in zip(tokens, mask, strict=True)])
-    batch = {
-        "frames": case.inputs()["video"].permute(0, 1, 3, 4, 2),
-        "clip_counts": [1] * 4,
-        "candidates": candidates,
-        "own": torch.zeros(4, dtype=torch.long),
-        **texts,
-        **data.mlm_targets(list(labels.numpy()), 4, texts["tokens"].shape[1]),
-    }
+    texts |= mlm_targets(list(labels.numpy()), 4, texts["tokens"].shape[1])
+    texts |= {"candidates": candidates, "own": torch.zeros(4, dtype=torch.long)}
+    frames = case.inputs()["video"].permute(0, 1, 3, 4, 2)
+    batch = {"frames": frames, "clip_counts": [1] * 4, "texts": {"pretrain": texts}}
 
     taps = {"swin_output": model.video.swin, "video_tokens": model.video, "mlm_logits": model.mlm_head}
     seen = capture(
@@ -46,7 +43,8 @@ def test_outputs_and_losses_match_the_original(shared, bert_folder, tmp_path):
     means = {term: outcome.sums[term] / count for term, count in engine.counts(batch).items()}
     case.check("mlm_loss", means["mlm"])
     case.check("vtm_loss", means["vtm"])
-    case.check("total_loss", sum(weight * means[term] for term, weight in engine.weights(None).items()))
+    weights = engine.weights(Context(True, "clips"))
+    case.check("total_loss", sum(weight * means[term] for term, weight in weights.items()))
 
     # Training computes neither the padding nor the last layer's video positions.
     padded = model.text(tokens)

@@ -86,24 +86,26 @@ def _answers(section: Section, path: Path) -> list[str]:
 
 
 def _add_record(catalog: Catalog, record: Any, place: str) -> None:
-    """Add one downstream record: a video's id with a caption, or with a question and its answer."""
+    """Add one downstream record: a video's id with a caption, or a question or options and the answer."""
     if (
         not isinstance(record, dict)
         or record.get("video") is None
-        or not {"caption", "question"} & set(record)
+        or not {"caption", "question", "option_0"} & set(record)
     ):
-        raise UserError(f"{place}: expected an object with 'video', and 'caption' or 'question'")
+        raise UserError(
+            f"{place}: expected an object with 'video', and 'caption' or 'question' or 'option_0'"
+        )
     key = id_text(record.pop("video"))
     if "id" in record:
         record["annotation_id"] = record.pop("id")  # `id` is the video's.
     for name in {"caption", "question"} & set(record):
         record[name] = caption_text(record[name], place)
-    if "question" in record:
+    if "question" in record or "option_0" in record:
         answer = id_text(record.get("answer"))
         if not re.fullmatch(r"-?\d{1,9}", answer):
             raise UserError(f"{place}: 'answer' must be an integer, not {record.get('answer')!r}")
         record["answer"] = int(answer)
-    if record.get("caption") or record.get("question"):
+    if record.get("caption") or record.get("question") or record.get("option_0"):
         catalog.add_annotation(key, record, is_sample=True)
     else:
         catalog.skip("no caption", f"{place}: the text for {key!r} is empty")

@@ -11,7 +11,7 @@ from tokenizers import BertWordPieceTokenizer, normalizers, pre_tokenizers
 from data_tools.errors import UserError
 from data_tools.reader import Dataset
 from data_tools.util.files import read_settings
-from ds_train.engines.video_text.config import TextModel, VideoTextRecipe
+from ds_train.engines.video_text.config import MAX_OPTIONS, TextModel, VideoTextRecipe
 from ds_train.task import Origins
 from ds_train.toolkit.text import TextEncoderAssets, common_words
 
@@ -28,12 +28,26 @@ def _tokenizer_from_vocabulary(path: Path) -> BertWordPieceTokenizer:
 
 def _build_tokenizer(config: TextModel, datasets: Sequence[Dataset]) -> tuple[Any, dict[str, int]]:
     """Build a WordPiece tokenizer of the data's commonest words, with single characters to spell the rest."""
-    words = common_words(
-        datasets, ["caption", "question"], normalizers.BertNormalizer(), pre_tokenizers.BertPreTokenizer()
-    )
+    fields = ["caption", "question", *(f"option_{number}" for number in range(MAX_OPTIONS))]
+    normalizer = normalizers.BertNormalizer()
+    words = common_words(datasets, fields, normalizer, pre_tokenizers.BertPreTokenizer())
+    # Open-ended QA can only learn an answer that is one token.
+    listed = (answer for dataset in datasets for answer in dataset.manifest.attributes.get("answers") or ())
+    answers = [answer for answer in map(normalizer.normalize_str, listed) if answer.isalnum()]
     letters = string.ascii_lowercase + string.digits
     characters = [*letters, *string.punctuation, *(f"##{letter}" for letter in letters)]
-    pieces = dict.fromkeys([*SPECIAL_TOKENS, "true", "false", *characters, *words[: config.max_words]])
+    pieces = dict.fromkeys(
+        [
+            *SPECIAL_TOKENS,
+            "true",
+            "false",
+            *characters,
+            *words[: config.max_words],
+            "answer",
+            "option",
+            *answers,
+        ]
+    )
     vocabulary = {piece: index for index, piece in enumerate(pieces)}
     return BertWordPieceTokenizer(vocabulary), {"vocab_size": len(vocabulary)}
 
@@ -52,7 +66,7 @@ BERT = TextEncoderAssets(
 
 def write_assets(recipe: VideoTextRecipe, origins: Origins, folder: Path) -> None:
     """Save BERT's sizes and tokenizer, and for QA the first training set's list of answers."""
-    if recipe.objective.kind == "qa":
+    if "qa" in recipe.objective.kind:
         if not origins.datasets:
             raise UserError("this recipe takes its answers from the data: pass data.train=DATASET")
         (folder / _ANSWERS).write_text(json.dumps({"answers": answers_of(origins.datasets[0])}))

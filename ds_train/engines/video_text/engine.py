@@ -1,6 +1,7 @@
-"""The video-text engine: pretraining with MLM and VTM, and fine-tuning for retrieval or QA."""
+"""The video-text engine. It encodes the videos, and leaves their texts and losses to the objectives."""
 
-from collections.abc import Callable, Iterable
+import logging
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,13 +11,15 @@ import torch
 from torch import Tensor
 from transformers.models.bert.configuration_bert import BertConfig
 
-from data_tools.errors import BadSample, UserError
+from data_tools.errors import UserError
 from data_tools.reader import Dataset, Sample
-from ds_train.engines.video_text import assets, convert_weights, data, losses
-from ds_train.engines.video_text.config import PredictOptions, VideoTextRecipe
-from ds_train.engines.video_text.metrics import evaluate_retrieval
+from ds_train.engines.video_text import assets, convert_weights, data, metrics, previews
+from ds_train.engines.video_text.config import TEXT_FIELDS, PredictOptions, VideoTextRecipe
 from ds_train.engines.video_text.model import VideoText
-from ds_train.engines.video_text.predict import best_videos, match_every_video
+from ds_train.engines.video_text.objectives import OBJECTIVES
+from ds_train.engines.video_text.predict import predict
+from ds_train.engines.video_text.predictor import Predictor
+from ds_train.engines.video_text.texts import Texts
 from ds_train.frozen import usual_values
 from ds_train.task import (
     Batch,
@@ -33,36 +36,47 @@ from ds_train.task import (
 from ds_train.toolkit.models import video_swin
 from ds_train.toolkit.weight_files import pretrained_weights
 
+log = logging.getLogger(__name__)
+
 
 class VideoTextEngine(Engine[VideoTextRecipe]):
-    """Trains and uses the video-text model, for the objective that `objective.kind` names."""
+    """Trains and uses the video-text model, for the objectives that `objective.kind` names."""
 
     predict_options = PredictOptions
 
     def __init__(self, recipe: VideoTextRecipe, folder: Path) -> None:
         super().__init__(recipe, folder)
-        self.kind = recipe.objective.kind
-        self.text_field = "question" if self.kind == "qa" else "caption"
-        self.unified = recipe.model.variant == "unified" and self.kind != "qa"
+        kinds = recipe.objective.kind
+        self.unified = recipe.model.variant == "unified" and "qa" not in kinds
         self.bert: Any = BertConfig(**assets.BERT.config_arguments(folder, recipe.model.text.dropout))
-        self.texts = data.Texts(folder, recipe.inputs.text_tokens, unified=self.unified)
-        self.answers = assets.read_answers(folder) if self.kind == "qa" else []
-        # The ids of the words with which the unified variant says whether a pair matches.
-        self.verdicts = (self.texts.id_of("true"), self.texts.id_of("false")) if self.unified else (0, 0)
+        self.texts = Texts(folder, recipe.inputs.text_tokens, unified=self.unified)
+        self.answers = assets.read_answers(folder) if "qa" in kinds else []
+        self.objectives = {kind: OBJECTIVES[kind](recipe, self.texts) for kind in kinds}
+        self._check_lengths()
+
+    def _check_lengths(self) -> None:
+        """Refuse texts that are longer than BERT has positions for."""
+        recipe = self.recipe
         limit = self.bert.max_position_embeddings - (1 if self.unified else 0)
-        if recipe.inputs.text_tokens > limit:
-            raise UserError(
-                f"inputs.text_tokens is {recipe.inputs.text_tokens}, but this BERT has room for {limit}"
-            )
+        limits = {"inputs.text_tokens": (recipe.inputs.text_tokens, limit)}
+        for entry in recipe.objective.datasets:
+            limits[f"the text_tokens of {entry.name}"] = (entry.text_tokens or 0, limit)
+        if "caption" in self.objectives:
+            limits["inputs.caption_tokens"] = (recipe.inputs.caption_tokens, limit - 1)
+        for key, (length, most) in limits.items():
+            if length > most:
+                raise UserError(f"{key} is {length}, but this BERT has room for {most}")
 
     @classmethod
     def write_assets(cls, recipe: VideoTextRecipe, origins: Origins, folder: Path) -> None:
         assets.write_assets(recipe, origins, folder)
 
     def build_model(self) -> VideoText:
-        """Build the model with only the heads that the objective trains."""
-        has_mlm_head = self.kind == "pretrain" or self.unified
-        match_outputs = 0 if self.unified else len(self.answers) or 1
+        """Build the model with only the heads that the objectives train."""
+        objectives = self.objectives.values()
+        has_mlm_head = self.unified or any(objective.fills_masks for objective in objectives)
+        has_match_head = not self.unified and any(objective.matches for objective in objectives)
+        match_outputs = len(self.answers) or int(has_match_head)
         return VideoText(
             self.recipe.model.video, self.bert, has_mlm_head=has_mlm_head, match_outputs=match_outputs
         )
@@ -98,125 +112,95 @@ class VideoTextEngine(Engine[VideoTextRecipe]):
         decay = "bias" not in name and "LayerNorm" not in name
         if name.startswith("video.swin."):
             return ParameterGroup("backbone", self.recipe.model.video.lr_scale, decay)
-        if self.kind == "pretrain" and not self.unified and name.startswith(("mlm_head.", "match_head.")):
+        has_two_heads = list(self.objectives) == ["pretrain"] and not self.unified
+        if has_two_heads and name.startswith(("mlm_head.", "match_head.")):
             return ParameterGroup(
                 "rest", decay=decay, terms=("mlm" if name.startswith("mlm_head.") else "vtm",)
             )
         return ParameterGroup("rest", decay=decay)
 
     def check_dataset(self, dataset: Dataset) -> None:
-        """Refuse a dataset without texts, or with other answers than the model's."""
-        if self.text_field not in dataset.manifest.fields:
-            raise UserError(
-                f"{dataset.path}: no sample has a {self.text_field}; pack or index it with --captions, "
-                f"or with --field {self.text_field}=..."
-            )
-        if self.kind == "qa" and assets.answers_of(dataset) != self.answers:
+        """Refuse a dataset without its objectives' texts, or with other answers than the model's."""
+        for kind in self.recipe.objectives_of(self.recipe.group_in(dataset)):
+            field = TEXT_FIELDS[kind]
+            for needed in (field,) if field == "caption" else (field, "answer"):
+                if needed not in dataset.manifest.fields:
+                    raise UserError(
+                        f"{dataset.path}: no sample has {'an' if needed[0] in 'ao' else 'a'} {needed}, which "
+                        f"{kind} needs; pack or index it with --captions, or with --field {needed}=..."
+                    )
+        if self.answers and assets.answers_of(dataset) != self.answers:
             raise UserError(f"{dataset.path}: its list of answers differs from the model's")
 
+    def start_training(self, datasets: Sequence[Dataset]) -> None:
+        """Warn of objectives that no training set has the texts for."""
+        trained = {
+            kind for dataset in datasets for kind in self.recipe.objectives_of(self.recipe.group_in(dataset))
+        }
+        for kind in self.objectives:
+            if kind not in trained:
+                log.warning("no training set is for %s, so it is only evaluated", kind)
+
     def prepare(self, sample: Sample, rng: np.random.Generator, context: Context) -> data.Example:
-        """Decode a sample's clips and tokenize its text, masking words in pretraining."""
+        """Decode a sample's clips, and have each objective of its group prepare a text."""
         clips = data.load_clips(sample, self.recipe.inputs, rng, training=context.training)
-        text = sample.fields.get(self.text_field)
-        if not text and self.text_field in sample.dataset.manifest.fields:  # `predict` accepts frames alone.
-            raise BadSample(f"the sample has no {self.text_field}")
-        if not isinstance(text, str | None):
-            raise BadSample(f"the sample's {self.text_field} is not text")
-        probability = self.recipe.objective.mask_probability if self.kind == "pretrain" else 0.0
-        tokens, labels = data.mask_words(self.texts.encode(text or ""), probability, self.texts, rng)
-        answer = sample.fields.get("answer", -1)
-        return data.Example(clips, tokens, labels, answer if answer in range(len(self.answers)) else -1)
+        kinds = self.recipe.objectives_of(context.group)
+        return data.Example(
+            clips, {kind: self.objectives[kind].prepare(sample, rng, context) for kind in kinds}
+        )
 
     def collate(self, examples: list[data.Example], rng: np.random.Generator, context: Context) -> Batch:
-        """Stack examples, and choose the `candidates`: the texts that each video is fused with.
-
-        QA takes the video's own question, retrieval every text, and pretraining its own and a few others.
-        """
-        batch = data.stack_frames(examples) | self.texts.batch([example.tokens for example in examples])
-        indices = torch.arange(len(examples))
-        if self.kind == "qa":
-            return batch | {
-                "candidates": indices[:, None],
-                "answers": torch.tensor([example.answer for example in examples]),
-            }
-        if self.kind == "retrieval":
-            return batch | {"candidates": indices.repeat(len(indices), 1), "own": indices}
-        objective = self.recipe.objective
-        candidates = data.draw_candidates(
-            len(indices), objective.candidates if objective.vtm_weight else 1, rng
-        )
-        targets = data.mlm_targets(
-            [example.labels for example in examples], candidates.shape[1], batch["tokens"].shape[1]
-        )
-        return batch | targets | {"candidates": candidates, "own": torch.zeros_like(indices)}
+        """Stack the frames, and under `texts` a batch for each objective."""
+        texts = {
+            kind: self.objectives[kind].collate([example.texts[kind] for example in examples], rng)
+            for kind in self.recipe.objectives_of(context.group)
+        }
+        return data.stack_frames(examples) | {"texts": texts}
 
     def weights(self, context: Context) -> dict[str, float]:
-        if self.kind == "pretrain":
-            return {"mlm": self.recipe.objective.mlm_weight, "vtm": self.recipe.objective.vtm_weight}
-        return {self.kind: 1.0}
+        weights = {}
+        for kind in self.recipe.objectives_of(context.group):
+            weights.update(self.objectives[kind].weights())
+        return weights
 
     def counts(self, batch: Batch) -> dict[str, float]:
-        """Count known answers, masked words, and the videos (or the unified variant's pairs) to match."""
-        if self.kind == "qa":
-            return {"qa": int((batch["answers"] >= 0).sum())}
-        videos, candidates = batch["candidates"].shape
-        videos_with_negatives = videos if candidates > 1 else 0
-        matches = videos * candidates if self.unified else videos_with_negatives
-        if self.kind == "pretrain":
-            return {"mlm": len(batch["mlm_labels"]), "vtm": matches}
-        return {"retrieval": matches}
+        counts = {}
+        for kind, texts in batch["texts"].items():
+            counts.update(self.objectives[kind].counts(texts))
+        return counts
 
     def losses(self, model: Callable[..., Any], batch: Batch) -> Outcome:
-        """Sum the objective's losses over a micro-batch, and measure its accuracies."""
+        """Sum each objective's losses over a micro-batch, and measure its accuracies."""
         outputs = model(batch)
-        if self.kind == "qa":
-            # An answer outside the model's list trains nothing, and counts as wrong.
-            logits = outputs["match"][:, 0]
-            accuracy = (losses.correct(logits, batch["answers"]), len(logits))
-            return Outcome({"qa": losses.cross_entropy_sum(logits, batch["answers"])}, {"accuracy": accuracy})
-
-        scores = self._scores(outputs["match"])
-        own = batch["own"]
-        if self.unified:
-            matching = losses.verdict_sum(outputs["match"], own, *self.verdicts)
-        elif self.kind == "retrieval":
-            matching = losses.retrieval_sum(scores, own, self.recipe.objective.temperature)
-        else:
-            matching = losses.matching_sum(scores, own, self.recipe.objective.temperature)
-        has_negatives = scores.shape[1] > 1
-        measures: dict[str, Any] = {
-            "vtm_accuracy": (losses.matched(scores, own), len(own))
-            if has_negatives
-            else (own.new_zeros(()), 0)
-        }
-        if self.kind == "retrieval":
-            return Outcome({"retrieval": matching}, measures)
-        labels = batch["mlm_labels"]
-        measures["mlm_accuracy"] = (losses.correct(outputs["mlm"], labels), len(labels))
-        return Outcome({"mlm": losses.cross_entropy_sum(outputs["mlm"], labels), "vtm": matching}, measures)
-
-    def _scores(self, match: Tensor) -> Tensor:
-        """Reduce the model's match logits, [..., outputs], to one score for each pair."""
-        return losses.verdict_score(match, *self.verdicts) if self.unified else match[..., 0].float()
+        outcome = Outcome({})
+        for kind, texts in batch["texts"].items():
+            part = self.objectives[kind].losses(outputs[kind], texts)
+            outcome.sums.update(part.sums)
+            outcome.measures.update(part.measures)
+        return outcome
 
     def evaluate(self, model: Any, evaluation: Evaluation) -> dict[str, float]:
-        if self.kind == "retrieval":
-            return evaluate_retrieval(model, self.texts, evaluation, self._scores)
-        return evaluation.losses()
+        """Score a dataset on each objective that it has the texts for."""
+        kinds = self.recipe.objectives_of(self.recipe.group_in(evaluation.dataset))
+        results = {} if kinds == ["retrieval"] else evaluation.losses()
+        if "retrieval" in kinds:
+            results |= metrics.evaluate_retrieval(self.predictor(model), evaluation)
+        if "caption" in kinds:
+            results |= metrics.evaluate_captions(self.predictor(model), evaluation)
+        return results
+
+    def preview(self, model: Any, evaluation: Evaluation, count: int) -> np.ndarray | None:
+        return previews.preview(self.predictor(model), evaluation, count)
 
     def predict(
         self, model: Any, options: PredictOptions, open_data: OpenData, team: Team
     ) -> Iterable[dict[str, Any]]:
-        """Find the videos that best match a sentence. A QA model answers it for each video instead."""
-        evaluation = open_data(options.data)
-        readout = partial(torch.argmax, dim=-1) if self.kind == "qa" else self._scores
-        rows, results = match_every_video(model, self.texts, [options.text], evaluation, readout)
-        if self.kind != "qa":
-            return best_videos(evaluation.dataset, rows, results[:, 0], options.top)
-        return (
-            {"id": evaluation.dataset[row].fields["id"], "answer": self.answers[answer]}
-            for row, answer in zip(rows, results[:, 0], strict=True)
-        )
+        """Caption videos, answer a question about each, or find those that best match a sentence."""
+        return predict(self.predictor(model), options, open_data, team)
+
+    def predictor(self, model: VideoText) -> Predictor:
+        """Pair a whole model with this engine's recipe, tokenizer and answers."""
+        return Predictor(model, self.recipe, self.texts, self.answers)
 
 
 ENGINE = VideoTextEngine

@@ -23,7 +23,7 @@ def retrieval_sum(scores: Tensor, own: Tensor, temperature: float) -> Tensor:
     return matching_sum(scores, own, temperature) + matching_sum(scores.T, own, temperature)
 
 
-def verdict_sum(logits: Tensor, own: Tensor, true: int, false: int) -> Tensor:
+def verdict_sum(logits: Tensor, own: Tensor, true: int, false: int, is_pair: Tensor | None = None) -> Tensor:
     """Sum the unified variant's loss: each pair must say "true" or "false", out of all words.
 
     Args:
@@ -31,8 +31,11 @@ def verdict_sum(logits: Tensor, own: Tensor, true: int, false: int) -> Tensor:
         own: [videos].
         true: The id of the word "true".
         false: The id of the word "false".
+        is_pair: bool [videos, candidates], false where a video has fewer candidates than others.
     """
     targets = torch.where(_is_own(logits, own), true, false)
+    if is_pair is not None:
+        targets = targets.masked_fill(~is_pair, -1)
     return cross_entropy_sum(logits.flatten(0, 1), targets.flatten())
 
 
@@ -49,6 +52,15 @@ def matched(scores: Tensor, own: Tensor) -> Tensor:
 def correct(logits: Tensor, targets: Tensor) -> Tensor:
     """Count the rows of [count, classes] logits whose highest is the target."""
     return (logits.argmax(dim=-1) == targets).sum()
+
+
+def within_top(logits: Tensor, targets: Tensor, k: int) -> Tensor:
+    """Count the rows of [count, classes] logits whose target is among the `k` highest.
+
+    A tie counts against the model, and so does a target of -1.
+    """
+    beaten = (logits < logits.gather(1, targets.clamp(min=0)[:, None])).sum(dim=1)
+    return ((beaten >= logits.shape[1] - k) & (targets >= 0)).sum()
 
 
 def _is_own(pairs: Tensor, own: Tensor) -> Tensor:

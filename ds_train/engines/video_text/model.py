@@ -48,29 +48,41 @@ class VideoEncoder(nn.Module):
         return self.norm(tokens).flatten(1, 2)
 
 
+def split_heads(layer: bert.BertLayer, projected: Tensor) -> Tensor:
+    """Turn [pairs, length, width] into [pairs, heads, length, width / heads]."""
+    return projected.unflatten(-1, (layer.attention.self.num_attention_heads, -1)).transpose(1, 2)
+
+
+def keys_and_values(layer: bert.BertLayer, hidden: Tensor) -> tuple[Tensor, Tensor]:
+    """Project a layer's input, [pairs, length, width], to keys and values that are split into heads."""
+    attention = layer.attention.self
+    return split_heads(layer, attention.key(hidden)), split_heads(layer, attention.value(hidden))
+
+
+def attend(layer: bert.BertLayer, hidden: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
+    """Run a BERT layer at some positions, [pairs, positions, width], given the keys and values they see."""
+    attention = layer.attention.self
+    dropout = attention.dropout.p if layer.training else 0.0
+    query = split_heads(layer, attention.query(hidden))
+    context = functional.scaled_dot_product_attention(query, key, value, mask, dropout)
+    return layer.feed_forward_chunk(layer.attention.output(context.transpose(1, 2).flatten(2), hidden))
+
+
 class ReadoutLayer(bert.BertLayer):
     """BERT's last layer, which can skip the video's positions, since no head reads them."""
 
-    def forward(self, hidden: Tensor, mask: Tensor, start: int) -> Tensor:
-        """Compute the outputs from position `start` on.
+    def forward(self, hidden: Tensor, mask: Tensor, kept: Tensor) -> Tensor:
+        """Compute the outputs of some positions.
 
         Args:
             hidden: [pairs, length, width].
-            mask: bool [pairs, 1, 1, length], false on padding.
-            start: The first position that gets a query.
+            mask: bool [pairs, 1, 1 or positions, length], true where attention may go.
+            kept: [pairs, positions, width], the part of `hidden` that gets queries.
 
         Returns:
-            [pairs, length - start, width].
+            [pairs, positions, width].
         """
-        attention = self.attention.self
-        kept = hidden[:, start:]
-        query, key, value = (
-            part.unflatten(-1, (attention.num_attention_heads, -1)).transpose(1, 2)
-            for part in (attention.query(kept), attention.key(hidden), attention.value(hidden))
-        )
-        dropout = attention.dropout.p if self.training else 0.0
-        context = functional.scaled_dot_product_attention(query, key, value, mask, dropout)
-        return self.feed_forward_chunk(self.attention.output(context.transpose(1, 2).flatten(2), kept))
+        return attend(self, kept, *keys_and_values(self, hidden), mask)
 
 
 class Fusion(nn.Module):
@@ -87,18 +99,25 @@ class Fusion(nn.Module):
         Args:
             video: [pairs, video tokens, width].
             text: [pairs, text tokens, width].
-            text_mask: bool [pairs, text tokens], false on padding.
+            text_mask: bool [pairs, text tokens], false on padding. For captioning it is [pairs, text tokens,
+                text tokens], true where a token sees another, and the video then sees none of the text.
             keep_video: Whether to put the video's outputs before the text's.
 
         Returns:
             [pairs, text tokens, width], unless the video is kept.
         """
         hidden = torch.cat([video, text], dim=1)
-        mask = functional.pad(text_mask, (video.shape[1], 0), value=True)[:, None, None]
+        if text_mask.ndim == 2:
+            mask = functional.pad(text_mask, (video.shape[1], 0), value=True)[:, None, None]
+        else:
+            mask = functional.pad(text_mask, (0, 0, video.shape[1], 0), value=False)
+            mask = functional.pad(mask, (video.shape[1], 0), value=True)[:, None]
         *inner, last = self.layer
         for layer in inner:
             hidden = layer(hidden, mask)
-        return last(hidden, mask, 0 if keep_video else video.shape[1])
+        start = 0 if keep_video else video.shape[1]
+        rows = mask if text_mask.ndim == 2 else mask[:, :, start:]
+        return last(hidden, rows.contiguous(), hidden[:, start:].contiguous())
 
 
 class MlmHead(nn.Module):
@@ -172,23 +191,42 @@ class VideoText(nn.Module):
         assert self.mlm_head is not None
         return self.mlm_head(fused[:, -1])
 
-    def forward(self, batch: Batch) -> dict[str, Tensor]:
-        """Fuse each video with its candidate texts. The one pass serves both pretraining losses.
+    def read(self, video: Tensor, texts: Batch) -> dict[str, Tensor]:
+        """Fuse videos with one objective's texts. The one pass serves both matching and masked words.
 
         Args:
-            batch: What `data.stack_frames` and `Texts.batch` give, `candidates` as [videos, candidates], and
-                in pretraining `masked_at`.
+            video: [videos, tokens, width].
+            texts: What `Texts.batch` gives. `candidates`, [videos, candidates], names the texts that each
+                video is matched with; without it, each video has one text. `masked_at` locates masked words.
 
         Returns:
-            `match` as [videos, candidates, outputs], and in pretraining `mlm` as [masked words, vocabulary].
+            With candidates, `match` as [videos, candidates, outputs]. With masked words, `mlm` as [masked
+            words, vocabulary].
         """
-        candidates = batch["candidates"]
-        video = self.encode_video(batch)[:, None].expand(-1, candidates.shape[1], -1, -1).flatten(0, 1)
-        # index_select, unlike indexing, has a backward pass that is deterministic on the CPU.
-        text = self.encode_text(batch).index_select(0, candidates.flatten())
-        fused = self.fusion(video, text, batch["text_mask"][candidates.flatten()])
-        outputs = {"match": self.match(fused).unflatten(0, candidates.shape)}
-        if "masked_at" in batch:
+        text = self.encode_text(texts)
+        outputs = {}
+        if "candidates" in texts:
+            candidates = texts["candidates"]
+            paired = candidates.flatten()
+            video = video[:, None].expand(-1, candidates.shape[1], -1, -1).flatten(0, 1)
+            # index_select, unlike indexing, has a backward pass that is deterministic on the CPU.
+            fused = self.fusion(video, text.index_select(0, paired), texts["text_mask"][paired])
+            outputs["match"] = self.match(fused).unflatten(0, candidates.shape)
+        else:
+            fused = self.fusion(video, text, texts["text_mask"])
+        if "masked_at" in texts:
             assert self.mlm_head is not None
-            outputs["mlm"] = self.mlm_head(fused.flatten(0, 1).index_select(0, batch["masked_at"]))
+            outputs["mlm"] = self.mlm_head(fused.flatten(0, 1).index_select(0, texts["masked_at"]))
         return outputs
+
+    def forward(self, batch: Batch) -> dict[str, dict[str, Tensor]]:
+        """Encode each video once, and `read` it with the texts of each objective.
+
+        Args:
+            batch: What `data.stack_frames` gives, and under `texts` a batch for each kind of objective.
+
+        Returns:
+            What `read` gives, for each kind of objective.
+        """
+        video = self.encode_video(batch)
+        return {kind: self.read(video, texts) for kind, texts in batch["texts"].items()}

@@ -1,70 +1,71 @@
-"""Match sentences with every video of a dataset, to search it or to answer a question about each video."""
+"""`ds-train predict`: caption videos, answer a question about each, or rank them by a sentence."""
 
-from collections.abc import Callable, Iterator, Sequence
+import json
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from data_tools.errors import UserError
-from data_tools.reader import Dataset
-from ds_train.engines.video_text.data import Texts
-from ds_train.engines.video_text.model import VideoText
-from ds_train.task import Batch, Evaluation
+from ds_train.engines.video_text import videos
+from ds_train.engines.video_text.config import PredictOptions
+from ds_train.engines.video_text.predictor import Predictor
+from ds_train.task import OpenData, Team
+from ds_train.toolkit.outputs import check_free, output_file
 
-_PAIRS_PER_PASS = 128
-
-
-def match_every_video(
-    model: VideoText,
-    texts: Texts,
-    sentences: Sequence[str],
-    evaluation: Evaluation,
-    readout: Callable[[Tensor], Tensor],
-) -> tuple[list[int], np.ndarray]:
-    """Run the model on every pair of a sentence and a video. Each of either is encoded only once.
-
-    Args:
-        model: The whole model.
-        texts: Its tokenizer.
-        sentences: The captions or questions.
-        evaluation: A pass over the videos.
-        readout: Reduces what `VideoText.match` gives, [pairs, outputs], to [pairs].
-
-    Returns:
-        The first dataset row of each usable video, and the readouts as [videos, sentences].
-    """
-    device = next(model.parameters()).device
-    encoded = [texts.encode(sentence) for sentence in sentences]
-    chunks = []
-    for start in range(0, len(encoded), _PAIRS_PER_PASS):
-        chunk = texts.batch(encoded[start : start + _PAIRS_PER_PASS])
-        chunk = {name: value.to(device) for name, value in chunk.items()}
-        chunks.append((model.encode_text(chunk), chunk["text_mask"]))
-
-    def match_video(video: Tensor) -> Tensor:
-        fused = (model.fusion(video.expand(len(text), -1, -1), text, mask) for text, mask in chunks)
-        return torch.cat([readout(model.match(pairs)) for pairs in fused])
-
-    def match_batch(batch: Batch) -> np.ndarray:
-        return torch.stack([match_video(video) for video in model.encode_video(batch)]).cpu().numpy()
-
-    results = evaluation.map(match_batch, evaluation.dataset.record_rows())
-    if not results:
-        raise UserError(f"{evaluation.dataset.path}: none of its videos can be used")
-    return [row for rows, _ in results for row in rows], np.concatenate([scores for _, scores in results])
+Row = dict[str, Any]
 
 
-def best_videos(
-    dataset: Dataset, rows: Sequence[int], scores: np.ndarray, top: int
-) -> Iterator[dict[str, Any]]:
-    """Yield a result for each of the `top` videos, best first. `rows` and `scores` are both [videos]."""
-    for rank, index in enumerate(np.argsort(-scores, kind="stable")[:top], 1):
-        fields = dataset[rows[index]].fields
-        yield {
-            "rank": rank,
-            "id": fields["id"],
-            "score": round(scores[index].item(), 4),
-            "caption": fields.get("caption"),
-        }
+def predict(predictor: Predictor, options: PredictOptions, open_data: OpenData, team: Team) -> list[Row]:
+    """Return the rows to print. Each names a file as its `video`, or a dataset's video by its `id`."""
+    # A model whose head classifies cannot rank, so its `text` is a question.
+    question = options.question or (options.text if predictor.classes else None)
+    is_search = bool(options.text) and not predictor.classes
+
+    def read_all(read: videos.Reader) -> list[tuple[Row, Any]]:
+        """Return each video's name with its result."""
+        if options.video:
+            files = videos.find_files(options.video)
+            results = videos.read_files(predictor.model, files, predictor.recipe.inputs, team, read)
+            return [({"video": str(file)}, result) for file, result in zip(files, results, strict=True)]
+        if not options.data and not predictor.recipe.data.val:
+            raise UserError("no videos to look at: pass video=FILE_OR_FOLDER or data=DATASET")
+        evaluation = open_data(options.data)
+        by_row = videos.read_dataset(predictor.model, evaluation, read)
+        samples = evaluation.dataset.samples(by_row, fields_only=True)
+        shown = ("id", "caption") if is_search else ("id",)
+        return [({key: sample.fields.get(key) for key in shown}, by_row[sample.row]) for sample in samples]
+
+    if is_search:
+        return _best_videos(read_all(predictor.matcher([str(options.text)])), options.top)
+    if options.options:
+        choose = partial(predictor.choices, question=question or "", options=options.options)
+        return [name | result for name, result in read_all(choose)]
+    if question:
+        return [name | result for name, result in read_all(partial(predictor.answers, question=question))]
+    if options.out:
+        team.once(partial(check_free, options.out, options.overwrite))
+    rows = [name | {"caption": caption} for name, caption in read_all(predictor.captions)]
+    if options.out:
+        team.once(partial(_write_coco_results, rows, options.out))
+    return rows
+
+
+def _best_videos(scored: list[tuple[Row, np.ndarray]], top: int) -> list[Row]:
+    """Return a row for each of the `top` videos, best first, given each one's name and its one score."""
+    scores = np.concatenate([score for _, score in scored])
+    return [
+        {"rank": rank, **scored[index][0], "score": round(scores[index].item(), 4)}
+        for rank, index in enumerate(np.argsort(-scores, kind="stable")[:top], 1)
+    ]
+
+
+def _write_coco_results(rows: list[Row], out: Path) -> None:
+    """Write captions as the COCO caption evaluator reads them. A file's id is its name without the ending."""
+    results = [
+        {"image_id": Path(row["video"]).stem if "video" in row else row["id"], "caption": row["caption"]}
+        for row in rows
+    ]
+    with output_file(out) as file:
+        file.write(json.dumps(results).encode())

@@ -12,10 +12,10 @@ from tests.support.helpers import SMALL
 
 @pytest.fixture
 def make_engine(clips, tmp_path):
-    def make(*overrides, recipe="video-text/tiny"):
+    def make(*overrides, recipe="video-text/tiny", dataset=None):
         loaded = load_recipe(recipe, [*(SMALL if "tiny" in recipe else []), *overrides])
         assets = Path(tempfile.mkdtemp(dir=tmp_path))
-        write_assets(VideoTextEngine, loaded, [Dataset(clips / "train")], assets)
+        write_assets(VideoTextEngine, loaded, [dataset or Dataset(clips / "train")], assets)
         return VideoTextEngine(loaded, assets)
 
     return make

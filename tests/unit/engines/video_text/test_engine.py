@@ -9,9 +9,10 @@ from data_tools.errors import BadSample, UserError
 from data_tools.reader import Dataset
 from data_tools.shards.record import Record
 from ds_train.distributed.ranks import Ranks
-from ds_train.engines.video_text import data, losses
+from ds_train.engines.video_text import losses
 from ds_train.engines.video_text.config import PredictOptions
 from ds_train.engines.video_text.metrics import retrieval_metrics
+from ds_train.engines.video_text.objectives.matching import draw_candidates, match_scores
 from ds_train.modeling.first_weights import whole_model
 from ds_train.task import Context
 from ds_train.training.evaluation import DatasetPass
@@ -31,19 +32,19 @@ def pass_over(engine, model, dataset):
 
 def test_negatives_are_distinct_others_drawn_uniformly():
     rng = np.random.default_rng(0)
-    draws = np.stack([data.draw_candidates(6, 4, rng) for _ in range(2000)])
+    draws = np.stack([draw_candidates(6, 4, rng) for _ in range(2000)])
     assert (draws[:, :, 0] == np.arange(6)).all()
     assert all(len(set(row)) == 4 for row in draws.reshape(-1, 4))
     assert np.bincount(draws[:, 2, 1:].ravel()) / 2000 == pytest.approx(
         [0.6, 0.6, 0, 0.6, 0.6, 0.6], abs=0.04
     )
-    assert data.draw_candidates(2, 4, rng).tolist() == [[0, 1], [1, 0]]
+    assert draw_candidates(2, 4, rng).tolist() == [[0, 1], [1, 0]]
 
 
 @pytest.mark.parametrize("probability", [0.15, 0.5])
 def test_the_mask_probability_is_honoured_and_spares_special_tokens(make_engine, clips, probability):
     engine = make_engine(f"objective.mask_probability={probability}")
-    batch = batch_of(engine, Dataset(clips / "train"), range(200))
+    batch = batch_of(engine, Dataset(clips / "train"), range(200))["texts"]["pretrain"]
     assert len(batch["mlm_labels"]) / (200 * 11) == pytest.approx(probability, abs=0.03)
     assert not {engine.texts.start, engine.texts.end, engine.texts.pad} & set(batch["mlm_labels"].tolist())
     paired = batch["tokens"][batch["candidates"].flatten()].flatten()
@@ -60,7 +61,7 @@ def test_a_batch_without_masked_words_has_a_zero_term(make_engine, clips):
 def test_matching_can_be_switched_off(make_engine, clips):
     engine = make_engine("objective.vtm_weight=0")
     batch = batch_of(engine, Dataset(clips / "train"), range(4))
-    assert batch["candidates"].shape == (4, 1)
+    assert batch["texts"]["pretrain"]["candidates"].shape == (4, 1)
     assert engine.counts(batch)["vtm"] == 0
 
 
@@ -79,10 +80,11 @@ def test_the_unified_variant_equals_its_padded_definition(make_engine, tmp_path)
     model = whole_model(engine, {}).eval()
     batch = batch_of(engine, dataset, range(3))
     length = engine.texts.length
-    tokens = functional.pad(batch["tokens"][:, :-1], (0, length + 2 - batch["tokens"].shape[1]))
+    texts = batch["texts"]["pretrain"]
+    tokens = functional.pad(texts["tokens"][:, :-1], (0, length + 2 - texts["tokens"].shape[1]))
     tokens[:, length] = engine.texts.mask
     video, text, expected = model.video(batch["frames"]), model.text(tokens), 0
-    for at, candidates in enumerate(batch["candidates"]):
+    for at, candidates in enumerate(texts["candidates"]):
         for other in candidates:
             fused = model.fusion(
                 video[at, None], text[other, None], tokens[other, None] != 0, keep_video=True
@@ -136,7 +138,8 @@ def test_retrieval_encodes_each_video_once_and_ranks_as_training_scores(make_eng
         for at in range(6)
     ]
     dataset, model = dataset_of(tmp_path / "d", videos), whole_model(engine, {}).eval()
-    scores = engine._scores(model(batch_of(engine, dataset, range(12), TESTING))["match"])[::2].T.numpy()
+    outputs = model(batch_of(engine, dataset, range(12), TESTING))["retrieval"]
+    scores = match_scores(outputs["match"], engine.texts)[::2].T.numpy()
 
     encoded = []
     model.video.register_forward_hook(lambda _, __, tokens: encoded.append(len(tokens)))
