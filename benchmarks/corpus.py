@@ -5,17 +5,18 @@ import io
 import json
 import os
 from dataclasses import dataclass
-from itertools import islice
+from itertools import cycle, islice, product
 from pathlib import Path
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageOps
 
 from data_tools.packing.writer import PackOptions, write_dataset
 from data_tools.reader import Dataset
 from data_tools.sources import tsv as tsv_layout
 
 FRAMES = 4
+_TILE = (464, 348)
 
 # The encoded frames of each sample.
 Pictures = list[list[bytes]]
@@ -57,6 +58,20 @@ def photos(source: Path | None) -> Pictures:
         return [[generated((number,), (500, 375), 96)] for number in range(50)]
     found = (path for path in source.rglob("*") if path.suffix.lower() in (".jpg", ".jpeg"))
     return [[path.read_bytes()] for path in sorted(islice(found, 1000))]
+
+
+def large_photos(source: Path | None) -> Pictures:
+    """Return JPEGs of 4 megapixels, each tiled from 25 photos so that it has a photo's fine detail."""
+    tiles = cycle(Image.open(io.BytesIO(payload)) for (payload,) in photos(source)[:50])
+    mosaics = []
+    for _ in range(4):
+        mosaic = Image.new("RGB", (5 * _TILE[0], 5 * _TILE[1]))
+        for across, down in product(range(5), repeat=2):
+            mosaic.paste(ImageOps.fit(next(tiles), _TILE), (across * _TILE[0], down * _TILE[1]))
+        encoded = io.BytesIO()
+        mosaic.save(encoded, "JPEG", quality=90)
+        mosaics.append([encoded.getvalue()])
+    return mosaics
 
 
 def generated(seed: tuple[int, ...], size: tuple[int, int], quality: int) -> bytes:

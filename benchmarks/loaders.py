@@ -16,7 +16,7 @@ import numpy as np
 import torch
 import webdataset
 from PIL import Image
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, default_collate
 
 from benchmarks.corpus import Corpus
 from data_tools.media import pictures
@@ -26,6 +26,7 @@ from ds_train.data import transforms
 from ds_train.data.loader import training_batches
 from ds_train.data.mixture import Mixture
 from ds_train.distributed.ranks import Ranks
+from ds_train.task import Batcher
 
 BATCH = 8
 SIZE = 224
@@ -57,29 +58,33 @@ def usual_transform(payload: bytes) -> torch.Tensor:
 
 def our_transform(payload: bytes) -> torch.Tensor:
     """Decode and crop as ds-train does, to uint8 [SIZE, SIZE, 3]."""
-    return transforms.random_crop(pictures.decode(payload), SIZE, random.random())
+    return transforms.random_crop(pictures.decode(payload, SIZE), SIZE, random.random())
 
 
-def stack(examples: list[Any]) -> torch.Tensor:
-    """Stack the examples' frames as [batch, frames, ...]."""
+def stack(examples: list[Any], stacking: Callable[[Any], torch.Tensor] = default_collate) -> torch.Tensor:
+    """Stack the examples' frames as [batch, frames, ...]. In a worker, the default saves a copy."""
     frames = [frame for example in examples for frame in example.frames]
-    return torch.stack(frames).unflatten(0, (len(examples), -1))
+    return stacking(frames).unflatten(0, (len(examples), -1))
 
 
-class Cropper:
-    """The part of an engine that the loader calls. Like the rivals, it neither tokenises nor masks."""
+class Cropper(Batcher):
+    """The part of an engine that the loader calls. Like the rivals, it neither tokenises nor masks.
+
+    Args:
+        short_side: What to pass to `Sample.pictures`. None decodes every picture at its full size.
+    """
+
+    def __init__(self, short_side: int | None = SIZE) -> None:
+        self._short_side = short_side
 
     def prepare(self, sample: Sample, rng: np.random.Generator, context: Any) -> Example:
-        frames = sample.pictures(range(sample.frame_count))
+        frames = sample.pictures(range(sample.frame_count), self._short_side)
         return Example(
             sample.fields["caption"], [transforms.random_crop(frame, SIZE, rng.random()) for frame in frames]
         )
 
     def collate(self, examples: list[Example], rng: np.random.Generator, context: Any) -> dict[str, Any]:
-        return {"frames": stack(examples)}
-
-    def counts(self, batch: dict[str, Any]) -> dict[str, float]:
-        return {}
+        return {"frames": stack(examples, torch.stack)}
 
 
 def mixture_of(dataset: Dataset, ranks: int = 1, workers: int = 0, epochs: int = 1) -> Mixture:
@@ -90,9 +95,9 @@ def mixture_of(dataset: Dataset, ranks: int = 1, workers: int = 0, epochs: int =
     return Mixture(Recipe.model_validate(recipe), {"data": dataset})
 
 
-def ours(mixture: Mixture, ranks: Ranks | None = None) -> Batches:
+def ours(mixture: Mixture, ranks: Ranks | None = None, short_side: int | None = SIZE) -> Batches:
     """Yield batches of frames from the trainer's own loader."""
-    engine: Any = Cropper()
+    engine = Cropper(short_side)
     for (part,) in training_batches(engine, mixture, range(1, mixture.total_steps + 1), ranks or Ranks()):
         yield part.batch["frames"]
 
@@ -122,8 +127,14 @@ class Tsv(torch.utils.data.Dataset[Any]):
         )
 
 
-def _tsv(corpus: Corpus, transform: Transform) -> Batches:
-    return _endless(DataLoader(Tsv(corpus, transform), BATCH, shuffle=True, collate_fn=stack))
+def _workers(count: int) -> dict[str, Any]:
+    return {"num_workers": count, "persistent_workers": count > 0}
+
+
+def _tsv(corpus: Corpus, transform: Transform, workers: int) -> Batches:
+    return _endless(
+        DataLoader(Tsv(corpus, transform), BATCH, shuffle=True, collate_fn=stack, **_workers(workers))
+    )
 
 
 def _from_members(members: dict[str, Any], transform: Transform) -> Example:
@@ -133,18 +144,19 @@ def _from_members(members: dict[str, Any], transform: Transform) -> Example:
     )
 
 
-def _webdataset(corpus: Corpus, transform: Transform) -> Batches:
+def _webdataset(corpus: Corpus, transform: Transform, workers: int) -> Batches:
     samples = webdataset.WebDataset(corpus.shards, resampled=True, shardshuffle=False).shuffle(
         _SHUFFLE_BUFFER
     )
-    return iter(samples.map(lambda members: _from_members(members, transform)).batched(BATCH, stack))
+    batches = samples.map(lambda members: _from_members(members, transform)).batched(BATCH, stack)
+    return iter(DataLoader(batches, None, num_workers=workers) if workers else batches)
 
 
-def _streaming(corpus: Corpus, transform: Transform) -> Batches:
+def _streaming(corpus: Corpus, transform: Transform, workers: int) -> Batches:
     """Convert the corpus to MDS, and load it with mosaicml-streaming."""
     from streaming import MDSWriter, StreamingDataset
 
-    folder, names = corpus.folder / f"mds-{transform.__name__}", corpus.dataset[0].frames
+    folder, names = corpus.folder / f"mds-{transform.__name__}-{workers}", corpus.dataset[0].frames
     with MDSWriter(out=str(folder), columns={"caption": "str", **dict.fromkeys(names, "bytes")}) as writer:
         for sample in corpus.dataset.samples(range(len(corpus.dataset))):
             writer.write(
@@ -157,15 +169,20 @@ def _streaming(corpus: Corpus, transform: Transform) -> Batches:
             return Example(found["caption"], [transform(found[name]) for name in names])
 
     return _endless(
-        DataLoader(Pictures(local=str(folder), shuffle=True, batch_size=BATCH), BATCH, collate_fn=stack)
+        DataLoader(
+            Pictures(local=str(folder), shuffle=True, batch_size=BATCH),
+            BATCH,
+            collate_fn=stack,
+            **_workers(workers),
+        )
     )
 
 
-def _energon(corpus: Corpus, transform: Transform) -> Batches:
+def _energon(corpus: Corpus, transform: Transform, workers: int) -> Batches:
     """Prepare the corpus's tars for megatron-energon, and load them with it."""
     from megatron import energon
 
-    folder = corpus.folder / f"energon-{transform.__name__}"
+    folder = corpus.folder / f"energon-{transform.__name__}-{workers}"
     folder.mkdir()
     names = [shard.name for shard in corpus.dataset.manifest.shards]
     for name, shard in zip(names, corpus.shards, strict=True):
@@ -196,13 +213,16 @@ def _energon(corpus: Corpus, transform: Transform) -> Batches:
         shuffle_buffer_size=100,
         max_samples_per_sequence=100,
         task_encoder=Encoder(),
-        worker_config=energon.WorkerConfig.default_worker_config(0),
+        worker_config=energon.WorkerConfig.default_worker_config(workers),
     )
     return (batch["frames"] for batch in energon.get_loader(dataset))
 
 
-def rivals() -> dict[str, Callable[[Corpus, Transform], Batches]]:
-    """Return each rival's loader by name. The two that are optional take part where they are installed."""
+def rivals() -> dict[str, Callable[[Corpus, Transform, int], Batches]]:
+    """Return each rival's loader, which takes a number of workers, by name.
+
+    The two that are optional take part where they are installed.
+    """
     peers = {"mosaicml-streaming": ("streaming", _streaming), "megatron-energon": ("megatron", _energon)}
     installed = {name: loader for name, (module, loader) in peers.items() if find_spec(module)}
     return {"TSV": _tsv, "webdataset": _webdataset, **installed}

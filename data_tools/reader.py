@@ -339,18 +339,21 @@ class Sample(Mapping[str, Any]):
         stretches = self._fetched.stretches
         return [self, *(Sample(self.dataset, row, Fetched(lookup.entry(row), stretches)) for row in rows)]
 
-    def pictures(self, positions: Sequence[int]) -> list[np.ndarray]:
+    def pictures(self, positions: Sequence[int], short_side: int | None = None) -> list[np.ndarray]:
         """Decode some frames, whether they are stored singly or as a video.
 
         Args:
             positions: Frame numbers from 0 to `frame_count - 1`, in any order. They may repeat.
+            short_side: The length to which you will shrink the shorter side. A JPEG that is at least twice
+                as large is then decoded at a reduced size, never below this, which is several times faster.
 
         Returns:
             An RGB array for each position, uint8 [height, width, 3], with any stored rotation applied.
         """
         if self.video:
             return self.video.frames(positions)
-        return list(map(pictures.decode, self.read(self.roles.frames[position] for position in positions)))
+        payloads = self.read([self.roles.frames[position] for position in positions])
+        return [pictures.decode(payload, short_side) for payload in payloads]
 
     def read(self, names: Iterable[str]) -> list[bytes]:
         """Read members without decoding them.
@@ -362,14 +365,16 @@ class Sample(Mapping[str, Any]):
             The bytes of each member, such as the content of a JPEG or PNG file.
         """
         names = list(names)
-        self._fetch(self.places[name] for name in names)
+        if self.dataset.files.is_remote:
+            self._fetch(self.places[name] for name in names)
         return [self._member(name) for name in names]
 
     @property
     def key(self) -> str:
         """The sample's WebDataset key, which is what the names of its files in the tar start with."""
         place = shard, offset, size, _ = self._header_place()
-        self._fetch([place])
+        if self.dataset.files.is_remote:
+            self._fetch([place])
         header = self._bytes(shard, offset - tarfile.BLOCKSIZE, tarfile.BLOCKSIZE + size)
         try:
             name = tarfile.TarFile(fileobj=io.BytesIO(header), encoding="utf-8").next().name  # type: ignore[union-attr]
@@ -433,7 +438,8 @@ class Sample(Mapping[str, Any]):
     def _member(self, name: str) -> bytes:
         """Read one member, and check it against its checksum."""
         place = shard, offset, size, crc = self.places[name]
-        self._fetch([place])
+        if self.dataset.files.is_remote:
+            self._fetch([place])
         payload = self._bytes(shard, offset, size)
         if crc32(payload) != crc:
             self.dataset._mismatches.check(self.record + list(self.places).index(name))
@@ -441,9 +447,7 @@ class Sample(Mapping[str, Any]):
         return payload
 
     def _fetch(self, places: Iterable[Place]) -> None:
-        """Fetch those of these members that are remote and not here yet. A still comes whole, at once."""
-        if not self.dataset.files.is_remote:
-            return
+        """Fetch those of these remote members that are not here yet. A still comes whole, at once."""
         missing = {place for place in places if not self._fetched.has(place)}
         if missing:
             spans = spans_of(missing) if self.is_clip else self.spans()

@@ -1,6 +1,7 @@
 """Decode images to upright 8-bit RGB arrays, and check them quickly without decoding."""
 
 import io
+import math
 import struct
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -126,12 +127,21 @@ def checked(payload: bytes) -> tuple[str, bytes]:
     return extension, payload
 
 
-def decode(payload: bytes) -> np.ndarray:
-    """Decode an image to upright RGB, uint8 [height, width, 3]. Transparent pixels become white."""
-    if _plain_jpeg_size(payload):
+def decode(payload: bytes, short_side: int | None = None) -> np.ndarray:
+    """Decode an image to upright RGB, uint8 [height, width, 3]. Transparent pixels become white.
+
+    Args:
+        payload: The image's file.
+        short_side: Lets a JPEG be decoded at a half, a quarter or an eighth of its size, which is faster, as
+            long as its shorter side keeps this many pixels.
+    """
+    size = _plain_jpeg_size(payload)
+    if size:
+        width, height = _reduced(size, short_side) if short_side else size
         # simplejpeg gives Pillow's pixels with two copies fewer. Pillow reads some files that it refuses.
         with suppress(ValueError):
-            return _jpeg_turn(payload).pixels(simplejpeg.decode_jpeg(payload))
+            limits = {} if (width, height) == size else {"min_width": width, "min_height": height}
+            return _jpeg_turn(payload).pixels(simplejpeg.decode_jpeg(payload, **limits))
     with opened(payload) as image:
         turn = _exif_turn(image.info.get("exif"))
         shallow = deep_pixels.eight_bit(
@@ -220,6 +230,12 @@ def _plain_jpeg_size(payload: bytes) -> Size | None:
             if colours in ("YCbCr", "Gray"):
                 return check_size((int(width), int(height)))
     return None
+
+
+def _reduced(size: Size, short_side: int) -> Size:
+    """Return the smallest size to decode a JPEG at. libjpeg's other scales are slower than the full one."""
+    factor = next((factor for factor in (8, 4, 2) if min(size) >= factor * short_side), 1)
+    return math.ceil(size[0] / factor), math.ceil(size[1] / factor)
 
 
 def _rgb(image: Image.Image) -> Image.Image:

@@ -23,6 +23,7 @@ from data_tools.storage import waiting
 from data_tools.storage.spans import Span
 from ds_train.data import forking
 from ds_train.data.classes import sample_of
+from ds_train.data.mailboxes import Mailboxes, Posted
 from ds_train.data.mixture import Mixture, Pick
 from ds_train.data.nested import map_tensors
 from ds_train.distributed import signals
@@ -204,15 +205,16 @@ def _decoded(
 ) -> Iterator[MicroBatch]:
     """Run the jobs through a DataLoader, and raise any error that a worker hands back."""
     processes = forking.Workers()
+    prefetch = 1 + math.ceil(ahead / workers) if workers else 0
     with warnings.catch_warnings(), forking.keeping_child_handler():
         warnings.filterwarnings("ignore", "This DataLoader will create")  # It would repeat on every rank.
         results: Iterator[MicroBatch | Exception] = iter(
             DataLoader(
-                decoder,
+                _Posting(decoder, Mailboxes(prefetch * workers + 1)) if workers else decoder,
                 batch_size=None,
-                sampler=jobs,
+                sampler=enumerate(jobs) if workers else jobs,
                 num_workers=workers,
-                prefetch_factor=1 + math.ceil(ahead / workers) if workers else None,
+                prefetch_factor=prefetch or None,
                 pin_memory=ranks.device.type == "cuda",
                 worker_init_fn=partial(signals.follow_rank, os.getpid()),
                 multiprocessing_context=processes if workers else None,
@@ -243,6 +245,18 @@ def _next_result(
             if not str(error).startswith("DataLoader timed out"):
                 raise
         waiting.check()
+
+
+class _Posting(torch.utils.data.Dataset[Any]):
+    """A decoder for worker processes, whose keys are numbered jobs and whose results go by mailbox."""
+
+    def __init__(self, decoder: "_Decoder", mailboxes: Mailboxes) -> None:
+        self.decoder = decoder
+        self.mailboxes = mailboxes
+
+    def __getitem__(self, numbered: tuple[int, Supplied]) -> Posted:
+        number, supplied = numbered
+        return self.mailboxes.post(number, self.decoder[supplied])
 
 
 class _Decoder(torch.utils.data.Dataset[Any]):

@@ -58,7 +58,7 @@ class StreamOrder:
     batch: int
     lanes: int
     seed: int
-    version: int = 1
+    version: int = ORDER_VERSION
 
     @property
     def steps_per_epoch(self) -> int:

@@ -83,3 +83,14 @@ def test_a_cut_file_is_a_bad_sample(kind):
     payload = encoded(Image.open(io.BytesIO(picture(0))), kind)
     with pytest.raises(BadSample):
         pictures.checked(payload[: len(payload) // 2])
+
+
+@pytest.mark.parametrize(
+    ("short_side", "shape"),
+    [(None, (403, 301)), (151, (403, 301)), (150, (202, 151)), (64, (101, 76)), (8, (51, 38))],
+)
+def test_a_jpeg_is_reduced_only_as_far_as_its_short_side_allows(short_side, shape):
+    upright = Image.fromarray(COLOURS.astype(np.uint8)).resize((301, 403), Image.Resampling.BICUBIC)
+    pixels = pictures.decode(encoded(as_stored(upright, 8), "JPEG", 8, quality=95), short_side)
+    assert pixels.shape == (*shape, 3)
+    assert np.abs(pixels.astype(int) - upright.resize(shape[::-1], Image.Resampling.BOX)).mean() < 3
