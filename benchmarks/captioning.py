@@ -63,7 +63,7 @@ def measure(folder: Path, device: torch.device) -> Iterator[Comparison]:
     def decode(way: Callable[..., list[list[int]]]) -> None:
         written[way] = way(model, video, engine.texts, inputs.caption_tokens)
 
-    rivals = {
+    rivals: dict[str, Callable[[], object]] = {
         "ours": partial(decode, greedy_captions),
         "plain": partial(decode, plain_captions),
         "video": lambda: model.video(frames).sum().item(),

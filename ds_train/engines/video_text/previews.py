@@ -58,7 +58,7 @@ def _lines(
         yield f"written: {predictor.captions(video)[0]}"
     if "pretrain" in kinds or "retrieval" in kinds:
         (scores,) = predictor.matcher(captions)(video)
-        yield f"best match here: {captions[scores.argmax()]}"
+        yield f"best match here: {captions[int(scores.argmax())]}"
     if "qa" in kinds or "open-qa" in kinds:
         (result,) = predictor.answers(video, question)
         yield f"answers: {result['answer']} (true: {fields.answer_of(sample)}) to: {question}"
