@@ -1,9 +1,12 @@
 """One run under each launcher. Nodes are separate launcher processes, which meet on the loopback address."""
 
+import json
 import os
 import signal
+import uuid
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 import torch
 
@@ -14,7 +17,7 @@ from ds_train.distributed.meeting import arrive
 from ds_train.distributed.nodes import Nodes, adopt_slurm_task, first_host
 from tests.support.helpers import ROOT, need_ranks, wait_until
 from tests.support.jobs import Started, recipe_file
-from tests.support.many_runs import assert_same_run
+from tests.support.many_runs import assert_same_run, train
 from tests.support.services import ssh_server
 from tests.support.toy_config import toy_recipe
 
@@ -76,22 +79,37 @@ def test_torchrun_restarts_a_lost_rank(clips, reference, tmp_path):
 
 
 @pytest.mark.full
-def test_a_hostfile_starts_each_host_over_ssh(clips, reference, tmp_path):
+def test_a_hostfile_starts_uneven_hosts_with_their_settings_and_stops_them(clips, reference, tmp_path):
     if torch.cuda.device_count():
         pytest.skip("both hosts are this machine, and would take the same GPU")
     run, hostfile = tmp_path / "a run's $HOME %n", tmp_path / "hosts"
-    hostfile.write_text("\ufeff# Two hosts\r\n127.0.0.1 slots=1\r\n\r\n127.0.0.2\tSlots = 1  # spare\r\n")
-    arguments = [hostfile, "train", recipe_file(toy_recipe(clips, tmp_path / "unused")), f"run.dir={run}"]
+    hostfile.write_text("\ufeff# Two hosts\r\n127.0.0.1 slots=1\r\n\r\n127.0.0.2\tSlots = 2  # spare\r\n")
+    (tmp_path / "more").write_text("# For every host\r\nexport FROM_FILE='a b'\r\n")
+    file = recipe_file(toy_recipe(clips, tmp_path / "unused", step_seconds=0.5))
+    secret = f"{uuid.uuid4().hex} '$(false)\"\n"
+    settings = dict.fromkeys(["HF_TOKEN", "WANDB_API_KEY", "AWS_SECRET_ACCESS_KEY", "DS_ANYTHING"], secret)
     with (
         ssh_server(tmp_path) as options,
         Started(
-            ROOT / "launch" / "hostfile.sh",
-            *arguments,
+            *[ROOT / "launch" / "hostfile.sh", hostfile, "train", file, f"run.dir={run}"],
             PDSH_SSH_ARGS_APPEND=options,
             MASTER_PORT=str(free_port()),
+            DS_ENV_FILE=str(tmp_path / "more"),
+            **settings,
         ) as job,
     ):
-        assert job.wait() == 0 and "on 2 × cpu" in job.output
+        job.reach("step 1/20")
+        watched = json.loads((run / ".watch" / "1" / "rank-2.json").read_text())
+        rank = psutil.Process(watched["process"]["pid"])
+        assert rank.environ().items() >= {**settings, "FROM_FILE": "a b", "LOCAL_RANK": "1"}.items()
+        commands = [one.cmdline() for one in (rank, *rank.parents(), *job.processes())]
+        assert secret[:32] not in str(commands)
+        os.killpg(job.process.pid, signal.SIGINT)
+        assert job.wait() == 75 and "on 3 × cpu" in job.output and secret[:32] not in job.output
+    assert not any(
+        secret[:32].encode() in path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()
+    )
+    train(1, [toy_recipe(clips, run)])
     assert_same_run(run, reference)
 
 
