@@ -69,6 +69,7 @@ def runs(tmp_path_factory):
         recipe_of(folder, "resumed", deepspeed="zero2"),
         recipe_of(folder, "bf16", precision="bf16", lora={"rank": 2, "targets": "v_proj"}, **zero3),
         recipe_of(folder, "transposed", "gpt2", variant="plain", lora={"rank": 2, "targets": "attn.c_proj"}),
+        recipe_of(folder, "muon", optim={"lr": 0.05, "name": "muon", "ema": 0.5}),
     ]
     train(2, recipes)
     return folder
@@ -106,6 +107,17 @@ def test_both_exports_give_the_trained_logits(runs, tmp_path, run, base):
     torch.testing.assert_close(
         logits(peft.PeftModel.from_pretrained(untrained, tmp_path / "adapter")), trained
     )
+
+
+@pytest.mark.filterwarnings("ignore:.*tie_word_embeddings")
+def test_both_exports_give_the_moving_average(runs, tmp_path):
+    ds_ckpt("export", runs / "muon", tmp_path / "merged", "--ema")
+    ds_ckpt("export", runs / "muon", tmp_path / "adapter", "--adapter", "--ema")
+    averaged = logits(KIND.from_pretrained(tmp_path / "merged"))
+    base = KIND.from_pretrained(runs / "llama", dtype=torch.float32)
+    for other in (base, ds_train.load(runs / "muon").model):
+        assert (logits(other) - averaged).abs().max() > 1e-3
+    torch.testing.assert_close(logits(peft.PeftModel.from_pretrained(base, tmp_path / "adapter")), averaged)
 
 
 def test_an_adapter_export_has_the_tokenizer_and_replaces_only_an_export(runs, tmp_path):
