@@ -17,8 +17,6 @@ from torch.optim.sgd import sgd
 
 # A multiple of the floats in any CPU vector, and of the 16 in which fused kernels deal work to threads.
 _VECTOR = 64
-# How many elements a thread takes through several operations at a time, so that they stay in its cache.
-_CHUNK = 1 << 16
 
 
 class Part(NamedTuple):
@@ -55,7 +53,9 @@ def adamw_step(
         )
 
 
-def sgd_step(parts: Sequence[Part], *, lr: float, momentum: float, weight_decay: float) -> None:
+def sgd_step(
+    parts: Sequence[Part], *, lr: float, momentum: float, weight_decay: float, maximize: bool = False
+) -> None:
     """Update the weights and any momentum in place, with torch's fused SGD."""
     with _in_whole_vectors(parts) as padded:
         sgd(
@@ -68,18 +68,21 @@ def sgd_step(parts: Sequence[Part], *, lr: float, momentum: float, weight_decay:
             lr=lr,
             dampening=0.0,
             nesterov=False,
-            maximize=False,
+            maximize=maximize,
         )
 
 
 def move_towards(values: Tensor, target: Tensor, share: float) -> None:
-    """Move `values` by this share of the way to `target`, in place, as `lerp_` does."""
-    if not values.is_cpu:
+    """Move `values` by this share of the way to `target`, in place.
+
+    That is `lerp_`, whose CPU threads may cut a tensor anywhere. So a CPU takes a step of SGD instead, with
+    `values - target` as the gradient: a weight decay of 1 gives the first term, and `maximize` the sign.
+    """
+    if values.is_cpu:
+        part = Part(values, target, moments=[], steps=torch.zeros(()))
+        sgd_step([part], lr=share, momentum=0.0, weight_decay=1.0, maximize=True)
+    else:
         values.lerp_(target, share)
-        return
-    size = _CHUNK * torch.get_num_threads()
-    for chunk, target_chunk in zip(values.split(size), target.split(size), strict=True):
-        chunk.add_((target_chunk - chunk).mul_(share))  # Apart, these round alike in vectors and singly.
 
 
 @contextmanager

@@ -99,7 +99,7 @@ def footprint(config: dict[str, Any], sizes: ModelSizes, recipe: Recipe, gpus: i
         weights = 0
 
     bucket = zero["reduce_bucket_size"] * (2 if zero.get("overlap_comm") else 1)
-    buffers = sizes.buffer_bytes + sizes.frozen_bytes + 4 * (bucket if stage else trained)
+    buffers: float = sizes.buffer_bytes + sizes.frozen_bytes + 4 * (bucket if stage else trained)
     if stage == 3:
         limits = (zero.get(f"stage3_max_{name}", _GATHERED) for name in ("live_parameters", "reuse_distance"))
         buffers += width * min(sizes.parameters, max(*limits))

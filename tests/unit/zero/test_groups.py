@@ -38,7 +38,11 @@ def engine_with(tmp_path, **optim):
 
 def test_muon_takes_hidden_matrices_and_no_embedding_table_or_head(tmp_path):
     found = muon_matrices(engine_with(tmp_path, name="muon", no_muon="blocks.1"), Language())
-    assert found == {"blocks.0.qkv", "blocks.0.attention.in_proj_weight", "blocks.0.attention.out_proj.weight"}
+    assert found == {
+        "blocks.0.qkv",
+        "blocks.0.attention.in_proj_weight",
+        "blocks.0.attention.out_proj.weight",
+    }
 
 
 def test_in_a_plain_stack_the_last_layer_is_the_head(tmp_path):

@@ -67,3 +67,11 @@ def test_muon_matches_torchs(shape):
         muon_step([Matrix("a", shape, [len(ours)])], {"a": part}, Ranks(), **settings)
         optimizer.step()
     torch.testing.assert_close(ours.view(shape), theirs.detach(), rtol=0, atol=1e-6)
+
+
+def test_moving_towards_a_target_is_lerp_and_leaves_the_target_alone():
+    values, target = torch.randn(2, 131, generator=torch.Generator().manual_seed(0))
+    expected, before = values.lerp(target, 0.03), target.clone()
+    move_towards(values, target, 0.03)
+    torch.testing.assert_close(values, expected, rtol=0, atol=3e-7)
+    assert torch.equal(target, before)
