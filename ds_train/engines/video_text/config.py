@@ -206,7 +206,7 @@ class VideoTextRecipe(Recipe):
 
     def micro_batch_of(self, kind: str, usual: int) -> int:
         entry = self._entry_of(kind)
-        return (entry and entry.micro_batch) or usual
+        return (entry and entry.micro_batch) or super().micro_batch_of(kind, usual)
 
     def group_in(self, dataset: Dataset, group: str = "clips") -> str:
         """Name a dataset's "clips" or "stills" by what they are trained for."""
