@@ -36,6 +36,7 @@ from ds_train.distributed.ranks import Ranks
 from ds_train.modeling.first_weights import FirstModel
 from ds_train.modeling.modes import evaluation_mode
 from ds_train.task import Engine
+from ds_train.tensors.stored import StoredTensor
 from ds_train.zero import internals, optimizer_state
 from ds_train.zero.averaged_weights import averaged_weights
 from ds_train.zero.ds_config import resolve_deepspeed
@@ -45,6 +46,7 @@ from ds_train.zero.groups import optimizer_groups
 from ds_train.zero.optimizer import Optimizer
 from ds_train.zero.passes import GradientWatch, Passes
 from ds_train.zero.preparation import prepare_model, validate_config
+from ds_train.zero.restoring import restore_parameter
 from ds_train.zero.tuning import tuned
 
 log = logging.getLogger(__name__)
@@ -73,7 +75,14 @@ class ZeroEngine:
         gathers: Whether evaluation gets a whole model, which each rank may call as often as it likes.
     """
 
-    def __init__(self, engine: Engine[Any], first: FirstModel, ranks: Ranks, total_steps: int) -> None:
+    def __init__(
+        self,
+        engine: Engine[Any],
+        first: FirstModel,
+        ranks: Ranks,
+        total_steps: int,
+        saved: Mapping[str, StoredTensor] | None = None,
+    ) -> None:
         self._engine = engine
         self._ranks = ranks
         self._recipe = engine.recipe
@@ -100,7 +109,7 @@ class ZeroEngine:
         # the steps that overflow, the same on any number of ranks.
         factor = self._recipe.train.micro_batches / ranks.world
         self._scale = internals.LossScale(self.model, factor) if self._recipe.precision == "fp16" else None
-        self._load_weights(first)
+        self._load_weights(first, saved or {})
         optimizer_state.create_state(self.model, self.optimizer, ranks)
         self.frozen = FrozenWeights(
             self.module, self._recipe.precision, ranks, is_partitioned=self.stage == 3
@@ -119,12 +128,19 @@ class ZeroEngine:
             ranks.device.type,
         )
 
-    def _load_weights(self, first: FirstModel) -> None:
+    def _load_weights(self, first: FirstModel, saved: Mapping[str, StoredTensor]) -> None:
         """Set every parameter, one at a time, so that no rank holds a second copy of the model.
 
         Masters get the fp32 values themselves; DeepSpeed would have started them from 16-bit weights.
+
+        Args:
+            saved: The weights of the sound checkpoint that `first` was restored from, if any. Each rank then
+                reads only its own part of them.
         """
         for name, parameter in self.module.named_parameters():
+            if name in saved:
+                restore_parameter(self.model, self.optimizer, parameter, saved[name], self._ranks)
+                continue
             value = first.value(name)
             internals.set_working_copy(parameter, value)
             owned = internals.owned_fragment(self.model, self.optimizer, parameter)

@@ -101,7 +101,7 @@ def owned_fragment(engine: Any, optimizer: torch.optim.Optimizer, parameter: Any
     if stage == 3:
         zero = engine.optimizer
         sub_group, offset, _ = zero.grad_position[zero.get_param_id(parameter)]
-        return Fragment(zero.fp32_partitioned_groups_flat[sub_group], offset, *_partition(parameter))
+        return Fragment(zero.fp32_partitioned_groups_flat[sub_group], offset, *own_partition(parameter))
     mapping = parameter._hp_mapping
     if mapping is None:
         return None
@@ -110,7 +110,7 @@ def owned_fragment(engine: Any, optimizer: torch.optim.Optimizer, parameter: Any
     return Fragment(flat, mapping.hp_fragment_address.start, in_parameter.start, in_parameter.numel)
 
 
-def _partition(parameter: Any) -> tuple[int, int]:
+def own_partition(parameter: Any) -> tuple[int, int]:
     """Return the start and size of this rank's part of a ZeRO-3 parameter, without its padding."""
     length = parameter.ds_tensor.ds_numel
     start = min(length * torch.distributed.get_rank(), parameter.ds_numel)
@@ -128,7 +128,7 @@ def set_working_copy(parameter: nn.Parameter, value: Tensor) -> None:
     if part is None:
         parameter.data.copy_(value)
         return
-    start, size = _partition(parameter)
+    start, size = own_partition(parameter)
     part.data[:size].copy_(value.reshape(-1)[start : start + size])
     part.data[size:].zero_()
 

@@ -51,7 +51,7 @@ class ZeroFiles:
         self.folder = folder
         self._checker = checker
         self._opened: dict[str, TorchFile] = {}
-        names = sorted(path.name for path in folder.iterdir())
+        names = self._list()
         for pattern, layout in _OTHER_LAYOUTS.items():
             for name in names:
                 if re.fullmatch(pattern, name):
@@ -63,6 +63,9 @@ class ZeroFiles:
             raise UserError(f"{folder}: mixes bf16_ optimizer files with others, so two saves have met there")
         self._refuse_parallel_model()
         _allow_open_files()
+
+    def _list(self) -> list[str]:
+        return sorted(path.name for path in self.folder.iterdir())
 
     def _unsupported(self, layout: str, sign: str) -> UserError:
         return UserError(

@@ -47,16 +47,15 @@ def frozen_file(rank: int) -> str:
     return f"{FROZEN_FOLDER}/part-{rank:05d}.safetensors"
 
 
-def with_frozen_weights(model: dict[str, Any], folder: Path) -> dict[str, Any]:
+def with_frozen_weights(model: dict[str, Any], frozen: dict[str, StoredTensor]) -> dict[str, Any]:
     """Return the content of a model's file with its frozen parameters back in the state dict.
 
     Args:
         model: The file's content, with a `FrozenIndex`. The result has none.
-        folder: The checkpoint.
+        frozen: What `open_frozen` gives for that index.
     """
     model = dict(model)
     index: FrozenIndex = model.pop(FROZEN_INDEX)
-    frozen = _open_whole_tensors(index, folder)
     entries = model["module"] | {key: frozen[name] for key, name in index["names"].items()}
     module = copy.copy(model["module"])  # It has the modules' versions as an attribute.
     module.clear()
@@ -64,7 +63,7 @@ def with_frozen_weights(model: dict[str, Any], folder: Path) -> dict[str, Any]:
     return model | {"module": module}
 
 
-def _open_whole_tensors(index: FrozenIndex, folder: Path) -> dict[str, StoredTensor]:
+def open_frozen(index: FrozenIndex, folder: Path) -> dict[str, StoredTensor]:
     """Join each frozen parameter's parts, in the run's precision. No value is read yet."""
     files = []
     for rank in range(index["parts"]):

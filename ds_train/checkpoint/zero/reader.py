@@ -13,7 +13,7 @@ import numpy as np
 from data_tools.errors import UserError
 from data_tools.util.torch_files import Checker, at_once
 from ds_train.checkpoint.zero.files import SHARED_MODEL_FILE, ZeroFiles
-from ds_train.checkpoint.zero.frozen import FROZEN_INDEX, FrozenIndex, with_frozen_weights
+from ds_train.checkpoint.zero.frozen import FROZEN_INDEX, FrozenIndex, open_frozen, with_frozen_weights
 from ds_train.checkpoint.zero.partitioned import FlatGroups, SplitParameters, gather
 from ds_train.checkpoint.zero.state import Group, ParameterState, steps_taken
 from ds_train.checkpoint.zero.unpartitioned import WholeGroups
@@ -43,12 +43,12 @@ class ZeroCheckpoint:
 
     def __init__(self, folder: Path, checker: Checker = at_once) -> None:
         self.folder = folder
-        self.files = ZeroFiles(folder, checker)
+        self.files = self._open_files(checker)
         with self._reporting("its files do not form a ZeRO checkpoint"):
             self.model: dict[str, Any] = self.files.open(self.files.model_files[0]).content
             self.frozen_index: FrozenIndex | None = self.model.get(FROZEN_INDEX)
             if self.frozen_index:
-                self.model = with_frozen_weights(self.model, folder)
+                self.model = with_frozen_weights(self.model, self._open_frozen(self.frozen_index))
             shards = [
                 self.files.open(name).content["optimizer_state_dict"] for name in self.files.optimizer_files
             ]
@@ -62,6 +62,12 @@ class ZeroCheckpoint:
             self.ties = self._ties()
             self._layout = self._open_layout(shards)
             self.weights = self._assemble()
+
+    def _open_files(self, checker: Checker) -> ZeroFiles:
+        return ZeroFiles(self.folder, checker)
+
+    def _open_frozen(self, index: FrozenIndex) -> dict[str, StoredTensor]:
+        return open_frozen(index, self.folder)
 
     @contextmanager
     def _reporting(self, problem: str) -> Iterator[None]:
