@@ -52,7 +52,7 @@ def compare(folder: Path, ranks: Ranks) -> Comparison:
         ours = trainer.zero.optimizer
         groups = [
             {"params": [named[name] for name in names], "weight_decay": options["weight_decay"]}
-            for names, options in zip(ours.names, ours.adamw.param_groups, strict=True)
+            for names, options in zip(ours.names, ours.param_groups, strict=True)
         ]
         adamw = torch.optim.AdamW(groups, optim.lr, optim.betas, fused=True)
         bare: Any = deepspeed.initialize(model=model, optimizer=adamw, config=config)[0]
