@@ -9,6 +9,7 @@ from typing import Any, Self, TypedDict
 from zlib_ng.zlib_ng import crc32
 
 from data_tools.util.files import naming
+from ds_train.util.byte_progress import advance
 
 _CHUNK_BYTES = 4 << 20
 
@@ -81,6 +82,7 @@ def checksum_of(path: Path) -> Checksum:
     with naming(path), path.open("rb", buffering=0) as file:
         while size := file.readinto(buffer):
             found = Checksum(bytes=found["bytes"] + size, crc32=crc32(buffer[:size], found["crc32"]))
+            advance(size)
     return found
 
 
