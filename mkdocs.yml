@@ -63,6 +63,7 @@ nav:
       - ds-ckpt.md
   - Tasks:
       - chat.md
+      - image-text.md
       - video-text.md
       - masked-image.md
       - touch-align.md

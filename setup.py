@@ -40,6 +40,7 @@ setup(
         "rich>=13",
         "safetensors>=0.5,<1",
         "scipy>=1.13,<2",
+        "sentencepiece>=0.2,<1",  # For SigLIP's tokenizer.
         "shapely>=2.1,<3",
         "simplejpeg>=1.8,<2",
         "tenacity>=8.3,<10",

@@ -6,6 +6,7 @@ from hypothesis import HealthCheck, settings
 
 from data_tools.generators import (
     buildings,
+    captioned_shapes,
     conversations,
     labelled_shapes,
     moving_shapes,
@@ -94,6 +95,11 @@ def clips(tmp_path_factory):
 @pytest.fixture(scope="session")
 def chats(tmp_path_factory):
     return generated(conversations, tmp_path_factory.mktemp("chats"))
+
+
+@pytest.fixture(scope="session")
+def captioned(tmp_path_factory):
+    return generated(captioned_shapes, tmp_path_factory.mktemp("captioned"))
 
 
 @pytest.fixture(scope="session")

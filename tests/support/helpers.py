@@ -92,8 +92,12 @@ SMALL_CHAT = [
     "log.tensorboard=false",
 ]
 
+# Shrinks image-text/tiny further.
+SMALL_DUAL = ["size={width: 18, layers: 2, heads: 2, image: 16, vocabulary: 40}", "log.tensorboard=false"]
+
 SMALL_OF = {
     "chat": SMALL_CHAT,
+    "image-text": SMALL_DUAL,
     "masked-image": SMALL_IMAGES,
     "polygon": SMALL_POLYGON,
     "touch-align": SMALL_TOUCH,
@@ -101,7 +105,9 @@ SMALL_OF = {
     "video-text": SMALL,
 }
 # The fixture that has each task's data.
-GENERATED = dict(zip(SMALL_OF, ("chats", "shapes", "tiles", "touches", "referred", "clips"), strict=True))
+GENERATED = dict(
+    zip(SMALL_OF, ("chats", "captioned", "shapes", "tiles", "touches", "referred", "clips"), strict=True)
+)
 
 
 def command(name, *arguments, check=True, timeout=900, **options):
