@@ -5,6 +5,7 @@ those, so each rank reads only its own share of the values.
 """
 
 from ds_train.modeling.hub import find_file, pretrained_file, pretrained_weights
+from ds_train.tensors.formats.weight_files import open_tensors
 from ds_train.tensors.stored import Shapes, StoredTensor, check_fit, in_memory, renamed
 
 __all__ = [
@@ -13,6 +14,7 @@ __all__ = [
     "check_fit",
     "find_file",
     "in_memory",
+    "open_tensors",
     "pretrained_file",
     "pretrained_weights",
     "renamed",
