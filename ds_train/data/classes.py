@@ -17,8 +17,8 @@ import numpy as np
 
 from data_tools.errors import BadSample, UserError
 from data_tools.reader import Dataset, Sample
+from data_tools.shards.fetching import Fetched
 from data_tools.shards.manifest import Manifest
-from data_tools.storage.spans import Stretch
 from data_tools.util.files import read_settings, write_atomically
 from ds_train.checkpoint.saved import SavedModel
 from ds_train.task import Context, Engine
@@ -91,7 +91,7 @@ def matched(dataset: Dataset, table: Sequence[str], engine: Engine[Any]) -> Data
     return result if shares_a_class else result.stored
 
 
-def sample_of(dataset: Dataset, row: int, fetched: Sequence[Stretch]) -> Sample:
+def sample_of(dataset: Dataset, row: int, fetched: Fetched | None) -> Sample:
     """Return `dataset[row]`, with the bytes that have already been fetched for it."""
     sample_type = _RenumberedSample if isinstance(dataset, _Renumbered) else Sample
     return sample_type(dataset, row, fetched)

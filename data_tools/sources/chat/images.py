@@ -70,4 +70,5 @@ def _save(payload: bytes, scratch: Path) -> str:
         scratch.mkdir(parents=True, exist_ok=True)
         with naming(path):
             path.write_bytes(payload)
+        os.utime(path, (0, 0))  # Its name says what it holds, so every `--part` takes it for the same file.
     return str(path)

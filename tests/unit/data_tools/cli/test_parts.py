@@ -1,5 +1,7 @@
 """`--part` splits a command over machines, with the result of one."""
 
+import base64
+import json
 from pathlib import Path
 
 import pytest
@@ -39,6 +41,12 @@ def test_pack(monkeypatch):
     in_parts(
         ["pack", "imagefolder", "in"], ["--shard-records=3", "--val=4"], monkeypatch, (writer, "ShardWriter")
     )
+
+
+def test_pack_of_a_source_that_needs_scratch_files(monkeypatch):
+    urls = [f"data:image/jpeg;base64,{base64.b64encode(picture(at)).decode()}" for at in range(8)]
+    write("in.jsonl", "\n".join(json.dumps({"prompt": "?", "answer": "!", "image": url}) for url in urls))
+    in_parts(["pack", "chat", "in.jsonl"], ["--shard-records=2"], monkeypatch, (writer, "ShardWriter"))
 
 
 def test_the_last_command_does_what_a_part_left_undone_but_never_meanwhile(monkeypatch):
