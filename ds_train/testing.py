@@ -31,6 +31,8 @@ Losses = Mapping[str, float | None]
 _TOLERANCE = 1e-4
 _FIXED = ("precision=fp32", "run.deterministic=true", "log.every=1", "log.wandb=disabled", "eval.every=0")
 _PLAIN = ("deepspeed=zero0", "data.workers=0", "train.checkpoint_activations=false")
+# The first step's gradients are read from AdamW's first moment.
+_ADAMW = ("optim.name=adamw", "optim.momentum=null", "optim.no_muon=[]")
 
 
 def check_task(
@@ -65,7 +67,7 @@ def check_task(
         pair = min(2, supervisor.count_gpus() or 2)
         first_runs = [
             run("reference", *_PLAIN),
-            run("first-step", *_PLAIN, "run.stop_after=1"),
+            run("first-step", *_PLAIN, *_ADAMW, "run.stop_after=1"),
             run("resumed", *_PLAIN, f"run.stop_after={steps // 2}"),
         ]
         _train(folder, 1, first_runs, plainly=run("reference", *_PLAIN))
