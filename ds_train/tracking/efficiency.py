@@ -59,7 +59,7 @@ class Efficiency:
         row = {
             "data_wait_seconds": max(reading.data_wait for reading in readings),
             "peak_memory_gb": max(reading.peak_bytes for reading in readings) / 1e9,
-            "slowest_rank": busy.index(max(busy)),
+            "slowest_rank": int(readings[busy.index(max(busy))].rank),
             "slowest_rank_lag_seconds": max(busy) - statistics.median_low(busy),
         }
         if all(self._recent_flops):

@@ -22,6 +22,8 @@ class Reading(NamedTuple):
     # Seconds in forward passes. The backward pass is left out: in it, ranks wait for each other.
     forward: float
     peak_bytes: float
+    # Filled in when the ranks' readings are brought together.
+    rank: float = 0
 
 
 class Meter:

@@ -19,7 +19,7 @@ class Merged:
     has_finite_statistics: bool
     # What at least one rank voted for.
     votes: set[str]
-    # Each rank's own figures.
+    # The rows of `tracking/readings.py`'s table: each rank's own figures, or in a large job enough of them.
     readings: list[list[float]]
 
     def is_finite(self, terms: Iterable[str]) -> bool:

@@ -11,6 +11,7 @@ from data_tools.errors import UserError
 from ds_train.data.loader import MicroBatch
 from ds_train.distributed.ranks import Ranks
 from ds_train.task import Outcome
+from ds_train.tracking.readings import reading_table
 from ds_train.tracking.step_results import Merged
 
 _SUMS = "the sums that `losses` returns"
@@ -86,15 +87,14 @@ class LossTotals:
             The flat sums on the device, and a function that takes their values once they have been read.
         """
         self.check_ranks(ranks)
-        readings_by_rank = np.zeros((ranks.world, len(readings)))
-        readings_by_rank[ranks.rank] = readings
-        on_host = np.append(list(votes.values()), readings_by_rank)
+        table = reading_table(ranks, readings)
+        first_sum = len(votes) + table.numel()
         names = sorted(self._totals)
         on_device = [self._samples, len(self._bad_samples), self._non_finite]
         on_device += [value for name in names for value in self._totals[name]]
 
         def read_sums(sums: list[float]) -> Merged:
-            samples, bad_count, non_finite, *totals = sums[len(on_host) :]
+            samples, bad_count, non_finite, *totals = sums[first_sum:]
             bad_by_rank = ranks.gather(self._bad_samples) if bad_count else []
             return Merged(
                 totals={name: (totals[2 * index], totals[2 * index + 1]) for index, name in enumerate(names)},
@@ -102,10 +102,11 @@ class LossTotals:
                 bad_samples=[sample for of_rank in bad_by_rank for sample in of_rank],
                 has_finite_statistics=not non_finite,
                 votes={vote for vote, count in zip(votes, sums, strict=False) if count},
-                readings=np.reshape(sums[len(votes) : len(on_host)], readings_by_rank.shape).tolist(),
+                readings=np.reshape(sums[len(votes) : first_sum], table.shape).tolist(),
             )
 
-        flat = torch.cat([ranks.tensor(on_host), torch.stack([ranks.tensor(value) for value in on_device])])
+        own_sums = torch.stack([ranks.tensor(value) for value in on_device])
+        flat = torch.cat([ranks.tensor(list(votes.values())), table.flatten(), own_sums])
         return ranks.sum(flat), read_sums
 
 

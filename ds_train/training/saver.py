@@ -17,7 +17,6 @@ import torch
 
 from data_tools.errors import UserError, describe
 from data_tools.util.files import sync
-from ds_train.checkpoint.links import LinkSource
 from ds_train.checkpoint.saved import checkpoint_name
 from ds_train.checkpoint.store import Store
 from ds_train.checkpoint.zero.frozen import FROZEN_FOLDER
@@ -144,17 +143,19 @@ class Saver:
         """Write this rank's files on the writing thread, and wait for rank 0 to publish them."""
         receipt = _result_or_problem(lambda: self._write_files(folder, files, frozen_receipt))
         receipts = self._ranks.send_to_rank_zero(f"{folder}/written", receipt)
-        outcome = None
+        outcome: Receipt = {}
         if self._ranks.is_rank_zero:
             outcome = _result_or_problem(lambda: self._publish(folder, receipts, header, prune=prune))
-        outcome = self._ranks.receive_from_rank_zero(f"{folder}/published", outcome)
-        if isinstance(outcome, str):
+        # The others hear the problem, or else how many files of frozen parameters there are.
+        summary: str | int = outcome if isinstance(outcome, str) else len(outcome)
+        summary = self._ranks.receive_from_rank_zero(f"{folder}/published", summary)
+        if isinstance(summary, str):
             raise UserError(
-                f"step {header['step']} could not be saved: {outcome}. Earlier checkpoints are intact; "
+                f"step {header['step']} could not be saved: {summary}. Earlier checkpoints are intact; "
                 "once that is put right, the same command resumes from the latest"
             )
-        if outcome:
-            self._zero.frozen.source = LinkSource.of(self._store.folder / folder.name, outcome)
+        if summary and isinstance(outcome, dict):
+            self._zero.frozen.link_to(self._store.folder / folder.name, summary, outcome)
 
     def _write_files(self, folder: Path, files: dict[str, Any], frozen_receipt: Receipt) -> Receipt:
         """Put this rank's files on the disk, with the frozen parameters that it has written or links to."""

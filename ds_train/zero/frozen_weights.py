@@ -50,6 +50,7 @@ class FrozenWeights:
             _size(parameter) for parameter in module.parameters() if parameter.requires_grad
         )
         self.source: LinkSource | None = None
+        self._source_parts = 0
         self._keep(
             {
                 name: parameter
@@ -79,8 +80,17 @@ class FrozenWeights:
         """
         is_unrounded = self._precision in ("fp32", index["precision"])
         if is_unrounded and index["shapes"].keys() == self.parameters.keys():
-            names = map(frozen_file, range(index["parts"]))
-            self.source = LinkSource.of(checkpoint, {name: listed[name] for name in names})
+            self.link_to(checkpoint, index["parts"], listed)
+
+    def link_to(self, checkpoint: Path, parts: int, listed: dict[str, Checksum]) -> None:
+        """Make a checkpoint with so many files of these parameters the `source` of later ones.
+
+        Args:
+            listed: The files' checksums. Only rank 0, which makes the links, needs them.
+        """
+        names = map(frozen_file, range(parts if self._ranks.is_rank_zero else 0))
+        self.source = LinkSource.of(checkpoint, {name: listed[name] for name in names})
+        self._source_parts = parts
 
     def prepare_save(self) -> None:
         """Give up the parameters that have changed, and a `source` that no longer fits. All ranks call it."""
@@ -117,7 +127,7 @@ class FrozenWeights:
             if parameter in first_names and key in model["module"]
         }
         index = FrozenIndex(
-            parts=len(self.source.files) if self.source else self._writers,
+            parts=self._source_parts if self.source else self._writers,
             precision=self._precision,
             shapes={name: list(internals.full_shape(value)) for name, value in self.parameters.items()},
             names=names,
