@@ -56,9 +56,11 @@ class Bench:
         return torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
-def _loading(bench: Bench) -> Iterator[str]:
-    yield from data.loading(bench.clips(), "clips")
-    yield from data.loading(bench.photos(2000), "photos")
+def _loading(bench: Bench) -> Iterator[str | Comparison]:
+    for kind, corpus in (("clips", bench.clips()), ("photos", bench.photos(2000))):
+        yield from data.loading(corpus, kind)
+        yield from data.loading_in_workers(corpus, kind)
+    yield data.large(bench.folder / "large", bench.jpegs)
 
 
 def _trainer(bench: Bench) -> Iterator[str]:

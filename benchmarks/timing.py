@@ -11,6 +11,7 @@ def race(
     rounds: int,
     before: Callable[[], object] = lambda: None,
     warm_up: int = 1,
+    clock: Callable[[], float] = time.perf_counter,
 ) -> dict[str, list[float]]:
     """Time each rival in every round, reversing their order from one round to the next.
 
@@ -19,6 +20,7 @@ def race(
         rounds: How many rounds count.
         before: Runs before each rival's turn, and is not timed.
         warm_up: How many rounds run first, and do not count.
+        clock: What to time by. `time.process_time` suits work that only uses this process's CPU.
 
     Returns:
         Each rival's seconds, for each round that counts.
@@ -27,9 +29,9 @@ def race(
     for turn in range(warm_up + rounds):
         for name in reversed(list(rivals)) if turn % 2 else rivals:
             before()
-            start = time.perf_counter()
+            start = clock()
             rivals[name]()
-            seconds[name].append(time.perf_counter() - start)
+            seconds[name].append(clock() - start)
     return {name: times[warm_up:] for name, times in seconds.items()}
 
 
