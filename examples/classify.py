@@ -46,8 +46,8 @@ class ClassifyEngine(Engine[ClassifyRecipe]):
 
     def prepare(self, sample: Sample, rng: np.random.Generator, context: Context) -> Any:
         """Decode and crop one image, to uint8 [size, size, 3]."""
-        image = sample.pictures([0])[0]
         size = self.recipe.size
+        image = sample.pictures([0], short_side=size if context.training else None)[0]
         pixels = random_crop(image, size, rng.random()) if context.training else centre_crop(image, size)
         return pixels, sample.fields["label"]
 
