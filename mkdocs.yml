@@ -53,6 +53,7 @@ nav:
       - migrating.md
   - Guides:
       - training.md
+      - optimizers.md
       - data.md
       - checkpoints.md
       - clusters.md
