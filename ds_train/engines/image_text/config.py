@@ -20,7 +20,8 @@ from ds_train.config import (
 
 def _split_if_bracketed(value: Any) -> Any:
     """Read `[a, b]` as a list. Other text stays whole, since a sentence or a file's name may have commas."""
-    return split_list(value) if isinstance(value, str) and value.startswith("[") else value
+    is_list = isinstance(value, str) and value.startswith("[") and value.endswith("]")
+    return split_list(value) if is_list else value
 
 
 def _check_template(template: str) -> str:

@@ -9,8 +9,7 @@ import numpy as np
 from torch import Tensor
 
 from data_tools.errors import UserError
-from data_tools.util.files import text_lines
-from data_tools.util.lists import MAX_ENTRY_LENGTH, read_classes
+from data_tools.util.lists import MAX_CLASSES_BYTES, read_classes, read_list
 from ds_train.engines.image_text.config import PredictOptions
 from ds_train.engines.image_text.embeddings import Embedder
 from ds_train.engines.image_text.model import DualEncoder
@@ -25,7 +24,7 @@ def predictions(embedder: Embedder, options: PredictOptions, open_data: OpenData
     """Answer the question that the keys ask."""
     if options.out:
         check_free(options.out, options.overwrite)
-    texts = _listed(options.text, lambda file: [line for _, line in text_lines(file, MAX_ENTRY_LENGTH)])
+    texts = _listed(options.text, lambda file: [line for _, line in read_list(file, MAX_CLASSES_BYTES)])
     classes = _listed(options.classes, partial(read_classes, in_use=()))
     if not options.image and not options.data:
         return _embeddings(embedder, "text", texts, embedder.texts(texts), options.out)
