@@ -108,4 +108,6 @@ class Classes:
 
     def name(self, row: int) -> str:
         """Return a row's class name, or its number if the classes have no names."""
+        if row == self.count:
+            return "no class"
         return self.names[row] if self.names else str(row)

@@ -71,6 +71,7 @@ class Inputs(Section):
     margin: float = Field(default=1.125, ge=1, le=4)
     scales: Annotated[tuple[PositiveInt, ...] | None, Listed] = None
     crops: PositiveInt | None = None
+    flip: bool = False
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -82,6 +83,8 @@ class Inputs(Section):
             or any(coarser >= finer for coarser, finer in pairwise(self.sides))
         ):
             raise ValueError(f"inputs.scales must start at 1 and rise, which {list(self.sides)} does not")
+        if self.flip and self.crops == 1:
+            raise ValueError("inputs.flip mirrors every second fixed crop, so inputs.crops must be 2 or more")
         return self
 
     @property
@@ -172,8 +175,16 @@ class Quality(Section):
     """The `quality` keys: how generated images are compared with real ones."""
 
     features: str = Field(default=DEFAULT_FEATURES, min_length=1)
+    inception: LocalPath | None = None
+    statistics: LocalPath | None = None
     samples: NonNegativeInt = 50_000
     in_training: bool = False
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.statistics and not self.inception:
+            raise ValueError("quality.statistics is for FID, which needs quality.inception")
+        return self
 
 
 class MaskedImageRecipe(Recipe):
@@ -207,8 +218,10 @@ class MaskedImageRecipe(Recipe):
         return self
 
     def ignored_keys(self) -> Iterator[IgnoredKeys]:
-        """Add the keys of the losses that this phase does not have."""
+        """Add the keys of the losses that this phase lacks, and the features that Inception replaces."""
         yield from super().ignored_keys()
+        if self.quality.inception:
+            yield IgnoredKeys(("quality.features",), "quality.inception", "quality.inception=null")
         if self.objective.phase == "tokenizer":
             keys = ("objective.label_smoothing", "objective.label_dropout", "objective.scale_weights")
             yield IgnoredKeys(keys, "objective.phase", "objective.phase=next-scale or masked")
@@ -218,12 +231,22 @@ class MaskedImageRecipe(Recipe):
 
 
 class PredictOptions(Section):
-    """The keys of `ds-train predict`: which samples to generate, and where to write them."""
+    """The keys of `ds-train predict`: what to generate or to edit, and where to write it."""
 
     out: LocalPath = Field(default="samples.png")  # type: ignore[assignment]
+    """A .png or .jpg for a grid, an .npz file, or a folder for single images."""
     classes: Annotated[tuple[str | int, ...], OneOrMore, Listed] = ()
+    """The classes to draw, by name or number."""
     per_class: PositiveInt = 8
+    """How many samples to draw of each."""
     overwrite: bool = False
+    """Whether `out` may be replaced."""
+    image: LocalPath | None = None
+    """An image file to edit, with `mask` or `extend`."""
+    mask: LocalPath | None = None
+    """An image of the same size, which is white where to draw and black where to keep."""
+    extend: Annotated[tuple[Annotated[int, Field(ge=0, le=4096)], ...], OneOrMore, Listed] = ()
+    """Pixels to draw beyond the image's edges: one number, or left,top,right,bottom."""
     # Each of these overrides the `sampling` key of the same name.
     guidance: NonNegativeFloat | None = None
     top_k: NonNegativeInt | None = None
@@ -231,6 +254,14 @@ class PredictOptions(Section):
     refine: Refinement = "auto"
     seed: int | None = None
     batch: PositiveInt | None = None
+
+    @model_validator(mode="after")
+    def _check_edit(self) -> Self:
+        if bool(self.image) != bool(self.mask or any(self.extend)):
+            raise ValueError("to edit, give image=FILE with mask=FILE, extend=PIXELS or both")
+        if len(self.extend) not in (0, 1, 4):
+            raise ValueError("extend is one number of pixels, or four: left,top,right,bottom")
+        return self
 
     def applied_to(self, sampling: Sampling) -> Sampling:
         """Return `sampling`, overridden by the options that the user gave."""

@@ -22,6 +22,11 @@ def check_images(dataset: Dataset) -> None:
             )
 
 
+def crop_draw(rng: np.random.Generator, inputs: Inputs) -> np.ndarray:
+    """Draw the uniform random numbers that choose a crop: two for its place, and one for any flip."""
+    return rng.random(3 if inputs.flip else 2)
+
+
 def choose_crop(draw: np.ndarray, crops: int, *, training: bool) -> int:
     """Return the number of one of the fixed crops: at random in training, and otherwise the centre's."""
     return int(draw[0] * crops) if training else 0
@@ -33,22 +38,28 @@ def load_crop(sample: Sample, inputs: Inputs, draw: np.ndarray, *, training: boo
     Training crops anywhere or, with `inputs.crops`, takes one of that many fixed crops, as a cache does.
 
     Args:
-        draw: Two uniform random numbers, which choose the crop.
+        draw: From `crop_draw`.
     """
     (pixels,) = sample.pictures([0])
     if training and not inputs.crops:
-        return _resized_crop(pixels, inputs, draw.tolist())
+        return _resized_crop(pixels, inputs, draw[:2].tolist(), mirrored=inputs.flip and draw[2] < 0.5)
     return fixed_crop(pixels, inputs, sample.row, choose_crop(draw, inputs.crops or 1, training=training))
 
 
 def fixed_crop(pixels: np.ndarray, inputs: Inputs, row: int, number: int) -> Tensor:
-    """Cut the crop that depends only on the sample's row and the crop's number. Crop 0 is the centre."""
+    """Cut the crop that depends only on the sample's row and the crop's number.
+
+    Crop 0 is the centre. With `inputs.flip`, the odd ones are mirrored.
+    """
     position = np.random.default_rng(derive_seed("crop", row, number)).random(2).tolist() if number else None
-    return _resized_crop(pixels, inputs, position)
+    return _resized_crop(pixels, inputs, position, mirrored=inputs.flip and number % 2 == 1)
 
 
-def _resized_crop(pixels: np.ndarray, inputs: Inputs, position: list[float] | None) -> Tensor:
-    return resized_crop(pixels, inputs.size, inputs.short_side, position, Image.Resampling.LANCZOS)
+def _resized_crop(
+    pixels: np.ndarray, inputs: Inputs, position: list[float] | None, *, mirrored: bool
+) -> Tensor:
+    crop = resized_crop(pixels, inputs.size, inputs.short_side, position, Image.Resampling.LANCZOS)
+    return crop.flip(1) if mirrored else crop
 
 
 def to_images(pixels: Tensor) -> Tensor:

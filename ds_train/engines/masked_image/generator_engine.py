@@ -1,7 +1,7 @@
 """Train the generator on a frozen tokenizer's tokens, in either phase, and sample from it."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,12 +15,13 @@ from data_tools.reader import Dataset, Sample
 from ds_train.engines.masked_image import assets, convert_weights, data, metrics, token_cache
 from ds_train.engines.masked_image.classes import Classes, check_labelled
 from ds_train.engines.masked_image.config import MaskedImageRecipe, Objective, PredictOptions, Sampling
+from ds_train.engines.masked_image.editing import Canvas
 from ds_train.engines.masked_image.losses import token_outcome
 from ds_train.engines.masked_image.model import Generator, hidden_flags, initialize_generator
 from ds_train.engines.masked_image.networks.vqvae import FrozenTokenizer
 from ds_train.engines.masked_image.predict import write_samples
 from ds_train.engines.masked_image.previews import generator_previews
-from ds_train.engines.masked_image.sampling import SampleIds, Sampler
+from ds_train.engines.masked_image.sampling import Known, SampleIds, Sampler
 from ds_train.engines.masked_image.scales import Scales
 from ds_train.frozen import Frozen
 from ds_train.task import (
@@ -41,6 +42,8 @@ from ds_train.toolkit.previews import preview_sheet
 from ds_train.toolkit.weight_files import StoredTensor, in_memory
 
 _VALIDATION_MASK_RATIO = 0.5
+# What `refine=auto` means in an edit, where only the masked branch sees the kept tokens of its own scale.
+_EDITING_PASSES = 4
 _VALIDATION_OBJECTIVE = Objective(scale_weights="tokens", label_smoothing=0)
 _NO_DECAY = ("bias", "log_sharpness", "start", "positions", "levels")
 
@@ -138,6 +141,11 @@ class GeneratorEngine(Engine[MaskedImageRecipe]):
             data.check_images(dataset)
         self.classes.check(dataset)
 
+    def start_training(self, datasets: Sequence[Dataset]) -> None:
+        """Refuse a token cache whose flips are not the recipe's. Validation reads no flipped crop."""
+        for dataset in filter(token_cache.is_cache, datasets):
+            token_cache.check_flips(dataset, self.recipe.inputs)
+
     def cacher(self, dataset: Dataset, count: int) -> Cacher:
         """Return what tokenizes `count` crops of each image for `ds-train cache`."""
         if token_cache.is_cache(dataset):
@@ -150,7 +158,8 @@ class GeneratorEngine(Engine[MaskedImageRecipe]):
         """Load one crop or its tokens. In training, sometimes drop the label, for guidance."""
         is_cached = token_cache.is_cache(sample.dataset)
         read = token_cache.read if is_cached else data.load_crop
-        content = read(sample, self.recipe.inputs, rng.random(2), training=context.training)
+        inputs = self.recipe.inputs
+        content = read(sample, inputs, data.crop_draw(rng, inputs), training=context.training)
         label = self.classes.row_of(sample)
         if context.training and rng.random() < self.recipe.objective.label_dropout:
             label = self.classes.count
@@ -231,11 +240,13 @@ class GeneratorEngine(Engine[MaskedImageRecipe]):
 
     # Using the model
 
-    def image_sampler(self, model: Generator, config: Sampling) -> Callable[[SampleIds], Tensor]:
+    def image_sampler(
+        self, model: Generator, config: Sampling, known: Known | None = None
+    ) -> Callable[[SampleIds], Tensor]:
         """Return a function that generates uint8 images [batch, size, size, 3] for sample ids."""
         quantizer = self.tokenizer.quantizer(model.start.device)
         sampler = Sampler(model, quantizer, config, seal_hidden=self.recipe.model.seal_hidden)
-        return lambda sample_ids: data.to_pixels(self.tokenizer.decode(sampler(sample_ids)))
+        return lambda sample_ids: data.to_pixels(self.tokenizer.decode(sampler(sample_ids, known)))
 
     def evaluate(self, model: Any, evaluation: Evaluation) -> dict[str, float]:
         """Report the losses, and compare real images with as many samples of the same classes."""
@@ -268,9 +279,26 @@ class GeneratorEngine(Engine[MaskedImageRecipe]):
     def predict(
         self, model: Any, options: PredictOptions, open_data: OpenData, team: Team
     ) -> Iterable[dict[str, Any]]:
-        """Generate samples, and write them to `options.out`."""
+        """Generate samples, or edits of `options.image`, and write them to `options.out`."""
         config = options.applied_to(self.recipe.sampling)
+        if options.image:
+            canvas = Canvas.read(options.image, options.mask, options.extend)
+            edit = self.image_editor(model, config, canvas)
+            yield write_samples(edit, self.classes, options, config.batch, team, canvas.marked())
+            return
         generate = self.image_sampler(model, config)
         yield write_samples(
             lambda sample_ids: generate(sample_ids).cpu().numpy(), self.classes, options, config.batch, team
         )
+
+    def image_editor(
+        self, model: Generator, config: Sampling, canvas: Canvas
+    ) -> Callable[[SampleIds], np.ndarray]:
+        """Return a function that fills in a canvas for sample ids, as uint8 [batch, height, width, 3]."""
+        if config.refine == "auto" and self.is_masked:
+            config = config.model_copy(update={"refine": _EDITING_PASSES})
+        device = model.start.device
+        pixels = canvas.square(self.recipe.inputs.size).to(device)
+        (tokens,) = self.tokenizer.encode(data.to_images(pixels[None]))
+        generate = self.image_sampler(model, config, Known(tokens, canvas.token_mask(self.scales).to(device)))
+        return lambda sample_ids: np.stack([canvas.filled(one) for one in generate(sample_ids).cpu().numpy()])

@@ -1,9 +1,10 @@
-"""Image quality: Fréchet distance, precision and recall on a vision model's features."""
+"""Image quality: Fréchet distance, precision and recall on a vision model's features, and FID and IS."""
 
 import logging
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
+from zipfile import BadZipFile
 
 import numpy as np
 import torch
@@ -13,26 +14,52 @@ from torch.nn import functional
 from data_tools.errors import UserError, first_line
 from ds_train.data.transforms import IMAGENET_MEAN, IMAGENET_STD
 from ds_train.engines.masked_image.config import DEFAULT_FEATURES, Quality
+from ds_train.engines.masked_image.networks.inception import FEATURES, load_inception
 from ds_train.task import Evaluation
+from ds_train.toolkit.reproducibility import tf32_products
 
 log = logging.getLogger(__name__)
 
 NEIGHBOURS = 3
 _ROWS_AT_ONCE = 2048
+_SCORED_TOGETHER = 5000
 
 
 def frechet_distance(first: Tensor, second: Tensor) -> float:
     """Return the Fréchet distance between Gaussians fitted to two sets [count, features]."""
-    first, second = first.double(), second.double()
-    first_covariance, second_covariance = torch.cov(first.T), torch.cov(second.T)
+    return _between_gaussians(*_gaussian(first), *_gaussian(second))
+
+
+def _gaussian(points: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the mean and the covariance of [count, features], in fp64."""
+    points = points.double()
+    return points.mean(0), torch.cov(points.T)
+
+
+def _between_gaussians(
+    first_mean: Tensor, first_covariance: Tensor, second_mean: Tensor, second_covariance: Tensor
+) -> float:
     # The product below has the same eigenvalues as the product of the covariances, but is symmetric.
     values, vectors = torch.linalg.eigh(first_covariance)
     root = vectors * values.clamp(min=0).sqrt()
     cross_term = torch.linalg.eigvalsh(root.T @ second_covariance @ root).clamp(min=0).sqrt().sum()
-    mean_distance = (first.mean(0) - second.mean(0)).square().sum()
+    mean_distance = (first_mean - second_mean).square().sum()
     return max(
         0.0, float(mean_distance + first_covariance.trace() + second_covariance.trace() - 2 * cross_term)
     )
+
+
+def inception_score(logits: Tensor) -> float:
+    """Return exp(mean KL(p(y|x) ‖ p(y))) for logits [count, classes], averaged over groups of about 5,000.
+
+    The rows are shuffled first, since a group of few classes would score too low.
+    """
+    order = np.random.default_rng(0).permutation(len(logits))
+    scores = []
+    for group in logits[order].double().softmax(1).tensor_split(max(1, len(logits) // _SCORED_TOGETHER)):
+        divergence = torch.special.entr(group.mean(0)).sum() - torch.special.entr(group).sum(1).mean()
+        scores.append(divergence.exp())
+    return float(torch.stack(scores).mean())
 
 
 def share_within(points: Tensor, support: Tensor) -> float:
@@ -78,15 +105,62 @@ class FeatureExtractor:
 
         Their keys end in the model's name, because values from different models are not comparable.
         """
-        samples = torch.from_numpy(np.concatenate(list(generated))).to(self._mean.device)
-        references = torch.from_numpy(np.concatenate(list(real))).to(self._mean.device)
-        if len(references) <= NEIGHBOURS:
-            raise UserError(f"only {len(references)} pictures could be read, too few to compare samples with")
+        samples = _joined(generated, self._mean.device)
+        references = _joined(real, self._mean.device)
         return {
             f"frechet_distance/{self.name}": frechet_distance(references, samples),
             f"precision/{self.name}": share_within(samples, references),
             f"recall/{self.name}": share_within(references, samples),
         }
+
+
+class InceptionExtractor:
+    """The Inception network of `quality.inception`, on which FID and the Inception Score are defined."""
+
+    def __init__(self, weights: Path, statistics: Path | None, device: torch.device) -> None:
+        self._network = load_inception(weights).to(device)
+        self._real_gaussian = _read_statistics(statistics, device) if statistics else None
+        self._device = device
+
+    def __call__(self, pixels: Tensor) -> np.ndarray:
+        """Map uint8 pixels [batch, size, size, 3] to [batch, 2048]."""
+        with torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False):
+            return self._network(pixels).cpu().numpy()
+
+    def compare(self, real: Iterable[np.ndarray], generated: Iterable[np.ndarray]) -> dict[str, float]:
+        """Return FID, the Inception Score, precision and recall, from batches of features."""
+        samples = _joined(generated, self._device)
+        references = _joined(real, self._device)
+        with tf32_products(False):
+            return {
+                "fid": _between_gaussians(
+                    *(self._real_gaussian or _gaussian(references)), *_gaussian(samples)
+                ),
+                "inception_score": inception_score(samples @ self._network.fc.weight.T),  # It omits the bias.
+                "precision/inception": share_within(samples, references),
+                "recall/inception": share_within(references, samples),
+            }
+
+
+def _joined(batches: Iterable[np.ndarray], device: torch.device) -> Tensor:
+    """Join features in their batches' order, which is the same on any number of ranks."""
+    features = np.concatenate(list(batches))
+    if len(features) <= NEIGHBOURS:
+        raise UserError(f"only {len(features)} pictures could be read, too few to compare samples with")
+    return torch.from_numpy(features).to(device)
+
+
+def _read_statistics(path: Path, device: torch.device) -> tuple[Tensor, Tensor]:
+    """Read the mean and covariance of a reference set's Inception features."""
+    try:
+        arrays = np.load(path)
+        mean = torch.tensor(arrays["mu"], dtype=torch.float64, device=device)
+        covariance = torch.tensor(arrays["sigma"], dtype=torch.float64, device=device)
+        return mean.reshape(FEATURES), covariance.reshape(FEATURES, FEATURES)
+    except (LookupError, ValueError, TypeError, RuntimeError, EOFError, BadZipFile):
+        raise UserError(
+            f"{path}: quality.statistics must be an .npz with `mu` and `sigma` of {FEATURES} features"
+        ) from None
 
 
 def reference_rows(config: Quality, evaluation: Evaluation) -> list[int]:
@@ -99,13 +173,15 @@ def reference_rows(config: Quality, evaluation: Evaluation) -> list[int]:
     return [index * total // count for index in range(count)]
 
 
-def open_extractor(config: Quality, device: torch.device) -> FeatureExtractor | None:
-    """Load the model that `quality.features` names.
+def open_extractor(config: Quality, device: torch.device) -> FeatureExtractor | InceptionExtractor | None:
+    """Load the model that `quality.inception`, or else `quality.features`, names.
 
     Returns:
         None if that is the default model and it cannot be loaded, so that an offline machine still gets the
         other metrics.
     """
+    if config.inception:
+        return InceptionExtractor(config.inception, config.statistics, device)
     try:
         return FeatureExtractor(config.features, device)
     except UserError as error:

@@ -23,6 +23,7 @@ from ds_train.toolkit.previews import sheet
 MAX_GRID = 1024
 _GRID_CLASSES = 10
 _GRID_COLUMNS = 16
+_GRID_SIDE = 512
 _GRID_FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG"}
 _MARKER = ".samples"
 
@@ -33,11 +34,14 @@ def write_samples(
     options: PredictOptions,
     batch_size: int,
     team: Team,
+    edited: np.ndarray | None = None,
 ) -> dict[str, Any]:
     """Generate the samples that `ds-train predict` asks for, in the format that `options.out` implies.
 
     Args:
-        generate: Returns uint8 images [batch, size, size, 3] for a batch of sample ids.
+        generate: Returns uint8 images [batch, height, width, 3] for a batch of sample ids.
+        edited: If the samples are edits, a picture of their input, for the grid's first row. By default
+            edits are drawn with no class.
 
     Returns:
         The summary to print.
@@ -48,6 +52,8 @@ def write_samples(
     if suffix[1:].isalpha() and not (is_grid or suffix == ".npz" or out.is_dir()):
         raise UserError(f"{out}: name a .png or .jpg for a grid, an .npz, or a folder for single pictures")
     default_labels = range(min(classes.count, _GRID_CLASSES) if is_grid else classes.count)
+    if edited is not None:
+        default_labels = range(classes.count, classes.count + 1)
     labels = list(dict.fromkeys(map(classes.find, options.classes))) or default_labels
     if is_grid and len(labels) * options.per_class > MAX_GRID:
         raise UserError(f"{out}: a grid holds at most {MAX_GRID:,} samples; name a folder or an .npz file")
@@ -59,7 +65,7 @@ def write_samples(
     work = [sample_ids[start : start + batch_size] for start in range(0, len(sample_ids), batch_size)]
     if is_grid:
         names = list(map(classes.name, labels))
-        team.collect("Sampling", generate, work, partial(_write_grid, out, names))
+        team.collect("Sampling", generate, work, partial(_write_grid, out, names, edited))
     elif suffix == ".npz":
         team.collect("Sampling", generate, work, partial(_write_npz, out, sample_ids))
     else:
@@ -74,11 +80,13 @@ def write_samples(
     return {"out": str(out), "samples": len(sample_ids), "classes": len(labels)}
 
 
-def _write_grid(out: Path, names: Sequence[str], batches: Iterator[np.ndarray]) -> None:
+def _write_grid(
+    out: Path, names: Sequence[str], edited: np.ndarray | None, batches: Iterator[np.ndarray]
+) -> None:
     """Write one sheet, with each class's samples in rows of their own beside its name."""
     with output_file(out) as file:
-        images = np.concatenate(list(batches))
-        rows = []
+        images = np.stack([_thumbnail(pixels) for batch in batches for pixels in batch])
+        rows = [] if edited is None else [("input", _thumbnail(edited)[None])]
         for index, name in enumerate(names):
             of_class = images[index :: len(names)]
             rows += [
@@ -86,6 +94,12 @@ def _write_grid(out: Path, names: Sequence[str], batches: Iterator[np.ndarray]) 
                 for start in range(0, len(of_class), _GRID_COLUMNS)
             ]
         Image.fromarray(sheet(rows)).save(file, _GRID_FORMATS[out.suffix.lower()])
+
+
+def _thumbnail(pixels: np.ndarray) -> np.ndarray:
+    image = Image.fromarray(pixels)
+    image.thumbnail((_GRID_SIDE, _GRID_SIDE))
+    return np.asarray(image)
 
 
 def _write_npz(out: Path, sample_ids: SampleIds, batches: Iterator[np.ndarray]) -> None:

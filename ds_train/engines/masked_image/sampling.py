@@ -1,8 +1,10 @@
 """Draw token grids scale by scale, and redraw their least confident tokens."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
+from itertools import accumulate
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -18,6 +20,15 @@ from ds_train.toolkit.reproducibility import derive_seed
 # Each sample's row in the class table, and its number within that class.
 SampleIds = Sequence[tuple[int, int]]
 _PUBLISHED_SCHEDULE: Sequence[tuple[int, ...]] = ((1, 3), (1, 1, 2, 5))
+
+
+class Known(NamedTuple):
+    """The tokens of an image that is being edited."""
+
+    # [positions].
+    tokens: Tensor
+    # Boolean [positions], true for the tokens to draw again. The others are kept.
+    is_redrawn: Tensor
 
 
 def schedule(refine: Any, scales: Scales, *, can_refine: bool) -> list[tuple[int, ...]]:
@@ -76,8 +87,8 @@ class Sampler:
         self.scales = self.model.scales
         self.schedule = schedule(self.config.refine, self.scales, can_refine=self.model.masked is not None)
 
-    def __call__(self, sample_ids: SampleIds) -> Tensor:
-        """Generate tokens [batch, positions]."""
+    def __call__(self, sample_ids: SampleIds, known: Known | None = None) -> Tensor:
+        """Generate tokens [batch, positions]: all of them, or those of `known` that are to be redrawn."""
         model = self.model
         count = len(sample_ids)
         labels = [label for label, _ in sample_ids]
@@ -90,15 +101,16 @@ class Sampler:
         rngs = self.generators(sample_ids)
 
         logits = model.logits(model.next_scale, model.embed_first(condition[:count]), modulations, [1])
-        grids = [self.draw(logits, rngs)[0]]
+        grids = [self.draft(logits, 0, known, rngs)[0]]
         latent = torch.zeros((), device=condition.device)
         for scale in range(1, len(self.scales)):
             latent = latent + self.quantizer.detail(grids[-1], scale - 1)
             coarser = self.scales.shrink(latent, scale)
-            tokens, confidence = self.draw(self.guided_logits(coarser, scale, modulations), rngs)
+            logits = self.guided_logits(coarser, scale, modulations)
+            tokens, hidden, confidence = self.draft(logits, scale, known, rngs)
             # Each pass fixes the most confident tokens, and the masked branch draws the others again.
-            hidden = torch.arange(tokens.shape[1], device=tokens.device).expand_as(tokens)
-            for fixed in self.schedule[scale][:-1]:
+            for remaining in self.remaining(scale, hidden.shape[1]):
+                fixed = hidden.shape[1] - remaining
                 least_confident = confidence.argsort(dim=1, descending=True, stable=True)[:, fixed:]
                 hidden = hidden.gather(1, least_confident.sort(dim=1).values)
                 logits = self.refined_logits(coarser, tokens, hidden, scale, modulations)
@@ -106,6 +118,28 @@ class Sampler:
                 tokens = tokens.scatter(1, hidden, redrawn)
             grids.append(tokens)
         return torch.cat(grids, dim=1)
+
+    def draft(
+        self, logits: Tensor, scale: int, known: Known | None, rngs: Sequence[np.random.Generator]
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Draw a scale's first draft from logits [batch, side², codes], around any tokens that are kept.
+
+        Returns:
+            The draft [batch, side²], and the positions that were drawn and their confidence, [batch, drawn].
+        """
+        tokens, confidence = self.draw(logits, rngs)
+        drawn = torch.arange(tokens.shape[1], device=tokens.device)
+        if known:
+            span = self.scales.spans[scale]
+            tokens = torch.where(known.is_redrawn[span], tokens, known.tokens[span])
+            drawn = drawn[known.is_redrawn[span]]
+        return tokens, drawn.expand(len(tokens), -1), confidence[:, drawn]
+
+    def remaining(self, scale: int, drawn: int) -> list[int]:
+        """Count the tokens that each later pass redraws. If fewer were `drawn`, the schedule shrinks."""
+        size = self.scales.sizes[scale]
+        fixed_so_far = accumulate(self.schedule[scale][:-1])
+        return [math.ceil(drawn * (size - fixed) / size) for fixed in fixed_so_far if drawn]
 
     def generators(self, sample_ids: SampleIds) -> list[np.random.Generator]:
         """Make each sample's own random generator."""

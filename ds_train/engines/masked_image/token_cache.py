@@ -50,6 +50,16 @@ def check(dataset: Dataset, inputs: Inputs, fingerprint: str) -> None:
         raise UserError(f"{dataset.path}: {problems[0]}. Encode the pictures again with `ds-train cache`")
 
 
+def check_flips(dataset: Dataset, inputs: Inputs) -> None:
+    """Raise UserError unless a training set's cache has mirrored crops exactly if `inputs.flip` asks."""
+    has_flips = dataset.manifest.attributes[_ATTRIBUTE].get("flip", False)
+    if has_flips != inputs.flip:
+        raise UserError(
+            f"{dataset.path}: has {'' if has_flips else 'no '}mirrored crops. Set inputs.flip="
+            f"{str(has_flips).lower()}, or encode the pictures again with `ds-train cache`, --crops 2 or more"
+        )
+
+
 def read(sample: Sample, inputs: Inputs, draw: np.ndarray, *, training: bool) -> Tensor:
     """Return the tokens [positions] of the crop that `data.load_crop` would choose for the same `draw`."""
     if _MEMBER not in sample.members:
@@ -71,6 +81,8 @@ class TokenCacher(Cacher):
         self._inputs = inputs
         self._count = count
         settings = {"version": VERSION, "tokenizer": fingerprint, "crops": count, **_input_settings(inputs)}
+        if inputs.flip and count > 1:
+            settings["flip"] = True
         self.attributes = {**dataset.manifest.attributes, _ATTRIBUTE: settings}
 
     def prepare(

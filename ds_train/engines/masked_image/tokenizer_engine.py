@@ -72,7 +72,8 @@ class TokenizerEngine(Engine[MaskedImageRecipe]):
 
     def prepare(self, sample: Sample, rng: np.random.Generator, context: Context) -> Tensor:
         """Load one crop as uint8 [size, size, 3]."""
-        return data.load_crop(sample, self.recipe.inputs, rng.random(2), training=context.training)
+        inputs = self.recipe.inputs
+        return data.load_crop(sample, inputs, data.crop_draw(rng, inputs), training=context.training)
 
     def collate(self, examples: list[Tensor], rng: np.random.Generator, context: Context) -> Batch:
         """Stack the crops as "pixels"."""

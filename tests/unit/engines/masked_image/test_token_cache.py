@@ -36,6 +36,29 @@ def test_cached_tokens_are_those_of_the_fixed_crops(make_masked, shapes, tmp_pat
     assert len(torch.cat(draws).unique(dim=0)) == (crops if training else 1)
 
 
+def test_flips_mirror_half_of_the_crops_and_are_cached(make_engine, shapes, tmp_path):
+    plain, flipping = make_engine(), make_engine("inputs.flip=true")
+    for training, least, most in ((True, 6, 16), (False, 0, 0)):
+        crops, flipped = (
+            batch_of(engine, shapes / "val", range(22), training)["pixels"] for engine in (plain, flipping)
+        )
+        is_mirrored = (flipped == crops.flip(2)).flatten(1).all(1)
+        assert torch.equal(flipped[~is_mirrored], crops[~is_mirrored]) and least <= is_mirrored.sum() <= most
+
+    fixed = make_engine("inputs.flip=true", "inputs.crops=2", "inputs.margin=1")
+    cache(fixed, shapes / "val", tmp_path / "flipped", crops=2)
+    cached, live = (batch_of(fixed, path, range(22)) for path in (tmp_path / "flipped", shapes / "val"))
+    assert torch.equal(cached["tokens"], fixed.tokens_of(live))
+    centres = batch_of(fixed, shapes / "val", range(22), training=False)["pixels"]
+    assert 6 <= (live["pixels"] == centres.flip(2)).flatten(1).all(1).sum() <= 16
+
+    cache(plain, shapes / "val", tmp_path / "plain", crops=2)
+    fixed.start_training([Dataset(tmp_path / "flipped")])
+    for engine, name, message in ((plain, "flipped", "has mirrored"), (flipping, "plain", "has no mirrored")):
+        with pytest.raises(UserError, match=message):
+            engine.start_training([Dataset(tmp_path / name)])
+
+
 def test_a_cache_made_another_way_is_refused(make_engine, shapes, tmp_path):
     cache(make_engine(), shapes / "val", tmp_path / "tokens")
     tokens = Dataset(tmp_path / "tokens")
