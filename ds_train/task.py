@@ -225,6 +225,22 @@ class Batcher(ABC):
             BadSample: To leave the sample out. It counts towards `data.max_bad_samples`.
         """
 
+    def frames_needed(
+        self, sample: Sample, rng: np.random.Generator, context: Context
+    ) -> Sequence[int] | None:
+        """Name the frames of a clip that `prepare` will read, so that only those are fetched from a store.
+
+        This runs in the rank, long before `prepare`. Use `sample.frame_count` and `sample.group`, and read
+        nothing. A frame that is not named is still fetched when it is read, but slowly.
+
+        Args:
+            rng: A generator in the state in which `prepare` will get its own.
+
+        Returns:
+            Frame numbers, or None for all of them.
+        """
+        return None
+
     @abstractmethod
     def collate(self, examples: list[Any], rng: np.random.Generator, context: Context) -> Batch:
         """Stack prepared samples into a micro-batch, and make its own choices, such as negatives.

@@ -26,7 +26,7 @@ def image_files(paths: Iterable[Path]) -> list[Path]:
             raise UserError(f"{path}: no such file or folder")
         found = _images_in(path) if path.is_dir() else [path]
         if not found:
-            raise UserError(f"{path}: has no {', '.join(pictures.EXTENSIONS)} files")
+            raise UserError(f"{path}: has no image files, such as .jpg or .png")
         files += found
     return files
 

@@ -32,6 +32,12 @@ class Processor:
         config = AutoConfig.from_pretrained(assets, trust_remote_code=False).get_text_config()
         self._length = min(max_tokens, config.max_position_embeddings, self._tokenizer.model_max_length)
 
+    def short_side(self, min_area: float) -> int | None:
+        """Return how short an image's side may be before a window of `min_area` would have to be enlarged."""
+        size = getattr(self._images, "size", None) or {}
+        side = max(size.get(name) or 0 for name in ("shortest_edge", "height", "width"))
+        return math.ceil(side / math.sqrt(min_area)) or None
+
     def images(self, images: Sequence[np.ndarray]) -> Inputs:
         """Resize and normalize images, each uint8 [height, width, 3]."""
         return dict(self._images([Image.fromarray(pixels) for pixels in images], return_tensors="pt"))

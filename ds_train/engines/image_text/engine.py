@@ -96,9 +96,12 @@ class ImageTextEngine(Engine[ImageTextRecipe]):
         prompts = self.recipe.inputs.prompts
         text = caption or data.prompt_for(class_name or "", prompts[rng.integers(len(prompts))])
 
-        pixels = sample.pictures([0])[0]
         if context.training:
-            pixels = data.random_window(pixels, self.recipe.inputs.min_crop, rng)
+            min_crop = self.recipe.inputs.min_crop
+            (pixels,) = sample.pictures([0], self.processor.short_side(min_crop))
+            pixels = data.random_window(pixels, min_crop, rng)
+        else:
+            (pixels,) = sample.pictures([0])
         facts = Facts(sample.fields.get("id", sample.row), sample.record, caption, class_name)
         return self.processor.images([pixels]), text, facts
 

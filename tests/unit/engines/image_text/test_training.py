@@ -168,6 +168,12 @@ def test_a_model_with_one_tower_is_refused(tmp_path):
         engine_of("image-text/scratch", [f"model={tmp_path / 'bert'}"], None, tmp_path)
 
 
+def test_a_large_photo_is_decoded_no_smaller_than_its_crop_needs(make):
+    assert (
+        make().processor.short_side(0.25) == make("objective.loss=sigmoid").processor.short_side(0.25) == 32
+    )
+
+
 def test_a_random_window_keeps_its_share_and_its_shape():
     rng = np.random.default_rng(0)
     shapes = {random_window(np.zeros((100, 200, 3)), 0.5, rng).shape[:2] for _ in range(200)}
