@@ -55,10 +55,11 @@ def train(
         launch.check_world(ranks)
         _train_on_this_rank(loaded, fresh=fresh)
     else:
-        _prepare_job(context, loaded, supervisor.count_ranks(ranks), fresh=fresh)
-        run_on_ranks(
-            context, ranks, ["train", "--", source, *keys], loaded.run
-        )  # Without --fresh, for restarts.
+        with fast_imports():  # Counting GPUs imports torch.
+            count = supervisor.count_ranks(ranks)
+        _prepare_job(context, loaded, count, fresh=fresh)
+        # The ranks do not get --fresh, as they may be restarted.
+        run_on_ranks(context, ranks, ["train", "--", source, *keys], loaded.run)
 
 
 def _prepare_job(context: typer.Context, recipe: "Recipe", ranks: int, *, fresh: bool) -> None:

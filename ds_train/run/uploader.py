@@ -36,6 +36,9 @@ class Uploader:
     It does nothing on the other ranks, or without `checkpoint.upload`. Trouble with the store never stops
     training. If it is slower than the saves, the checkpoints that the run has pruned meanwhile are left out.
 
+    Attributes:
+        uploaded_step: The step of the newest checkpoint that is known to be in the store.
+
     Raises:
         UserError: The run has reached its end, and its last checkpoint could not be uploaded.
     """
@@ -50,7 +53,7 @@ class Uploader:
         # What `_last_save` gave at the start, and at the last upload that succeeded.
         self._first_save: int | None = None
         self._uploaded_save: int | None = None
-        self._uploaded_step: int | None = None
+        self.uploaded_step: int | None = None
         self._problem: str | None = None
 
     def __enter__(self) -> Self:
@@ -123,8 +126,8 @@ class Uploader:
         }
         reply = _ask(self._worker, request)
         self._problem = reply.get("problem")
-        if not self._problem and reply["step"] != self._uploaded_step:
-            self._uploaded_step = reply["step"]
+        if not self._problem and reply["step"] != self.uploaded_step:
+            self.uploaded_step = reply["step"]
             log.info("step %d is in %s", reply["step"], url)
 
     def _wait_for(self, thread: threading.Thread) -> None:

@@ -299,7 +299,7 @@ def test_a_job_uploads_in_the_background_and_waits_for_its_last_upload(folder, u
     run = open_run(folder, url, "checkpoint.keep=1")
     with Uploader(run, Ranks()) as uploader:
         uploader.start()
-        wait_until(lambda: uploader._uploaded_step == 4)
+        wait_until(lambda: uploader.uploaded_step == 4)
         assert stored_steps(run) == [4]
         assert PASSWORD not in " ".join(uploader._worker.args)
         reader = SavedModel.find(folder)  # As the upload does, this keeps step 4 from the next pruning.
@@ -316,7 +316,7 @@ def test_a_worker_that_dies_is_replaced(folder, url):
     run = open_run(folder, url)
     with Uploader(run, Ranks()) as uploader:
         uploader.start()
-        wait_until(lambda: uploader._uploaded_step == 4)
+        wait_until(lambda: uploader.uploaded_step == 4)
         uploader._worker.kill()
         uploader._worker.wait()
         save(folder, 5)
