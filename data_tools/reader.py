@@ -1,14 +1,13 @@
 """Read any sample of a dataset directly, by its byte offset in a tar shard."""
 
-import io
 import math
 import os
 import posixpath
-import tarfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from itertools import takewhile
+from tarfile import BLOCKSIZE
 from typing import Any
 
 import numpy as np
@@ -24,6 +23,7 @@ from data_tools.shards.mismatch import MismatchDiagnosis
 from data_tools.shards.pending import Current
 from data_tools.shards.record import FIELDS_MEMBER, PHOTO
 from data_tools.shards.shard_files import ShardFiles
+from data_tools.shards.tar_names import name_in
 from data_tools.storage.location import Location, locate
 from data_tools.storage.remote import RemoteOptions, Url
 from data_tools.storage.spans import Place, Span, spans_of
@@ -375,10 +375,8 @@ class Sample(Mapping[str, Any]):
         place = shard, offset, size, _ = self._header_place()
         if self.dataset.files.is_remote:
             self._fetch([place])
-        header = self._bytes(shard, offset - tarfile.BLOCKSIZE, tarfile.BLOCKSIZE + size)
-        try:
-            name = tarfile.TarFile(fileobj=io.BytesIO(header), encoding="utf-8").next().name  # type: ignore[union-attr]
-        except (tarfile.TarError, ValueError, AttributeError):
+        name = name_in(self._bytes(shard, offset - BLOCKSIZE, BLOCKSIZE + size))
+        if name is None:
             return f"(row {self.row})"
         return posixpath.normpath(name).removesuffix(f".{self.members[0]}")
 
