@@ -146,6 +146,8 @@ def test_roads_are_split_at_junctions_and_tile_edges_only():
     assert roads_in(found[0, 0]) == STREETS_IN_FIRST_TILE and found[0, 0].fields["corners"] == 7
     assert roads_in(found[36, 16]) == [[[0, 34], [14, 34]]]
     assert Dataset("out").manifest.attributes["shapes"] == "lines" and causes() == {"features without a line"}
+    shard("preview", "out", "page.html")
+    assert "<polyline" in Path("page.html").read_text() and "<polygon" not in Path("page.html").read_text()
 
 
 def test_labels_in_pixels_go_with_the_picture_of_their_name():
