@@ -13,8 +13,6 @@ from typing import Any
 from data_tools.errors import UserError
 
 _RANK_ZERO_HEAD_START = 2.0
-# Files on the stack of a thread that stands in pdb, in what builds on it, or in an editor's debugger.
-_DEBUGGERS = ("/bdb.py", "/pdb.py", "/pydevd.py")
 
 
 @contextmanager
@@ -66,8 +64,5 @@ def _hook(function: Any) -> Iterator[None]:
 
 
 def is_in_debugger(stack: StackSummary) -> bool:
-    """Return whether the thread with this stack stands in a debugger, and was not merely started by one."""
-    return any(
-        frame.filename.endswith(_DEBUGGERS) and frame.name in ("interaction", "do_wait_suspend")
-        for frame in stack
-    )
+    """Return whether the thread with this stack stands at the prompt of pdb, or of a debugger built on it."""
+    return any(frame.filename.endswith("/pdb.py") and frame.name == "interaction" for frame in stack)

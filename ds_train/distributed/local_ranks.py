@@ -119,8 +119,8 @@ class LocalRanks:
             print(first.cause, file=sys.stderr)
             self._wait_for_all(REPORT_SECONDS)
         elif not first.is_failure:
-            grace = grace_given()
-            self._wait_for_all(_EXIT_SECONDS if grace is None else grace)
+            self._wait_for_all(_EXIT_SECONDS, unless=lambda: grace_given() is not None)
+            self._wait_for_all(grace_given() or 0.0)
         return overall([first, self._outcome()])
 
     def _outcome(self) -> Outcome:
@@ -136,9 +136,9 @@ class LocalRanks:
             return set(statuses) <= {None, 0, signals.STOPPED}
         return set(statuses) == {None}
 
-    def _wait_for_all(self, seconds: float) -> None:
+    def _wait_for_all(self, seconds: float, unless: Callable[[], bool] = lambda: False) -> None:
         deadline = time.monotonic() + seconds
-        while time.monotonic() < deadline:
+        while time.monotonic() < deadline and not unless():
             if all(rank.is_frozen or rank.process.poll() is not None for rank in self._ranks):
                 return
             signals.leave_if_interrupted_twice()

@@ -6,12 +6,15 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from data_tools.errors import UserError
 from ds_train.checkpoint.header import DamagedHeader, copy_assets
 from ds_train.checkpoint.saved import SavedModel
 from ds_train.checkpoint.store import Store
-from ds_train.checkpoint.zero.reader import ZeroCheckpoint
+from ds_train.checkpoint.zero.on_demand import OnDemandCheckpoint
 from ds_train.distributed.ranks import Ranks
+from ds_train.distributed.shared_folder import wait_until_visible
 from ds_train.modeling.assets import write_assets
 from ds_train.modeling.first_weights import first_model, restored_model
 from ds_train.run import branch, recipe_changes
@@ -19,8 +22,7 @@ from ds_train.run.folder import Run
 from ds_train.run.job_records import task_source
 from ds_train.run.state import RunState
 from ds_train.task import Engine
-from ds_train.tensors import checksums
-from ds_train.tensors.formats.checks import never
+from ds_train.training.checking import first_problem, open_on_rank_zero
 from ds_train.zero.engine import ZeroEngine
 
 log = logging.getLogger(__name__)
@@ -70,9 +72,11 @@ def begin(run: Run, engine_type: type[Engine[Any]], ranks: Ranks) -> Start:
 
     def prepare() -> None:
         Store(run.folder).clear_scratch()
-        run.prepare(start.state, start.resumes, make_assets, task_source(recipe.task, engine_type))
+        device = torch.cuda.get_device_name(ranks.device) if ranks.device.type == "cuda" else "cpu"
+        run.prepare(start.state, start.resumes, make_assets, task_source(recipe.task, engine_type), device)
 
     ranks.on_rank_zero(prepare)
+    wait_until_visible(run.assets)
     run.recipe = recipe  # The saved recipe keeps the path that was given.
     return start
 
@@ -82,12 +86,15 @@ def load_model(engine: Engine[Any], start: Start, ranks: Ranks, total_steps: int
 
     Shapes are checked first, so that a wrong file fails before any memory is allocated.
     """
+    log.info("building the model")
     if not start.saved:
-        return ZeroEngine(engine, first_model(engine), ranks, total_steps)
-    checkpoint = ZeroCheckpoint(start.saved.path, never)  # `begin` has checked its files.
-    zero = ZeroEngine(
-        engine, restored_model(engine, checkpoint.weights, checkpoint.folder), ranks, total_steps
-    )
+        first = first_model(engine)
+        with first.showing_progress():
+            return ZeroEngine(engine, first, ranks, total_steps)
+    checkpoint = OnDemandCheckpoint(start.saved.path)  # `begin` has checked its files.
+    first = restored_model(engine, checkpoint.weights, checkpoint.folder)
+    with first.showing_progress():
+        zero = ZeroEngine(engine, first, ranks, total_steps, checkpoint.weights)
     zero.load_optimizer(checkpoint.optimizer, start.state.loss_scaler, start.state.step)
     if checkpoint.frozen_index:
         zero.frozen.reuse(checkpoint.frozen_index, checkpoint.folder, start.saved.header["files"])
@@ -105,13 +112,12 @@ def _resume(run: Run, ranks: Ranks) -> Start | None:
     """Start from the run's newest sound checkpoint, if it has any."""
     damaged: dict[Path, str] = {}
     for path in ranks.on_rank_zero(run.checkpoints):
-        problem = _first_problem(path, ranks)
-        if problem and ranks.on_rank_zero(partial(_mend_assets, Store(run.folder), path)):
-            problem = _first_problem(path, ranks)
-        if problem:
-            damaged[path] = problem
+        saved = _open_and_check(path, ranks)
+        if isinstance(saved, str) and ranks.on_rank_zero(partial(_mend_assets, Store(run.folder), path)):
+            saved = _open_and_check(path, ranks)
+        if isinstance(saved, str):
+            damaged[path] = saved
             continue
-        saved = SavedModel.open(path)
         state = RunState(**saved.header["state"])
         ranks.on_rank_zero(partial(_set_aside, Store(run.folder), damaged, state))
         log.info("resuming from %s", path)
@@ -143,9 +149,9 @@ def _branch(run: Run, ranks: Ranks) -> Start | None:
     path = run.recipe.init.branch
     if not path:
         return None
-    parent = ranks.on_rank_zero(lambda: branch.find_parent(path))
+    parent = open_on_rank_zero(lambda: branch.find_parent(path), ranks)
     state = branch.first_state(parent, run.recipe, run.identity)
-    problem = _first_problem(parent.path, ranks)
+    problem = first_problem(parent, ranks)
     if problem:
         raise UserError(f"{problem}; branch from another checkpoint")
     changed = (state.parent or {})["changes"]
@@ -154,14 +160,10 @@ def _branch(run: Run, ranks: Ranks) -> Start | None:
     return Start(state, parent)
 
 
-def _first_problem(path: Path, ranks: Ranks) -> str | None:
-    """Check a checkpoint's files against their checksums. The ranks share the reading."""
+def _open_and_check(path: Path, ranks: Ranks) -> SavedModel | str:
+    """Return one of the run's checkpoints if it is sound, and otherwise what is wrong with it."""
     try:
-        listed = SavedModel.open(path).header.get("files", {})
-        problems = []
-        for name in list(listed)[ranks.rank :: ranks.world]:
-            problems.append(checksums.problem(path / name, listed[name]))
-            ranks.heartbeat.beat()
+        saved = open_on_rank_zero(partial(SavedModel.open, path), ranks)
     except DamagedHeader as error:
-        problems = [str(error)]
-    return min((problem for part in ranks.gather(problems) for problem in part if problem), default=None)
+        return str(error)
+    return first_problem(saved, ranks) or saved

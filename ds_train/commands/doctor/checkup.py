@@ -23,28 +23,31 @@ def examine(recipe: Recipe | None, timeout: float) -> bool:
         Whether every check passed, perhaps with warnings.
     """
     if not launch.is_rank():
-        count = supervisor.count_ranks(None)
-        return _report([("", _check_machine(recipe, count, count))])
+        return _report([("", _check_machine(recipe, supervisor.count_ranks(None)))])
     with ExitStack() as stack:
         with cluster.deadline(timeout):
             ranks = stack.enter_context(Ranks.join())
             together = list(cluster.check_network(ranks))
         together += cluster.check_agreement(recipe, ranks)
         checks_machine = os.environ["LOCAL_RANK"] == "0"  # The ranks of one machine would all find the same.
-        own = _check_machine(recipe, ranks.world, launch.local_world()) if checks_machine else []
+        own = _check_machine(recipe, ranks.world) if checks_machine else []
         parts = ranks.gather((socket.gethostname(), own))
         return ranks.on_rank_zero(lambda: _report([*parts, (socket.gethostname(), together)]))
 
 
-def _check_machine(recipe: Recipe | None, world: int, local_world: int) -> list[Finding]:
-    """Check this machine, for a job of `world` ranks of which it runs `local_world`."""
+def _check_machine(recipe: Recipe | None, world: int) -> list[Finding]:
+    """Check this machine, for a job of `world` ranks."""
     findings = [*machine.check_packages(), *machine.check_devices(recipe), *machine.check_compiler(recipe)]
     if not recipe:
-        return [*findings, *machine.check_shared_memory(None), *machine.check_open_files([])]
+        return [*findings, *machine.check_shared_memory(), *machine.check_open_files([])]
     inputs = Inputs(recipe, world)
     checked = list(inputs.check())
-    shared = machine.check_shared_memory(inputs.loader_bytes and inputs.loader_bytes * local_world)
-    return [*findings, *shared, *machine.check_open_files(inputs.shard_counts), *checked]
+    return [
+        *findings,
+        *machine.check_shared_memory(),
+        *machine.check_open_files(inputs.shard_counts),
+        *checked,
+    ]
 
 
 def _report(by_host: list[tuple[str, list[Finding]]]) -> bool:

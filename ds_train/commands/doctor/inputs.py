@@ -36,7 +36,6 @@ class Inputs:
 
     Attributes:
         shard_counts: The number of shards in each dataset, once `check` has run.
-        loader_bytes: The shared memory that one rank's loader needs, if `check` could find that out.
     """
 
     def __init__(self, recipe: Recipe, world: int) -> None:
@@ -45,7 +44,6 @@ class Inputs:
         self._run: Run | None = None
         self._deepspeed: dict[str, Any] | None = None
         self.shard_counts: list[int] = []
-        self.loader_bytes: float | None = None
         self._checkpoint_bytes = 0.0
 
     def check(self) -> Iterator[Finding]:
@@ -105,7 +103,6 @@ class Inputs:
                 self._checkpoint_bytes = workload.footprint(
                     self._deepspeed, self._recipe, self._world
                 ).checkpoint
-            self.loader_bytes = workload.loader_bytes(self._world) if self._recipe.data.workers else 0
         good = sum(len(batch.rows) for batch in batches)
         bad = [sample for batch in batches for sample in batch.bad_samples]
         if len(bad) > max(good // 10, 1):

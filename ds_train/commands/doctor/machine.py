@@ -13,12 +13,11 @@ import torch
 from packaging.requirements import Requirement
 
 from data_tools.errors import first_line
-from data_tools.shards.shard_files import MAX_OPEN_FILES
 from data_tools.util.parallel import available_cores
 from ds_train.commands.doctor.findings import Finding
 from ds_train.config import Recipe
+from ds_train.data.order import WINDOW_BLOCKS
 from ds_train.distributed import supervisor
-from ds_train.training.oom_advice import SHARED_MEMORY_REMEDY
 from ds_train.util.units import bytes_text
 
 _SHOWN = ("ds-train", "torch", "deepspeed", "transformers")
@@ -99,23 +98,19 @@ def check_compiler(recipe: Recipe | None) -> Iterator[Finding]:
             yield Finding("warning", "compiler", text, "delete that file")
 
 
-def check_shared_memory(needed: float | None) -> Iterator[Finding]:
-    """Check the room in /dev/shm against the bytes that this machine's loaders need, if known."""
+def check_shared_memory() -> Iterator[Finding]:
+    """Check the room in /dev/shm, through which NCCL connects the ranks of one machine."""
     free = shutil.disk_usage("/dev/shm").free if Path("/dev/shm").is_dir() else 0
     text = f"{bytes_text(free)} free in /dev/shm"
-    if needed and free < needed:
-        yield Finding(
-            "FAILED", "shared memory", f"{text}; loaders need {bytes_text(needed)}", SHARED_MEMORY_REMEDY
-        )
-    elif free < _USUAL_SHARED_BYTES:
-        yield Finding("warning", "shared memory", f"only {text}", SHARED_MEMORY_REMEDY)
+    if free < _USUAL_SHARED_BYTES:
+        yield Finding("warning", "shared memory", f"only {text}", "enlarge it (in Docker, --shm-size=16g)")
     else:
         yield Finding("ok", "shared memory", text)
 
 
 def check_open_files(shard_counts: list[int]) -> Iterator[Finding]:
     """Check the hard limit on open files, to which a job raises its own, against its datasets' shards."""
-    needed = _OTHER_FILES + sum(min(count, MAX_OPEN_FILES) for count in shard_counts or [MAX_OPEN_FILES])
+    needed = _OTHER_FILES + sum(min(count, WINDOW_BLOCKS) for count in shard_counts or [WINDOW_BLOCKS])
     limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     if 0 <= limit < needed:
         remedy = f"have the hard limit (ulimit -Hn) raised to {max(needed, 4096):,} or more"

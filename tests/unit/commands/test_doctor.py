@@ -51,11 +51,10 @@ def test_missing_weights_fail(doctor, tmp_path):
     )
 
 
-def test_too_little_disk_and_shared_memory_fail(doctor, monkeypatch):
+def test_too_little_disk_fails_and_too_little_shared_memory_warns(doctor, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=50_000))
-    found = doctor("data.workers=2")
-    assert "checkpoints need" in found and "50 kB free in /dev/shm; loaders need" in found
-    assert "/dev/shm" not in doctor("data.workers=0")
+    assert "checkpoints need" in doctor()
+    assert [one.level for one in machine.check_shared_memory()] == ["warning"]
 
 
 def test_a_file_in_place_of_the_run_folder_fails(doctor, tmp_path):
@@ -66,7 +65,7 @@ def test_a_file_in_place_of_the_run_folder_fails(doctor, tmp_path):
 def test_old_packages_few_files_and_no_compiler_fail(doctor, monkeypatch):
     version = metadata.version
     monkeypatch.setattr(metadata, "version", lambda name: "0.16.0" if name == "deepspeed" else version(name))
-    monkeypatch.setattr(machine.resource, "getrlimit", lambda _: (256, 256))
+    monkeypatch.setattr(machine, "resource", SimpleNamespace(RLIMIT_NOFILE=0, getrlimit=lambda _: (256, 256)))
     monkeypatch.setenv("CXX", "absent++")
     found = doctor("train.compile=true")
     assert "deepspeed is 0.16.0 Remedy: pip install 'deepspeed" in found
