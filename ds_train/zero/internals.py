@@ -3,6 +3,7 @@
 In this module, `engine` is DeepSpeed's engine and not a task's.
 """
 
+import importlib
 import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -13,6 +14,7 @@ from typing import Any, Literal, NamedTuple
 
 import deepspeed
 import torch
+from deepspeed.runtime import compiler
 from deepspeed.runtime.checkpoint_engine.torch_checkpoint_engine import TorchCheckpointEngine
 from deepspeed.runtime.zero import parameter_offload
 from deepspeed.runtime.zero import utils as zero_utils
@@ -28,11 +30,25 @@ def prepare_deepspeed(device: torch.device) -> None:
     # DeepSpeed's use of older collectives is nothing that a user can act on.
     warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
     zero_utils.warned = True  # Of outputs whose type it does not know, which `stage3` looks into.
+    _import_muon_uncompiled()
     if device.type == "cpu":
         # Otherwise start-up compiles a shared-memory collective, and fails where there is no compiler.
         deepspeed.ops.__compatible_ops__ = {}
         # torch runs fp16 on any CPU, if slowly; DeepSpeed only allows it where oneDNN does.
         deepspeed.get_accelerator().is_fp16_supported = lambda: True
+
+
+def _import_muon_uncompiled() -> None:
+    """Import DeepSpeed's own Muon, which ZeRO always looks for and no run uses, without `torch.compile`.
+
+    Its decorators would import torch's whole compiler, which is a fifth of a small job's start.
+    """
+    compile_decorator = compiler.compile
+    compiler.compile = lambda: lambda function: function
+    try:
+        importlib.import_module("deepspeed.runtime.zero.muon.original_muon")
+    finally:
+        compiler.compile = compile_decorator
 
 
 def vouch_for(optimizer_type: type[torch.optim.Optimizer]) -> None:
