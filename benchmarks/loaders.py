@@ -23,6 +23,7 @@ from data_tools.media import pictures
 from data_tools.reader import Dataset, Sample
 from ds_train.config import Recipe
 from ds_train.data import transforms
+from ds_train.data.forking import keep_freed_memory
 from ds_train.data.loader import training_batches
 from ds_train.data.mixture import Mixture
 from ds_train.distributed.ranks import Ranks
@@ -128,7 +129,12 @@ class Tsv(torch.utils.data.Dataset[Any]):
 
 
 def _workers(count: int) -> dict[str, Any]:
-    return {"num_workers": count, "persistent_workers": count > 0}
+    """Return DataLoader's settings for this many workers, which get the allocator settings that ours have."""
+    return {
+        "num_workers": count,
+        "persistent_workers": count > 0,
+        "worker_init_fn": lambda _: keep_freed_memory(),
+    }
 
 
 def _tsv(corpus: Corpus, transform: Transform, workers: int) -> Batches:
@@ -149,7 +155,7 @@ def _webdataset(corpus: Corpus, transform: Transform, workers: int) -> Batches:
         _SHUFFLE_BUFFER
     )
     batches = samples.map(lambda members: _from_members(members, transform)).batched(BATCH, stack)
-    return iter(DataLoader(batches, None, num_workers=workers) if workers else batches)
+    return iter(DataLoader(batches, None, **_workers(workers)) if workers else batches)
 
 
 def _streaming(corpus: Corpus, transform: Transform, workers: int) -> Batches:

@@ -6,6 +6,7 @@ task would have to be picklable. And DataLoader raises a worker's death wherever
 in the middle of an update, after which nothing can be saved.
 """
 
+import ctypes
 import signal
 import threading
 from collections.abc import Callable, Iterator
@@ -19,6 +20,18 @@ from data_tools.errors import UserError
 
 # Seconds that each try may take. A machine may also just be slow.
 PATIENCE = (5.0, 20.0, 120.0)
+# The names of two settings of the C library's allocator.
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+
+
+def keep_freed_memory() -> None:
+    """Have this process reuse the memory that it frees, up to 1 GiB, and not hand it back to the system.
+
+    A worker frees all that it has after each batch, and getting those pages again takes a tenth of its time.
+    """
+    libc = ctypes.CDLL(None)
+    libc.mallopt(_M_MMAP_MAX, 0)
+    libc.mallopt(_M_TRIM_THRESHOLD, 1 << 30)
 
 
 class _Worker(ForkProcess):
@@ -45,6 +58,7 @@ class _Worker(ForkProcess):
         with self.pipe:
             self.pipe.send("started")
             self.pipe.recv()
+        keep_freed_memory()
         super().run()
 
 

@@ -206,16 +206,18 @@ def _decoded(
     """Run the jobs through a DataLoader, and raise any error that a worker hands back."""
     processes = forking.Workers()
     prefetch = 1 + math.ceil(ahead / workers) if workers else 0
+    pinned = ranks.device.type == "cuda"
+    dataset = _Posting(decoder, Mailboxes(prefetch * workers + 1, pinned=pinned)) if workers else decoder
     with warnings.catch_warnings(), forking.keeping_child_handler():
         warnings.filterwarnings("ignore", "This DataLoader will create")  # It would repeat on every rank.
         results: Iterator[MicroBatch | Exception] = iter(
             DataLoader(
-                _Posting(decoder, Mailboxes(prefetch * workers + 1)) if workers else decoder,
+                dataset,
                 batch_size=None,
                 sampler=enumerate(jobs) if workers else jobs,
                 num_workers=workers,
                 prefetch_factor=prefetch or None,
-                pin_memory=ranks.device.type == "cuda",
+                pin_memory=pinned,
                 worker_init_fn=partial(signals.follow_rank, os.getpid()),
                 multiprocessing_context=processes if workers else None,
                 timeout=_POLL_SECONDS if workers else 0,

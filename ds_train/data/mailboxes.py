@@ -20,9 +20,11 @@ class Mailboxes:
 
     Args:
         count: The number of files. It must exceed the number of batches that are under way at once.
+        pinned: Whether the rank reads the tensors straight into pinned memory, for a GPU.
     """
 
-    def __init__(self, count: int) -> None:
+    def __init__(self, count: int, *, pinned: bool = False) -> None:
+        self._pinned = pinned
         self._descriptors = [os.memfd_create("batch") for _ in range(count)]
         for descriptor in self._descriptors:
             weakref.finalize(self, os.close, descriptor)
@@ -30,7 +32,8 @@ class Mailboxes:
     def post(self, number: int, batch: Any) -> "Posted":
         """Write the tensors of the batch with this number, and return what the worker should send."""
         pickled = io.BytesIO()
-        _Pickler(pickled, self._descriptors[number % len(self._descriptors)]).dump(batch)
+        descriptor = self._descriptors[number % len(self._descriptors)]
+        _Pickler(pickled, descriptor, pinned=self._pinned).dump(batch)
         return Posted(pickled.getvalue())
 
 
@@ -51,17 +54,19 @@ class _Stretch:
     descriptor: int
     start: int
     size: int
+    pinned: bool
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _read_storage, (self.descriptor, self.start, self.size)
+        return _read_storage, (self.descriptor, self.start, self.size, self.pinned)
 
 
 class _Pickler(pickle.Pickler):
     """Writes the storages of ordinary tensors to a mailbox, so views and strides arrive as they were."""
 
-    def __init__(self, file: io.BytesIO, descriptor: int) -> None:
+    def __init__(self, file: io.BytesIO, descriptor: int, *, pinned: bool) -> None:
         super().__init__(file, pickle.HIGHEST_PROTOCOL)
         self._descriptor = descriptor
+        self._pinned = pinned
         self._written: dict[tuple[int, int], _Stretch] = {}
         self._end = 0
 
@@ -75,7 +80,7 @@ class _Pickler(pickle.Pickler):
         """Append a storage to the mailbox, unless another view has brought it there already."""
         key = (storage.data_ptr(), storage.nbytes())
         if key not in self._written:
-            self._written[key] = _Stretch(self._descriptor, self._end, storage.nbytes())
+            self._written[key] = _Stretch(self._descriptor, self._end, storage.nbytes(), self._pinned)
             left = memoryview(torch.empty(0, dtype=torch.uint8).set_(storage).numpy())
             while left:
                 count = os.pwrite(self._descriptor, left, self._end)
@@ -91,8 +96,8 @@ def _is_ordinary(tensor: Tensor) -> bool:
     return tensor.is_cpu and tensor.layout == torch.strided and not is_special and not is_lazy
 
 
-def _read_storage(descriptor: int, start: int, size: int) -> torch.UntypedStorage:
-    content = torch.empty(size, dtype=torch.uint8, device="cpu")
+def _read_storage(descriptor: int, start: int, size: int, pinned: bool) -> torch.UntypedStorage:
+    content = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=pinned)
     left = memoryview(content.numpy())
     while left:  # One call reads at most 2 GiB.
         count = os.preadv(descriptor, [left], start + size - len(left))

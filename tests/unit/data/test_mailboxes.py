@@ -41,3 +41,9 @@ def test_workers_that_run_ahead_overwrite_no_batch(tmp_path, workers, monkeypatc
         arrived.append(batch)
         time.sleep(0.02)
     assert torch.equal(torch.stack(arrived), torch.stack(expected))
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_batches_for_a_gpu_arrive_pinned():
+    arrived = pickle.loads(pickle.dumps(Mailboxes(1, pinned=True).post(0, torch.arange(9)[2:])))
+    assert arrived.is_pinned() and arrived.cuda(non_blocking=True).tolist() == list(range(2, 9))

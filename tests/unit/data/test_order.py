@@ -1,3 +1,7 @@
+import json
+from dataclasses import replace
+from pathlib import Path
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -10,6 +14,7 @@ from data_tools.packing.writer import PackOptions, write_dataset
 from data_tools.reader import Dataset
 from data_tools.sources import table
 from ds_train.data.order import WINDOW_BLOCKS, Permutation, StreamOrder
+from ds_train.run.state import RunState
 
 
 def epoch_rows(order, epoch, slots=None):
@@ -107,3 +112,10 @@ def test_ranks_together_fetch_each_byte_once_in_whole_blocks(ranks):
     requests, fetched = remote.simulate(32_768, ranks)
     assert fetched == 32_768 * remote._SAMPLE_BYTES
     assert requests <= 32_768 / (20 if ranks == 2 else 3.9)
+
+
+def test_a_run_that_was_saved_without_a_version_goes_on_in_the_first():
+    header = Path(__file__).parents[2] / "released/files/stage0/checkpoints/step-00000004/ds-train.json"
+    released = RunState(**json.loads(header.read_text())["state"])
+    assert RunState(**released.to_json()).order_version == 1
+    assert RunState(**replace(RunState(), step=4).to_json()).order_version == 2
