@@ -35,7 +35,7 @@ class Footage(Protocol):
     @property
     def frame_count(self) -> int: ...
 
-    def pictures(self, positions: Sequence[int]) -> list[np.ndarray]: ...
+    def pictures(self, positions: Sequence[int], short_side: int | None = None) -> list[np.ndarray]: ...
 
 
 def pick_frames(stored: int, count: int, start: int | None = None) -> list[int]:
@@ -60,30 +60,36 @@ def start_choices(stored: int, count: int) -> int:
     return math.ceil(stored / count)
 
 
-def load_clips(
+def pick_clips(
     sample: Footage, inputs: Inputs, rng: np.random.Generator, *, training: bool
-) -> list[list[Tensor]]:
-    """Decode and crop a sample's clips: a random one in training, and else the whole span or every start.
-
-    Returns:
-        Each clip's frames, as uint8 [size, size, 3].
-    """
+) -> list[list[int]]:
+    """Choose each clip's frames: a random clip in training, and else the whole span or every start."""
     stored = sample.frame_count
     if not stored:
         raise BadSample("the sample has no frames")
     count = 1 if sample.group == "stills" else inputs.frames
     choices = start_choices(stored, count)
     if training:
-        clips = [pick_frames(stored, count, int(rng.integers(choices)))]
-    elif inputs.multi_clip:
-        clips = [pick_frames(stored, count, start) for start in range(choices)]
-    else:
-        clips = [pick_frames(stored, count)]
+        return [pick_frames(stored, count, int(rng.integers(choices)))]
+    if inputs.multi_clip:
+        return [pick_frames(stored, count, start) for start in range(choices)]
+    return [pick_frames(stored, count)]
 
+
+def load_clips(
+    sample: Footage, inputs: Inputs, rng: np.random.Generator, *, training: bool
+) -> list[list[Tensor]]:
+    """Decode and crop the clips that `pick_clips` chooses. Training decodes large JPEGs at a reduced size.
+
+    Returns:
+        Each clip's frames, as uint8 [size, size, 3].
+    """
+    clips = pick_clips(sample, inputs, rng, training=training)
     needed = sorted({frame for clip in clips for frame in clip})
     positions = rng.random(len(needed) if inputs.crop == "frame" else 1)
+    images = sample.pictures(needed, inputs.size if training else None)
     squares = {}
-    for index, (frame, image) in enumerate(zip(needed, sample.pictures(needed), strict=True)):
+    for index, (frame, image) in enumerate(zip(needed, images, strict=True)):
         if inputs.crop == "pad":
             squares[frame] = pad_to_square(image, inputs.size)
         elif training:

@@ -149,6 +149,11 @@ class VideoTextEngine(Engine[VideoTextRecipe]):
             clips, {kind: self.objectives[kind].prepare(sample, rng, context) for kind in kinds}
         )
 
+    def frames_needed(self, sample: Sample, rng: np.random.Generator, context: Context) -> list[int]:
+        """Name the frames that `prepare` will decode."""
+        clips = data.pick_clips(sample, self.recipe.inputs, rng, training=context.training)
+        return [frame for clip in clips for frame in clip]
+
     def collate(self, examples: list[data.Example], rng: np.random.Generator, context: Context) -> Batch:
         """Stack the frames, and under `texts` a batch for each objective."""
         texts = {

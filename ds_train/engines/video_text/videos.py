@@ -81,6 +81,6 @@ class MediaFile:
         self.group = "clips" if self._video else "stills"
         self.frame_count = len(self._video) if self._video else 1
 
-    def pictures(self, positions: Sequence[int]) -> list[np.ndarray]:
+    def pictures(self, positions: Sequence[int], short_side: int | None = None) -> list[np.ndarray]:
         """Decode some frames, each as uint8 [height, width, 3]."""
-        return self._video.frames(positions) if self._video else [pictures.decode(self._payload)]
+        return self._video.frames(positions) if self._video else [pictures.decode(self._payload, short_side)]

@@ -238,3 +238,16 @@ def test_weight_decay_follows_the_published_rule(make_engine):
     assert {name for name, group in groups.items() if group.lr_scale == 0.5} == {
         name for name in groups if "swin" in name
     }
+
+
+@pytest.mark.parametrize("context", [TRAINING, TESTING])
+def test_the_frames_that_are_fetched_ahead_are_those_decoded(make_engine, clips, context, monkeypatch):
+    engine, dataset, decoded = make_engine("inputs.frames=2"), Dataset(clips / "train"), []
+    decode = type(dataset[0]).pictures
+    monkeypatch.setattr(
+        type(dataset[0]), "pictures", lambda *given: decoded.append(given[1]) or decode(*given)
+    )
+    batch_of(engine, dataset, range(6), context)
+    assert decoded == [
+        engine.frames_needed(dataset[row], np.random.default_rng(row), context) for row in range(6)
+    ]
