@@ -3,6 +3,9 @@
 import json
 import string
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -26,28 +29,17 @@ def _tokenizer_from_vocabulary(path: Path) -> BertWordPieceTokenizer:
     return BertWordPieceTokenizer(str(path), lowercase=False) if is_cased else tokenizer
 
 
-def _build_tokenizer(config: TextModel, datasets: Sequence[Dataset]) -> tuple[Any, dict[str, int]]:
-    """Build a WordPiece tokenizer of the data's commonest words, with single characters to spell the rest."""
+def _build_tokenizer(
+    config: TextModel, datasets: Sequence[Dataset], needed: Sequence[str] = ()
+) -> tuple[Any, dict[str, int]]:
+    """Build a WordPiece tokenizer of the commonest and the `needed` words. Characters spell the rest."""
     fields = ["caption", "question", *(f"option_{number}" for number in range(MAX_OPTIONS))]
     normalizer = normalizers.BertNormalizer()
-    words = common_words(datasets, fields, normalizer, pre_tokenizers.BertPreTokenizer())
-    # Open-ended QA can only learn an answer that is one token.
-    listed = (answer for dataset in datasets for answer in dataset.manifest.attributes.get("answers") or ())
-    answers = [answer for answer in map(normalizer.normalize_str, listed) if answer.isalnum()]
+    words = common_words(datasets, fields, normalizer, pre_tokenizers.BertPreTokenizer())[: config.max_words]
+    words += [word for word in map(normalizer.normalize_str, needed) if word.isalnum()]
     letters = string.ascii_lowercase + string.digits
     characters = [*letters, *string.punctuation, *(f"##{letter}" for letter in letters)]
-    pieces = dict.fromkeys(
-        [
-            *SPECIAL_TOKENS,
-            "true",
-            "false",
-            *characters,
-            *words[: config.max_words],
-            "answer",
-            "option",
-            *answers,
-        ]
-    )
+    pieces = dict.fromkeys([*SPECIAL_TOKENS, "true", "false", *characters, *words])
     vocabulary = {piece: index for index, piece in enumerate(pieces)}
     return BertWordPieceTokenizer(vocabulary), {"vocab_size": len(vocabulary)}
 
@@ -70,7 +62,11 @@ def write_assets(recipe: VideoTextRecipe, origins: Origins, folder: Path) -> Non
         if not origins.datasets:
             raise UserError("this recipe takes its answers from the data: pass data.train=DATASET")
         (folder / _ANSWERS).write_text(json.dumps({"answers": answers_of(origins.datasets[0])}))
-    BERT.write(recipe.model.text, origins, folder)
+    needed = ["option"] if "choice" in recipe.objective.kind else []
+    if "open-qa" in recipe.objective.kind:  # It can only learn an answer that is one token.
+        listed = (dataset.manifest.attributes.get("answers") or () for dataset in origins.datasets)
+        needed += ["answer", *chain.from_iterable(listed)]
+    replace(BERT, build=partial(_build_tokenizer, needed=needed)).write(recipe.model.text, origins, folder)
 
 
 def answers_of(dataset: Dataset) -> list[str]:

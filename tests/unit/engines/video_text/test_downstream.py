@@ -34,7 +34,7 @@ def with_options(*options):
 
 
 def test_prompts_are_worded_as_published_and_lose_no_mask_or_option(make_engine):
-    texts = make_engine().texts
+    texts = make_engine("objective.kind=[open-qa,choice]").texts
     assert spelt(texts, texts.question("what shape?", 24)) == "[CLS] what shape ? answer : [MASK] [SEP]"
     assert spelt(texts, texts.question("what shape is red?", 7)) == "[CLS] what shape answer : [MASK] [SEP]"
     for blank in ("___", "_____", "[MASK]"):
