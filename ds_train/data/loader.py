@@ -22,8 +22,8 @@ from data_tools.shards.shard_files import ShardFiles, allow_more_open_files
 from data_tools.storage import waiting
 from data_tools.storage.spans import Span
 from ds_train.data import forking
+from ds_train.data.batch_buffers import BatchBuffers, Posted
 from ds_train.data.classes import sample_of
-from ds_train.data.mailboxes import Mailboxes, Posted
 from ds_train.data.mixture import Mixture, Pick
 from ds_train.data.nested import map_tensors
 from ds_train.distributed import signals
@@ -207,7 +207,7 @@ def _decoded(
     processes = forking.Workers()
     prefetch = 1 + math.ceil(ahead / workers) if workers else 0
     pinned = ranks.device.type == "cuda"
-    dataset = _Posting(decoder, Mailboxes(prefetch * workers + 1, pinned=pinned)) if workers else decoder
+    dataset = _Posting(decoder, BatchBuffers(prefetch * workers + 1, pinned=pinned)) if workers else decoder
     with warnings.catch_warnings(), forking.keeping_child_handler():
         warnings.filterwarnings("ignore", "This DataLoader will create")  # It would repeat on every rank.
         results: Iterator[MicroBatch | Exception] = iter(
@@ -250,15 +250,15 @@ def _next_result(
 
 
 class _Posting(torch.utils.data.Dataset[Any]):
-    """A decoder for worker processes, whose keys are numbered jobs and whose results go by mailbox."""
+    """A decoder for workers, whose keys are numbered jobs and whose results go through the buffers."""
 
-    def __init__(self, decoder: "_Decoder", mailboxes: Mailboxes) -> None:
+    def __init__(self, decoder: "_Decoder", buffers: BatchBuffers) -> None:
         self.decoder = decoder
-        self.mailboxes = mailboxes
+        self.buffers = buffers
 
     def __getitem__(self, numbered: tuple[int, Supplied]) -> Posted:
         number, supplied = numbered
-        return self.mailboxes.post(number, self.decoder[supplied])
+        return self.buffers.post(number, self.decoder[supplied])
 
 
 class _Decoder(torch.utils.data.Dataset[Any]):

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from benchmarks import loaders
-from ds_train.data.mailboxes import Mailboxes
+from ds_train.data.batch_buffers import BatchBuffers
 from tests.support.helpers import dataset_of, record
 
 
@@ -20,11 +20,11 @@ def test_tensors_arrive_with_their_values_types_and_strides():
         "scalar": torch.tensor(7),
         "lazy": torch.randn(2, dtype=torch.cfloat).conj(),
     }
-    mailboxes = Mailboxes(2)
-    sent = pickle.dumps(mailboxes.post(0, {**batch, "sparse": torch.eye(2).to_sparse(), "names": ["a"]}))
-    mailboxes.post(1, torch.zeros(999))
+    buffers = BatchBuffers(2)
+    sent = pickle.dumps(buffers.post(0, {**batch, "sparse": torch.eye(2).to_sparse(), "names": ["a"]}))
+    buffers.post(1, torch.zeros(999))
     arrived = pickle.loads(sent)
-    mailboxes.post(2, torch.zeros(999))  # The first mailbox is used again.
+    buffers.post(2, torch.zeros(999))  # The first buffer is used again.
     for name, tensor in batch.items():
         torch.testing.assert_close(arrived[name], tensor, rtol=0, atol=0, check_stride=True)
     assert arrived["view"].untyped_storage().data_ptr() == arrived["images"].data_ptr()
@@ -45,5 +45,5 @@ def test_workers_that_run_ahead_overwrite_no_batch(tmp_path, workers, monkeypatc
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_batches_for_a_gpu_arrive_pinned():
-    arrived = pickle.loads(pickle.dumps(Mailboxes(1, pinned=True).post(0, torch.arange(9)[2:])))
+    arrived = pickle.loads(pickle.dumps(BatchBuffers(1, pinned=True).post(0, torch.arange(9)[2:])))
     assert arrived.is_pinned() and arrived.cuda(non_blocking=True).tolist() == list(range(2, 9))

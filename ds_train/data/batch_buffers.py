@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 
-class Mailboxes:
+class BatchBuffers:
     """Files in memory, which forked workers inherit. Each holds the tensors of one batch at a time.
 
     Args:
@@ -39,7 +39,7 @@ class Mailboxes:
 
 @dataclass(frozen=True)
 class Posted:
-    """A batch whose tensors are in a mailbox. Unpickled in the rank, it is that batch again."""
+    """A batch whose tensors are in a buffer. Unpickled in the rank, it is that batch again."""
 
     pickled: bytes
 
@@ -49,7 +49,7 @@ class Posted:
 
 @dataclass(frozen=True)
 class _Stretch:
-    """Where a storage's bytes are in a mailbox. Unpickled, it is a copy of that storage."""
+    """Where a storage's bytes are in a buffer. Unpickled, it is a copy of that storage."""
 
     descriptor: int
     start: int
@@ -61,7 +61,7 @@ class _Stretch:
 
 
 class _Pickler(pickle.Pickler):
-    """Writes the storages of ordinary tensors to a mailbox, so views and strides arrive as they were."""
+    """Writes the storages of ordinary tensors to a buffer, so views and strides arrive as they were."""
 
     def __init__(self, file: io.BytesIO, descriptor: int, *, pinned: bool) -> None:
         super().__init__(file, pickle.HIGHEST_PROTOCOL)
@@ -77,7 +77,7 @@ class _Pickler(pickle.Pickler):
         return _view, (stretch, value.dtype, value.storage_offset(), tuple(value.shape), value.stride())
 
     def _write(self, storage: torch.UntypedStorage) -> _Stretch:
-        """Append a storage to the mailbox, unless another view has brought it there already."""
+        """Append a storage to the buffer, unless another view has brought it there already."""
         key = (storage.data_ptr(), storage.nbytes())
         if key not in self._written:
             self._written[key] = _Stretch(self._descriptor, self._end, storage.nbytes(), self._pinned)
