@@ -30,7 +30,7 @@ class WideEngine(Engine[Recipe]):
     def counts(self, batch: Any) -> dict[str, Any]:
         return {"square": len(batch["inputs"])}
 
-    def losses(self, model: nn.Module, batch: Any) -> Outcome:
+    def losses(self, model: Any, batch: Any) -> Outcome:
         return Outcome({"square": model(batch["inputs"]).square().sum()})
 
 

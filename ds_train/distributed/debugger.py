@@ -10,6 +10,8 @@ from functools import cache
 from traceback import StackSummary
 from typing import Any
 
+from rich.console import Console
+
 from data_tools.errors import UserError
 
 _RANK_ZERO_HEAD_START = 2.0
@@ -37,11 +39,11 @@ def on_one_rank(store: Any, rank: int) -> Iterator[None]:
             return
         import pdb
 
-        print(f"\nrank {rank} on {socket.gethostname()} is at a breakpoint; the others wait", file=sys.stderr)
-        # A progress bar has the terminal's streams, and would hold back the prompt and hide the cursor.
+        # A progress bar has taken over the streams, which would hold back the prompt, and hides the cursor.
         sys.stdout = sys.__stdout__
-        if os.isatty(1):
-            print("\033[?25h", end="", flush=True)
+        Console(file=sys.__stderr__).show_cursor()
+        who = f"rank {rank} on {socket.gethostname()}"
+        print(f"\n{who} is at a breakpoint; any others wait", file=sys.__stderr__)
         pdb.Pdb(nosigint=True).set_trace(sys._getframe(1))
 
     with _hook(sys.breakpointhook if os.environ.get("PYTHONBREAKPOINT") else stop):
