@@ -151,7 +151,7 @@ def _figures(sample: Sample) -> Iterator[str]:
         picture = f'<img alt="frame {position}" src="{_data_url(image, "jpg")}">'
         yield f"<figure>{picture}{overlay if layers else ''}</figure>"
     if sample.photo:
-        image = Image.fromarray(pictures.decode(*sample.read([sample.photo])))
+        image = Image.fromarray(pictures.decode(sample.read([sample.photo])[0]))
         image.thumbnail((_FRAME_SIDE, _FRAME_SIDE))
         yield f'<figure><img alt="photo" src="{_data_url(image, "jpg")}"></figure>'
 
