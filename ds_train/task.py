@@ -355,6 +355,10 @@ class Engine(Batcher, Generic[TaskRecipe]):
         """List the rows that training draws, by kind of sample. A sample made of several rows names one."""
         return self.recipe.kinds_in(dataset)
 
+    def rows_with(self, dataset: Dataset, row: int) -> Sequence[int]:
+        """List all rows of the sample that `training_rows` names by this one, for `ds-train replay`."""
+        return [row]
+
     def describe(self, sample: Sample) -> str:
         """Write a sample out as the model sees it, for `ds-train show`."""
         raise UserError(f"the {self.recipe.task} task does not describe samples; try `ds-shard preview`")
