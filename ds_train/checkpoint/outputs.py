@@ -7,12 +7,13 @@ from data_tools.errors import UserError
 from data_tools.storage.overlap import check_no_overlap, lies_in
 from data_tools.util.folder_swap import replacing_folder
 from ds_train.checkpoint import header
-from ds_train.checkpoint.saved import CHECKPOINTS
+from ds_train.checkpoint.saved import CHECKPOINTS, require_local
 from ds_train.checkpoint.zero.files import holds_zero_files
 
 
 def check_place(out: Path, source: Path) -> None:
     """Refuse an output on, inside or around its source, or among the files of another model or a run."""
+    require_local(out, "write to a disk, and copy the result to the store")
     if out.is_dir() and holds_zero_files(out):
         raise UserError(f"{out}: is a checkpoint; name a new folder")
     # An index stands for the shards beside it.

@@ -170,6 +170,13 @@ def as_location(place: Location) -> Location:
     return locate(f"file:///{rest}" if protocol.lower() == "file" else f"{protocol}://{rest}")
 
 
+def require_local(path: Path, remedy: str) -> None:
+    """Raise UserError if a path is really a URL, for which a folder named `s3:` would otherwise be made."""
+    location = as_location(path)
+    if isinstance(location, Url):
+        raise UserError(f"{location}: is a URL; {remedy}")
+
+
 def checkpoint_name(step: int) -> str:
     """Return the name of the folder in which a run saves this step."""
     return f"step-{step:08d}"

@@ -1,12 +1,15 @@
 """`ds-train eval`: evaluate a saved model."""
 
 import json
+import logging
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from ds_train.commands.shared import OptionalRanks, Overrides, SavedPath, fast_imports, run_on_ranks_if_asked
+
+log = logging.getLogger(__name__)
 
 
 def evaluate(
@@ -17,11 +20,14 @@ def evaluate(
     ranks: OptionalRanks = None,
 ) -> None:
     """Print the metrics of each dataset in data.val, as JSON."""
-    from ds_train.checkpoint.saved import SavedModel
+    from ds_train.checkpoint.saved import SavedModel, require_local
     from ds_train.commands import results_file
     from ds_train.recipe.loading import load_recipe
 
+    if out:
+        require_local(out, "name a file on a disk")
     model = SavedModel.find(saved)
+    log.info("loading %s", model.path)
     if out:
         data = load_recipe(model.recipe, overrides or []).data
         places = [entry.path for entry in (*data.train.values(), *data.val.values())]

@@ -25,8 +25,10 @@ def plot(
 ) -> None:
     """Draw a panel for each metric, with a line for each run."""
     from data_tools.util.files import new_file
+    from ds_train.checkpoint.saved import require_local
     from ds_train.tracking.curves import choose_metrics, draw, read_curves
 
+    require_local(out, "name a file on a disk")
     if out.suffix.lower() not in _SUFFIXES:
         raise UserError(f"{out}: name a file that ends in {', '.join(_SUFFIXES)}")
     curves = {str(folder): read_curves(folder) for folder in map(run_folder, runs)}

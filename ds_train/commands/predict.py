@@ -1,12 +1,15 @@
 """`ds-train predict`: print a saved model's predictions."""
 
 import json
+import logging
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from ds_train.commands.shared import OptionalRanks, Overrides, fast_imports, run_on_ranks_if_asked
+
+log = logging.getLogger(__name__)
 
 # It is optional only so that --help can see it.
 SavedOrNone = Annotated[
@@ -39,6 +42,7 @@ def predict(
     if not saved:
         context.fail("Missing argument 'RUN_OR_EXPORT'. `ds-train predict --help` lists each task's keys.")
     model = SavedModel.find(saved)
+    log.info("loading %s", model.path)
     run_on_ranks_if_asked(context, ranks)
     with fast_imports():
         from ds_train.distributed.ranks import Ranks

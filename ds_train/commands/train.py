@@ -43,6 +43,7 @@ def train(
         log.info("importing PyTorch, DeepSpeed and the task")
     else:
         log.info("checking %s and its data", recipe)
+        logging.disable(logging.WARNING)  # Rank 0 will give the same warnings.
     # A job that is run again by its scheduler must not set its own progress aside.
     fresh = fresh and all(os.environ.get(name, "0") == "0" for name in _RESTART_COUNTS)
     with fast_imports():
@@ -67,7 +68,6 @@ def _prepare_job(context: typer.Context, recipe: "Recipe", ranks: int, *, fresh:
     from ds_train.run.folder import Run
     from ds_train.run.fresh import set_aside
 
-    logging.disable(logging.WARNING)  # Rank 0 will give the same warnings.
     run = Run(recipe)
     run.check(ranks * context.obj.count, fresh=fresh)
     logging.disable(logging.NOTSET)

@@ -1,6 +1,7 @@
 """Load a recipe in layers: the files that it extends, then its own keys, then `key=value` overrides."""
 
 import json
+import logging
 from collections.abc import Iterator, Sequence
 from operator import attrgetter
 from pathlib import Path
@@ -18,6 +19,8 @@ from ds_train.config import Recipe
 from ds_train.recipe.registry import is_trusted, recipe_type, suggest, task_names
 from ds_train.recipe.validation import DATASET_KEYS, flatten, validate
 from ds_train.util.dataset_names import name_datasets, renamed, safe_names
+
+log = logging.getLogger(__name__)
 
 BUILT_IN = Path(ds_configs.__file__).with_name("recipes")
 _COMMAND_LINE = "command line"
@@ -75,7 +78,7 @@ def load_recipe(source: str | Path, overrides: Sequence[str] = (), *, to_train: 
         _drop_saved_hooks(tree["run"], layers, refuse=to_train)
     recipe = validate(recipe_type(task), tree, str(source), dict.fromkeys(given, _COMMAND_LINE))
     _refuse_ignored_keys(recipe, layers)
-    return recipe
+    return _without_anothers_upload(recipe, path, layers) if to_train else recipe
 
 
 def recipe_values(recipe: Recipe) -> dict[str, Any]:
@@ -118,6 +121,21 @@ def _drop_saved_hooks(run: dict[str, Any], layers: Sequence[_Layer], *, refuse: 
             f"{chooser.source}: it has hooks, and a saved file may not choose what code runs. If you "
             f"trust them, add {quote('run.hooks=' + hooks)}. To train without them, add run.hooks=null"
         )
+
+
+def _without_anothers_upload(recipe: Recipe, path: Path, layers: Sequence[_Layer]) -> Recipe:
+    """Turn off a `checkpoint.upload` that only another run's saved recipe names.
+
+    The place is that run's, and a stranger's file must not choose where a new run's weights are sent.
+    """
+    chooser = layers[_last_to_set("checkpoint.upload", layers)]
+    is_own_run = path.resolve() == (recipe.run.dir / RECIPE).resolve() and chooser.source == str(path)
+    if not (recipe.checkpoint.upload and chooser.is_saved) or is_own_run:
+        return recipe
+    log.warning(
+        "%s: its checkpoint.upload is that run's own. To upload this one, set the key", chooser.source
+    )
+    return recipe.model_copy(update={"checkpoint": recipe.checkpoint.model_copy(update={"upload": None})})
 
 
 def _refuse_ignored_keys(recipe: Recipe, layers: Sequence[_Layer]) -> None:

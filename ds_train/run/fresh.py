@@ -2,10 +2,13 @@
 
 import logging
 import shutil
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 
+import yaml
+
 from data_tools.errors import UserError
+from data_tools.util.files import read_settings, write_atomically
 from ds_train.checkpoint.header import ASSETS, RECIPE, RUN_HEADER
 from ds_train.checkpoint.saved import CHECKPOINTS
 from ds_train.checkpoint.saved_secrets import copy_recipe
@@ -33,12 +36,17 @@ def set_aside(run: Run) -> None:
             )
     with closing(RunLock(run.folder)):
         stored = run.copy and run.copy.latest()
+        moved_copy = None
         if run.copy and stored:
             subfolder = f"{EARLIER}/run-{stored.header['run']}"
-            log.info("moving the earlier run's copy to %s", run.copy.url / subfolder)
+            moved_copy = str(run.copy.url / subfolder)
+            log.info("moving the earlier run's copy to %s", moved_copy)
             run.copy.set_aside(subfolder)
         if (run.folder / RUN_HEADER).is_file() and any((run.folder / name).exists() for name in _MOVED):
-            log.info("the earlier run is now in %s", _move_files(run))
+            aside = _move_files(run)
+            if moved_copy:
+                _redirect_upload(aside / RECIPE, moved_copy)
+            log.info("the earlier run is now in %s", aside)
 
 
 def _would_move(run: Run, source: object) -> bool:
@@ -46,6 +54,15 @@ def _would_move(run: Run, source: object) -> bool:
     homes = [run.folder.resolve(), run.recipe.checkpoint.upload]
     text = str(source.resolve() if isinstance(source, Path) else source)
     return any(text == str(home) or text.startswith(f"{home}/{CHECKPOINTS}") for home in homes if home)
+
+
+def _redirect_upload(recipe: Path, url: str) -> None:
+    """Have a run that was set aside upload to where its copy now is, should it be resumed."""
+    with suppress(FileNotFoundError):
+        settings = read_settings(recipe)
+        if settings.get("checkpoint", {}).get("upload"):
+            settings["checkpoint"]["upload"] = url
+            write_atomically(recipe, yaml.safe_dump(settings, sort_keys=False, allow_unicode=True))
 
 
 def _move_files(run: Run) -> Path:

@@ -109,8 +109,6 @@ def _check_same_recipe(run: Run, copy: RunCopy, stored: RemoteCheckpoint) -> Non
     if changed:
         table = recipe_changes.table(changed, "uploaded run", "this command")
         remedy = "Choose another checkpoint.upload, or pass --fresh to set that run aside."
-        if "init.branch" in changed:
-            remedy = "A branch needs a checkpoint.upload of its own, or checkpoint.upload=null."
         raise UserError(f"{copy.url} holds a different run:\n{table}\n{remedy}")
 
 

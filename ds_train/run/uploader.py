@@ -15,8 +15,6 @@ from contextlib import suppress
 from dataclasses import asdict, replace
 from typing import Any, Self
 
-import psutil
-
 from data_tools import secrets
 from data_tools.errors import UserError
 from ds_train.checkpoint.saved import CHECKPOINTS, LATEST, SavedModel
@@ -131,15 +129,10 @@ class Uploader:
             log.info("step %d is in %s", reply["step"], url)
 
     def _wait_for(self, thread: threading.Thread) -> None:
-        """Wait for a thread, and tell the watchdog of progress for as long as the worker is not idle."""
-        busy_seconds = 0.0
+        """Wait for a thread. The store's time limits end a wait in vain, and the watchdog does not."""
         while thread.is_alive():
             thread.join(_LOOK_SECONDS)
-            with suppress(psutil.Error):
-                times = psutil.Process(self._worker.pid if self._worker else None).cpu_times()
-                if times.user + times.system != busy_seconds:
-                    busy_seconds = times.user + times.system
-                    self._heartbeat.beat()
+            self._heartbeat.beat()
 
     def _prune(self) -> None:
         """Prune what the last save had to leave because it was being uploaded, here and in the store."""

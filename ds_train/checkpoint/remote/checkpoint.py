@@ -78,7 +78,7 @@ class RemoteCheckpoint:
             DamagedCopy: It names each file that is missing or damaged in the store.
             FileNotFoundError: The checkpoint's run has pruned it meanwhile.
         """
-        self._raise_problems(in_parallel(self._size_problem, self.files, threads=16))
+        self._raise_problems(self._size_problems())
         sizes = {name: checksum["bytes"] for name, checksum in self.files.items()}
         download(self.folder, sizes, target, on_progress)
 
@@ -114,7 +114,7 @@ class RemoteCheckpoint:
         """Call `put` with the name of each file, and write the header once all are in the store."""
         with suppress(FileNotFoundError, DamagedHeader):
             stored = RemoteCheckpoint.open(self.folder)
-            if stored.files == self.files:
+            if stored.files == self.files and not any(self._size_problems()):
                 if stored.header_bytes != self.header_bytes:  # An evaluation has changed its state.
                     (self.folder / HEADER).write_whole(self.header_bytes)
                 return
@@ -123,7 +123,7 @@ class RemoteCheckpoint:
         (self.folder / HEADER).delete()  # A damaged one.
         (self.folder / UNFINISHED).write_whole(self.header_bytes)
         in_parallel(put, self.files)
-        self._raise_problems(in_parallel(self._size_problem, self.files, threads=16), is_listed=False)
+        self._raise_problems(self._size_problems(), is_listed=False)
         (self.folder / HEADER).write_whole(self.header_bytes)
         (self.folder / UNFINISHED).delete()
 
@@ -138,6 +138,9 @@ class RemoteCheckpoint:
         if not name.startswith(_SHARED_FOLDERS) or previous.files.get(name) != self.files[name]:
             return False
         return (self.folder / name).try_copy(previous.folder / name) and not self._size_problem(name)
+
+    def _size_problems(self) -> list[str | None]:
+        return in_parallel(self._size_problem, self.files, threads=16)
 
     def _size_problem(self, name: str) -> str | None:
         """Return a message if a file in the store is missing or has the wrong size, and otherwise None."""

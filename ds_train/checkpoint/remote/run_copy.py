@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from data_tools.errors import UserError
-from ds_train.checkpoint.header import HEADER, RECIPE, RUN_HEADER, DamagedHeader
+from ds_train.checkpoint.header import HEADER, LOCK_FOLDER, RECIPE, RUN_HEADER, DamagedHeader
 from ds_train.checkpoint.remote.checkpoint import DamagedCopy, RemoteCheckpoint, delete_unfinished
 from ds_train.checkpoint.remote.files import RemotePath, download
 from ds_train.checkpoint.saved import CHECKPOINTS, OUR_NAMES, SavedModel, saved_checkpoints
@@ -56,6 +56,10 @@ class RunCopy:
             raise UserError(f"{self.url}: cannot be written, as its bucket does not exist") from None
         probe.delete()
         names = self.url.names()
+        if LOCK_FOLDER in names:
+            raise UserError(
+                f"{self.url}: is a run's own folder, and no copy; choose another checkpoint.upload"
+            )
         in_the_way = [name for name in (*RECORDS, CHECKPOINTS) if name in names]
         if in_the_way and RUN_HEADER not in names:
             raise UserError(

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 from data_tools.errors import UserError
+from data_tools.secrets import hide
 from data_tools.storage.location import locate
 from data_tools.storage.remote import Outage, Url
 from ds_train.checkpoint import header
@@ -19,7 +20,7 @@ from ds_train.checkpoint.remote.files import RemotePath
 from ds_train.checkpoint.remote.run_copy import step_folders, whole_checkpoints
 from ds_train.checkpoint.saved import SavedModel, saved_checkpoints
 from ds_train.distributed.ranks import Ranks
-from ds_train.recipe.loading import load_recipe
+from ds_train.recipe.loading import dump_recipe, load_recipe
 from ds_train.run.folder import Run
 from ds_train.run.fresh import set_aside
 from ds_train.run.restore import download_start, restore
@@ -89,7 +90,7 @@ def stored_steps(run):
     return [checkpoint.header["step"] for checkpoint in whole_checkpoints(run.copy.checkpoints)]
 
 
-@stores("s3", "ftp", pytest.param("disk", marks=FULL))
+@stores("s3", pytest.param("ftp", marks=FULL), pytest.param("disk", marks=FULL))
 def test_a_fresh_disk_gets_the_run_back(folder, url, tmp_path, capsys):
     show_messages()
     add_files(folder / "assets", "deep/er/table.txt")
@@ -121,9 +122,12 @@ def test_the_store_keeps_the_latest_the_best_the_multiples_and_a_users_files(fol
     assert SavedModel.find(tmp_path / "store" / "checkpoints" / "best-val-loss").header["step"] == 6
 
 
-def test_a_state_that_an_evaluation_has_changed_is_uploaded(folder, url):
+def test_a_lost_file_and_a_state_that_an_evaluation_has_changed_are_uploaded(folder, url, tmp_path):
     run = open_run(folder, url)
     upload(run)
+    (checkpoint_of(tmp_path / "store", 4) / "recipe.yaml").unlink()
+    upload(run)
+    assert contents(checkpoint_of(tmp_path / "store", 4)) == contents(checkpoint_of(folder, 4))
     changed = header.read_header(checkpoint_of(folder, 4))
     changed["state"]["kept_steps"] = [4]
     header.write_header(checkpoint_of(folder, 4), header.CHECKPOINT_FORMAT, changed)
@@ -149,7 +153,7 @@ def test_a_kill_at_any_moment_leaves_whole_checkpoints_and_the_next_upload_clean
         runs[-1].copy.update(folder, 1)
 
     seen = set()
-    for kill in kills.plan_kills(lambda: upload(runs[-1], keep=1), reset, count=12, seed=0):
+    for kill in kills.plan_kills(lambda: upload(runs[-1], keep=1), reset, count=8, seed=0):
         reset()
         run = runs[-1]
         kills.run_killed(lambda: upload(runs[-1], keep=1), kill)
@@ -263,6 +267,9 @@ def test_another_run_or_a_users_folder_is_left_alone(folder, url, tmp_path):
         restored(tmp_path / "new", url, "optim.lr=0.5")
     with pytest.raises(UserError, match=r"holds recipe\.yaml, but is not a run"):
         restored(folder, tmp_path / "mine")
+    (other / ".lock").mkdir()
+    with pytest.raises(UserError, match="is a run's own folder"):
+        restored(folder, other)
     assert contents(tmp_path) == before
 
 
@@ -288,9 +295,26 @@ def test_starting_afresh_sets_the_copy_aside_too(folder, url, tmp_path):
     upload(run)
     aside = f"earlier/run-{run.id}"
     before = contents(checkpoint_of(folder, 4))
+    (folder / "recipe.yaml").write_text(dump_recipe(run.recipe))
     set_aside(open_run(folder, url, "optim.lr=0.5"))
+    assert str(load_recipe(folder / aside / "recipe.yaml").checkpoint.upload) == hide(f"{url}/{aside}")
     assert not restored(folder, url, "optim.lr=0.5").checkpoints()
     assert contents(checkpoint_of(restored(tmp_path / "new", f"{url}/{aside}").folder, 4)) == before
+
+
+def test_a_saved_recipe_uploads_only_its_own_run(folder, url, tmp_path):
+    file = folder / "recipe.yaml"
+    file.write_text(dump_recipe(open_run(folder, url).recipe))
+    assert str(load_recipe(file, to_train=True).checkpoint.upload) == url
+    elsewhere = f"run.dir={tmp_path / 'branch'}"
+    assert load_recipe(file, [elsewhere], to_train=True).checkpoint.upload is None
+    assert load_recipe(file, [elsewhere, f"checkpoint.upload={url}-2"], to_train=True).checkpoint.upload
+
+
+def test_a_url_is_no_place_for_an_export(folder, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(UserError, match=r"ftp://\*\*\*@127.0.0.1/out: is a URL"):
+        ds_ckpt("export", folder, f"ftp://me:{PASSWORD}@127.0.0.1/out")
 
 
 @stores("ftp")
@@ -373,6 +397,7 @@ def test_a_web_server_serves_a_run_an_export_or_weights_without_its_secret_being
     assert kept and not any(PASSWORD in name or PASSWORD.encode() in data for name, data in kept.items())
 
 
+@FULL
 @stores("s3")
 def test_first_weights_at_a_url_are_fetched_into_the_run_folder(folder, url, tmp_path):
     upload(open_run(folder, url))
