@@ -22,6 +22,9 @@ _OTHER_NAMES = {
     r"save_total_limit": ("checkpoint.keep",),
     r"(eval|val)_(steps|every|interval|freq\w*)": ("eval.every",),
     r"log(ging)?_(steps|every|interval|freq\w*)": ("log.every",),
+    r"interval|freq(uency)?": ("checkpoint.every", "eval.every", "log.every"),
+    r"datasets?": ("data.train",),
+    r"r": ("lora.rank",),
     r"bf16|fp16|amp|dtype|mixed_precision": ("precision",),
     r"zero(_stage)?": ("deepspeed",),
 }
@@ -67,10 +70,12 @@ def _guesses(key: str, known: Sequence[str]) -> Iterator[list[str]]:
 
     yield [other for other in known if other.replace(".", "_") == key.replace(".", "_")]
     yield [other for other in siblings if _name(other) == name]
+    for pattern, ours in _OTHER_NAMES.items():
+        if re.fullmatch(pattern, name):
+            yield [other for other in ours if other in siblings]
+            yield [other for other in ours if other in known]
     yield [other for other in anywhere if _name(other) == name and other.startswith(section)]
     yield [other for other in anywhere if _name(other) == name]
-    for pattern, ours in _OTHER_NAMES.items():
-        yield [other for other in ours if other in known and re.fullmatch(pattern, name)]
     yield _nearest(name, [other for other in siblings if _is_typo(name, _name(other))])
     yield [other for other in siblings if _shares_words(name, _name(other), vague=set())]
     yield _nearest(

@@ -32,7 +32,7 @@ class ByteCounter:
         self._label = hide(label)
         self._total = total
         self._done = 0
-        self._due = time.monotonic() + QUIET_SECONDS
+        self._due: float | None = None
         self._lock = threading.Lock()
         self._bar: Progress | None = None
 
@@ -40,6 +40,7 @@ class ByteCounter:
         """Count this many bytes as done. Any thread may call it."""
         with self._lock:
             self._done = min(self._total, self._done + size)
+            self._due = self._due or time.monotonic() + QUIET_SECONDS
             if time.monotonic() >= self._due and log.isEnabledFor(logging.INFO):
                 self._show()
 

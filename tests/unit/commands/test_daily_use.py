@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 from contextlib import closing
+from typing import Literal
 from xml.etree import ElementTree
 
 import pytest
@@ -17,6 +18,7 @@ from ds_train.checkpoint.saved import SavedModel
 from ds_train.checkpoint.store import Store
 from ds_train.commands import train as train_command
 from ds_train.commands.main import app
+from ds_train.config import Section
 from ds_train.distributed.ranks import Ranks
 from ds_train.recipe.loading import load_recipe
 from ds_train.recipe.registry import built_in_predict_options, engine_type, task_names
@@ -242,4 +244,18 @@ def test_predict_help_lists_the_keys_of_a_models_task_or_of_all(ds_train, tmp_pa
     for model in (tmp_path, "chat"):
         shown = ds_train("predict", model, "--help")
         assert "Usage" in shown and shown.count("The keys of") == 1
-        assert "prompt= Required. The user's message" in " ".join(shown.split())
+        assert "\n  prompt=" in shown
+
+
+def test_predict_help_gives_a_users_keys_with_their_defaults_and_docstrings(ds_train, run, monkeypatch):
+    class Options(Section):
+        text: str
+        """What to
+        look for."""
+        order: Literal["best", "first"] = "best"
+
+    monkeypatch.setattr(task.ENGINE, "predict_options", Options)
+    assert ds_train("predict", run, "--help").splitlines()[-2:] == [
+        "  text=       Required. What to look for.",
+        "  order=best  One of best, first.",
+    ]

@@ -55,6 +55,7 @@ def test_ways_to_name_datasets(value, expected):
         ("learning_rate=3", r"did you mean 'optim.lr'\?"),
         ("optim.rl=3", r"did you mean 'optim.lr'\?"),
         ("train.batch_size=3", "did you mean 'train.global_batch' or 'train.micro_batch'"),
+        ("eval.interval=3", r"did you mean 'eval.every'\?"),
         ("data.num_workers=3", "did you mean 'data.workers'"),
         ("checkpoint.banana=3", "'checkpoint.banana'; checkpoint has: every, every_minutes, keep, "),
         ("run.name=mine", "'run.name'; run has: dir, seed, "),
