@@ -7,7 +7,7 @@ from typing import Any
 
 from data_tools.errors import UserError
 from ds_train.checkpoint.header import RECIPE
-from ds_train.checkpoint.saved import CHECKPOINTS, SavedModel, saved_checkpoints
+from ds_train.checkpoint.saved import CHECKPOINTS, SavedModel, require_local, saved_checkpoints
 from ds_train.config import Recipe, step_range
 from ds_train.recipe.loading import load_recipe
 from ds_train.run import recipe_changes
@@ -39,6 +39,8 @@ def training_arguments(parent: Path, out: Path, recipe: str | None, overrides: S
     Returns:
         The recipe, followed by its overrides.
     """
+    require_local(parent, "a branch starts from a disk. `ds-ckpt info URL` downloads it, and says where to")
+    require_local(out, "name a folder, and add checkpoint.upload=URL")
     base = out / RECIPE if saved_checkpoints(out / CHECKPOINTS) else _open_parent(parent, out).recipe
     named = [override for override in overrides if override.startswith("task=")]
     source = recipe or str(base)
