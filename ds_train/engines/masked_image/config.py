@@ -247,13 +247,18 @@ class PredictOptions(Section):
     """An image of the same size, which is white where to draw and black where to keep."""
     extend: Annotated[tuple[Annotated[int, Field(ge=0, le=4096)], ...], OneOrMore, Listed] = ()
     """Pixels to draw beyond the image's edges: one number, or left,top,right,bottom."""
-    # Each of these overrides the `sampling` key of the same name.
     guidance: NonNegativeFloat | None = None
+    """In place of `sampling.guidance`."""
     top_k: NonNegativeInt | None = None
+    """In place of `sampling.top_k`."""
     top_p: TopP | None = None
+    """In place of `sampling.top_p`."""
     refine: Refinement = "auto"
+    """In place of `sampling.refine`."""
     seed: int | None = None
+    """In place of `sampling.seed`."""
     batch: PositiveInt | None = None
+    """In place of `sampling.batch`."""
 
     @model_validator(mode="after")
     def _check_edit(self) -> Self:
