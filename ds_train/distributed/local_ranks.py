@@ -9,6 +9,8 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 
+import psutil
+
 from ds_train.distributed import notes, signals
 from ds_train.distributed.outcome import Evidence, Outcome, overall
 
@@ -43,8 +45,13 @@ class _Rank:
         note = notes.read(self.note_file) or self._note
         self._silent_seconds = self._silent_seconds + seconds if note == self._note else 0.0
         self._note = note
-        limit = (note.get("limit") or usual_limit) + _FROZEN_GRACE_SECONDS
-        self.is_frozen = self._silent_seconds > limit and self.process.poll() is None
+        if self._silent_seconds < _FROZEN_GRACE_SECONDS or self.process.poll() is not None:
+            return
+        limit = note.get("limit") or usual_limit
+        # An evaluation may hold the interpreter for long, but a suspended process is doing no such work.
+        if psutil.Process(self.process.pid).status() == psutil.STATUS_STOPPED:
+            limit = min(limit, usual_limit)
+        self.is_frozen = self._silent_seconds > limit + _FROZEN_GRACE_SECONDS
 
     def outcome(self) -> Outcome:
         """Say how this rank has ended. One that is still running counts as sound."""
@@ -74,7 +81,7 @@ class LocalRanks:
         command: Each rank's command line.
         numbers: Their global ranks.
         environment: Their environment, apart from RANK and LOCAL_RANK.
-        hang_seconds: How long a rank may be frozen while the job has no other limit.
+        hang_seconds: How long a rank may be suspended, or be silent while the job has no other limit.
     """
 
     def __init__(

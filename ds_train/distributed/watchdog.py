@@ -189,10 +189,12 @@ class Watchdog:
         """Return whether every rank is past its deadline. One may wait as long as another makes progress."""
         if time.time() < max(self._ranks.heartbeat.deadline, self._excused_until):
             return False
-        for status in map(self._status, range(self._ranks.world)):
+        for status in filter(None, map(self._status, range(self._ranks.world))):
+            # A rank that froze just after an evaluation has left the longer limit in its status.
+            deadline = min(status["deadline"], status["written"] + self._ranks.heartbeat.limit)
             # What a rank last wrote may be a tick old.
-            if status and time.time() < status["deadline"] + self._tick:
-                self._excused_until = min(status["deadline"], time.time() + 60)
+            if time.time() < deadline + self._tick:
+                self._excused_until = min(deadline, time.time() + 60)
                 return False
         return True
 

@@ -56,7 +56,7 @@ def test_uneven_nodes_restart_together_and_keep_the_jobs_clock(node, tmp_path):
         (["die 4 0", "crash 4 0"], 1, 70, "All 1 of run.restarts are used"),
         (["error 4 0"], 3, 1, ""),
         pytest.param(["die 4 0"], 0, 70, "Run the same command to resume", marks=full),
-        pytest.param(["freeze 4 0", "freeze 4 0"], 3, 70, "is frozen", marks=full),
+        pytest.param(["block 4 0", "block 4 0"], 3, 70, "is frozen", marks=full),
     ],
 )
 def test_what_ends_a_job(node, tmp_path, tries, restarts, status, words):
@@ -68,8 +68,8 @@ def test_what_ends_a_job(node, tmp_path, tries, restarts, status, words):
         assert ending["state"] == "failed" and ending["cause"].startswith("error: rank 0 on")
 
 
-def test_a_frozen_rank_alone_on_its_node_is_replaced(node):
-    jobs = [node("freeze 4 1", "finish", nodes=2, number=number) for number in (0, 1)]
+def test_a_rank_that_is_suspended_in_an_evaluation_and_alone_on_its_node_is_replaced(node):
+    jobs = [node("freeze 4 1", "finish", nodes=2, number=number, HANG_SECONDS="3") for number in (0, 1)]
     assert [job.wait() for job in jobs] == [0, 0] and "rank 1 on" in jobs[1].output
 
 

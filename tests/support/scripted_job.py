@@ -3,6 +3,7 @@
 scripted_job.py FOLDER RESTARTS NODES NODE PORT RANKS TRY..., where a try is "KIND STEP RANK", or "finish".
 """
 
+import ctypes
 import os
 import signal
 import socket
@@ -17,7 +18,8 @@ from ds_train.distributed import launch, local_ranks, notes, signals
 KINDS = {
     "die": lambda: os.kill(os.getpid(), signal.SIGKILL),
     "crash": lambda: os.kill(os.getpid(), signal.SIGSEGV),
-    "freeze": lambda: (notes.tell(limit=0.1), os.kill(os.getpid(), signal.SIGSTOP)),
+    "freeze": lambda: (notes.tell(limit=3600), os.kill(os.getpid(), signal.SIGSTOP)),
+    "block": lambda: (notes.tell(limit=0.1), ctypes.PyDLL(None).sleep(600)),
     "hang": lambda: (notes.tell_report(70, f"error: rank {launch.rank()} hung\nat"), sys.exit(70)),
     "error": lambda: sys.exit(1),
     "wait": lambda: print("waiting"),
@@ -33,7 +35,8 @@ def as_rank(folder, tries):
     kind, step, victim = [*tries[attempt].split(), 0, -1][:3]
     notes.start()
     notes.tell(step=int(step))
-    server = socket.create_server(("127.0.0.1", int(os.environ["MASTER_PORT"]))) if rank == 0 else None
+    if rank == 0:  # The supervisors must have left their port to it.
+        socket.create_server(("127.0.0.1", int(os.environ["MASTER_PORT"]))).close()
     (folder / f"ready-{attempt}-{rank}").touch()
     while len(list(folder.glob(f"ready-{attempt}-*"))) < world:
         time.sleep(0.01)
@@ -47,7 +50,6 @@ def as_rank(folder, tries):
     if kind == "wait" and rank == int(victim):
         KINDS["die"]()
     time.sleep(600)
-    assert server or rank
 
 
 def as_supervisor(folder, restarts, nodes, node, port, ranks):
@@ -56,7 +58,10 @@ def as_supervisor(folder, restarts, nodes, node, port, ranks):
     from ds_train.distributed import supervisor
     from ds_train.distributed.nodes import Nodes
 
-    run = SimpleNamespace(dir=folder, restarts=restarts, hang_seconds=600)
+    supervisor._LEAST_HANG_SECONDS = 0
+    run = SimpleNamespace(
+        dir=folder, restarts=restarts, hang_seconds=float(os.environ.get("HANG_SECONDS", 600))
+    )
     sys.exit(supervisor.supervise(ranks, sys.argv[1:], Nodes(nodes, node, "127.0.0.1", port), run))
 
 
