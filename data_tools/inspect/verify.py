@@ -173,4 +173,4 @@ def _decode_sample(sample: Sample) -> None:
         sample.video.check()
     for name in filter(None, [*sample.frames, *sample.masks, sample.photo]):
         with placed(f"its {name} member is unusable"):
-            pictures.decode(*sample.read([name]))
+            pictures.decode(sample.read([name])[0])

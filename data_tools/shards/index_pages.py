@@ -78,7 +78,7 @@ class PagedTable:
         if len(pages) == 1:
             entries = self.page(pages[0])
         elif len(pages) == 2:
-            entries = np.frombuffer(b"".join(map(self.page, pages)), self.dtype)
+            entries = np.frombuffer(b"".join(self.page(page).tobytes() for page in pages), self.dtype)
         else:
             entries = self._read_pages(pages)
         offset = start % PAGE_ENTRIES

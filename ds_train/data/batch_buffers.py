@@ -81,7 +81,7 @@ class _Pickler(pickle.Pickler):
         key = (storage.data_ptr(), storage.nbytes())
         if key not in self._written:
             self._written[key] = _Stretch(self._descriptor, self._end, storage.nbytes(), self._pinned)
-            left = memoryview(torch.empty(0, dtype=torch.uint8).set_(storage).numpy())
+            left = torch.empty(0, dtype=torch.uint8).set_(storage).numpy().data
             while left:
                 count = os.pwrite(self._descriptor, left, self._end)
                 self._end += count
@@ -98,7 +98,7 @@ def _is_ordinary(tensor: Tensor) -> bool:
 
 def _read_storage(descriptor: int, start: int, size: int, pinned: bool) -> torch.UntypedStorage:
     content = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=pinned)
-    left = memoryview(content.numpy())
+    left = content.numpy().data
     while left:  # One call reads at most 2 GiB.
         count = os.preadv(descriptor, [left], start + size - len(left))
         if not count:
