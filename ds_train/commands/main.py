@@ -14,6 +14,7 @@ from data_tools.util.commands import Commands
 from ds_train.commands import branch, cache, demo, evaluate, plot, predict, recipes, show, status, train
 from ds_train.commands.doctor.command import doctor
 from ds_train.commands.plan.command import plan
+from ds_train.commands.replay.command import replay
 from ds_train.distributed import launch, supervisor
 from ds_train.distributed.nodes import Nodes, adopt_slurm_task
 from ds_train.util.messages import show_messages
@@ -30,6 +31,7 @@ app.command("train")(train.train)
 app.command("branch")(branch.branch)
 app.command("status")(status.status)
 app.command("plot")(plot.plot)
+app.command("replay")(replay)
 app.command("cache")(cache.cache)
 app.command("eval")(evaluate.evaluate)
 app.command("predict")(predict.predict)
