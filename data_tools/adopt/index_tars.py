@@ -13,7 +13,7 @@ from data_tools.packing.assembly import Assembly
 from data_tools.packing.contents import Contents, ContentsBuilder
 from data_tools.packing.output import Output, open_output
 from data_tools.packing.skips import Budget
-from data_tools.shards import index
+from data_tools.shards import index, mapping
 from data_tools.shards.manifest import UNFINISHED
 from data_tools.storage.checksums import Checksummed
 from data_tools.storage.location import Location, reference, stamp_of
@@ -60,7 +60,6 @@ def adopt(
         out, overwrite, borrows_shards=True, may_share=is_among_tars, is_part=bool(part)
     ) as output:
         assembly = Assembly(output, Budget(skip_bad))
-        assembly.manifest.mapping = tar_format.mapping
         for tar, skip in missing_tars(list(numbers)):
             assembly.skipped.add(skip)
             del numbers[tar]
@@ -73,7 +72,9 @@ def adopt(
         if not part:
             for skip in gaps(tars):
                 assembly.skipped.add(skip)
-            output.publish(assembly.finish())
+            manifest = assembly.finish()
+            manifest.mapping = mapping.trimmed(tar_format.mapping, manifest.members)
+            output.publish(manifest)
 
 
 def _refuse_compressed(tar: Location) -> None:

@@ -9,7 +9,7 @@ from data_tools.packing.output import Output
 from data_tools.packing.replacing import SKIPPED
 from data_tools.packing.skips import Budget, SkipLog
 from data_tools.shards.index import IndexWriter
-from data_tools.shards.manifest import Manifest
+from data_tools.shards.manifest import ROWS_WITHOUT_KEYS, Manifest
 from data_tools.shards.record import BAD_ROW, Skip
 
 log = logging.getLogger(__name__)
@@ -46,6 +46,13 @@ class Assembly:
         manifest.fields = dict(sorted(self._fields.items()))
         manifest.skipped = dict(self.skipped.counts)
         manifest.members = list(self._index.names)
+        # Attributes may have been taken over from another dataset.
+        manifest.attributes = {
+            key: value for key, value in manifest.attributes.items() if key != ROWS_WITHOUT_KEYS
+        }
+        without_keys = self._index.checksum_without_keys()
+        if without_keys:
+            manifest.attributes[ROWS_WITHOUT_KEYS] = without_keys
         manifest.index = self._index.finish(self.output.create)
         if manifest.skipped:
             with self.output.create(SKIPPED) as file:

@@ -7,11 +7,13 @@ overlapping clips store their frames once.
 A large index also has a checksum for each page of its tables, so that a reader needs only the pages it uses.
 """
 
+import io
 import tempfile
 from array import array
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import IO
 
 import numpy as np
@@ -68,6 +70,7 @@ class IndexWriter:
         self._members = tempfile.TemporaryFile()  # noqa: SIM115 (`finish` closes it)
         self._rows: dict[str, IO[bytes]] = defaultdict(tempfile.TemporaryFile)
         self._row_dtype = ROW
+        self._has_keys = False
 
     def add(self, shard: int, names: list[str], members: np.ndarray, rows: dict[str, np.ndarray]) -> None:
         """Append one shard's tables. They count names and members from zero, and are renumbered in place.
@@ -83,6 +86,7 @@ class IndexWriter:
         members["shard"] = shard
         for group, table in rows.items():
             self._row_dtype = table.dtype
+            self._has_keys |= bool((table["annotation"] < NO_ANNOTATION).any())
             table["first"] += self._members.tell() // MEMBER.itemsize
             self._rows[group].write(table.tobytes())
         self._members.write(members.tobytes())
@@ -91,6 +95,22 @@ class IndexWriter:
     def groups(self) -> dict[str, int]:
         """The number of rows in each group so far, in the order in which the groups are saved."""
         return {group: self._rows[group].tell() // self._row_dtype.itemsize for group in sorted(self._rows)}
+
+    def checksum_without_keys(self) -> str | None:
+        """Return the XXH128 that the rows' file would have without key numbers, or None if it has none."""
+        if not self._has_keys:
+            return None
+        header = io.BytesIO()
+        _write_header(header, self._row_dtype, sum(self.groups.values()))
+        checksum = xxhash.xxh3_128(header.getvalue())
+        for group in self.groups:
+            file = self._rows[group]
+            file.seek(0)
+            for content in iter(partial(file.read, PAGE_ENTRIES * self._row_dtype.itemsize), b""):
+                rows = np.frombuffer(bytearray(content), self._row_dtype)
+                rows["annotation"] = NO_ANNOTATION
+                checksum.update(rows.tobytes())
+        return checksum.hexdigest()
 
     def finish(self, create: CreateFile) -> list[StoredFile]:
         """Save the tables through `create`, and return their sizes and checksums."""
@@ -122,7 +142,7 @@ def _save(
     return out.stored(name)
 
 
-def _write_header(out: Checksummed, dtype: np.dtype, length: int) -> None:
+def _write_header(out: Checksummed | IO[bytes], dtype: np.dtype, length: int) -> None:
     header = {"descr": np.lib.format.dtype_to_descr(dtype), "fortran_order": False, "shape": (length,)}
     np.lib.format.write_array_header_1_0(out, header)
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from data_tools.errors import UserError
-from data_tools.shards.index import PAGES
+from data_tools.shards.index import PAGES, ROWS
 from data_tools.storage.checksums import StoredFile
 from data_tools.storage.location import Location, read_whole
 from data_tools.util.files import check_format
@@ -18,6 +18,8 @@ UNFINISHED = ".unfinished"
 FORMAT = "ds-shard dataset"
 VERSION = 1
 MAX_BYTES = 256 << 20
+# The attribute of adopted tars with the checksum that their rows would have without key numbers.
+ROWS_WITHOUT_KEYS = "rows_without_keys"
 
 
 @dataclass
@@ -46,8 +48,11 @@ class Manifest:
     @property
     def fingerprint(self) -> str:
         """A short hash that identifies the dataset's content, wherever its folder is."""
-        tables = [file for file in self.index if file.name != PAGES]  # That one follows from the others.
-        checksums = "".join(file.xxh128 for file in self.shards + tables)
+        # Page checksums and key numbers only speed things up, so the same samples keep their fingerprint.
+        tables = {file.name: file.xxh128 for file in self.index if file.name != PAGES}
+        if ROWS_WITHOUT_KEYS in self.attributes:
+            tables[ROWS] = self.attributes[ROWS_WITHOUT_KEYS]
+        checksums = "".join([*(file.xxh128 for file in self.shards), *tables.values()])
         mapping = json.dumps(self.mapping, sort_keys=True)
         return hashlib.sha256((checksums + mapping).encode()).hexdigest()[:16]
 

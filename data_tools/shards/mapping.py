@@ -8,7 +8,7 @@ one value out of a JSON member, and the member that is mapped to `json` gives al
 import json
 import re
 import zlib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
@@ -23,11 +23,24 @@ MAX_FIELD_BYTES = 16 << 20
 MEDIA = ("frames", "masks", "video")
 # The mapping of the shards that `ds-shard pack` writes.
 PACKED = {"frames": "frame*", "masks": "mask*", "video": "video.*", "json": FIELDS_MEMBER}
+# The commonest extensions. A manifest names the others only if its tars use one: see `trimmed`.
+_COMMON = {
+    "frames": ("jpg", "jpeg", "png", "webp", "gif", "bmp", "tif", "tiff", "jpe", "jfif"),
+    "video": ("mp4", "mov", "m4v", "webm", "mkv", "avi"),
+}
+
+
+def _patterns(*extension_lists: Iterable[str]) -> str:
+    """Return the patterns for members with these extensions, those of an earlier list first."""
+    patterns = (prefix + name for names in extension_lists for prefix in ("", "*.") for name in names)
+    return ";".join(dict.fromkeys(patterns))
+
+
 # The default mapping for tars that another tool wrote.
 USUAL = {
-    "frames": ";".join(prefix + name for prefix in ("", "*.") for name in pictures.EXTENSIONS),
+    "frames": _patterns(_COMMON["frames"], pictures.EXTENSIONS),
     "masks": "mask*.png;seg*.png",
-    "video": ";".join(prefix + name for prefix in ("", "*.") for name in videos.EXTENSIONS),
+    "video": _patterns(_COMMON["video"], videos.EXTENSIONS),
     "json": "json;json.gz",
     "caption": "txt;text;caption;txt.gz",
     "label": "cls",
@@ -73,6 +86,19 @@ class Roles(NamedTuple):
         if isinstance(fields.get("caption"), list):
             fields["caption"] = next(iter(fields["caption"]), "")
         return fields
+
+
+def trimmed(mapping: Mapping[str, str], names: Sequence[str]) -> dict[str, str]:
+    """Return a mapping without the default patterns for rarer formats, if no member name matches one.
+
+    The mapping is part of a dataset's fingerprint, which must not change whenever a new format is supported.
+    """
+    result = dict(mapping)
+    for role, extensions in _COMMON.items():
+        common = _patterns(extensions)
+        if mapping.get(role) == USUAL[role] and not _matching(USUAL[role].removeprefix(common), names)[0]:
+            result[role] = common
+    return result
 
 
 def assignments(texts: Iterable[str]) -> dict[str, str]:

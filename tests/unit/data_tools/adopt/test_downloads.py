@@ -110,3 +110,19 @@ def test_a_gap_in_a_folder_is_listed():
     assert skipped("cc") == ["cc/00002.tar: no tar found"]
     with pytest.raises(UserError, match="also name the folder for the index"):
         shard("index", "cc/00000.tar")
+
+
+def test_tars_that_are_adopted_again_keep_the_fingerprint_that_the_release_gave_them():
+    released = Path(__file__).parents[3] / "released/files/adopted"
+    shard("index", released / "000.tar", "again", "--field=caption=txt")
+    assert Dataset("again")[1].annotation < -1
+    assert Dataset("again").manifest.fingerprint == Dataset(released).manifest.fingerprint
+
+
+def test_members_in_rarer_formats_are_frames():
+    tar_of(
+        "in/0.tar",
+        {"a.jpg": picture(0), "b.ppm": picture(1, kind="PPM"), "c.left.avif": picture(2, kind="AVIF")},
+    )
+    shard("index", "in")
+    assert [sample.pictures([0])[0].shape for sample in Dataset("in")] == [(32, 40, 3)] * 3

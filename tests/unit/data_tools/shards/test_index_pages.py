@@ -154,3 +154,12 @@ def test_copies_of_indexes_that_nobody_uses_are_deleted(paged, url):
         os.utime(path, (time.time() - 8 * 86400,) * 2)
     Dataset(url)
     assert [path.exists() for path in (old, recent, foreign)] == [False, True, True]
+
+
+@pytest.mark.parametrize("name", ["packed/train", "adopted"])
+def test_a_subset_of_everything_gives_a_released_index_its_pages(name, monkeypatch):
+    released = Dataset(Path(__file__).parents[3] / "released/files" / name)
+    monkeypatch.setattr(index, "MAX_UNPAGED_BYTES", 0)
+    shard("subset", released.path, "new", "--where=id")
+    assert Path("new", index.PAGES).exists()
+    assert Dataset("new").manifest.fingerprint == released.manifest.fingerprint
