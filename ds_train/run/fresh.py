@@ -72,7 +72,7 @@ def _move_files(run: Run) -> Path:
     shutil.copy(run.folder / RUN_HEADER, aside)
     if (run.folder / RECIPE).is_file():  # It also stays, as the ranks may be about to read it.
         copy_recipe(run.folder / RECIPE, aside / RECIPE)
-    earlier_jobs = [path.relative_to(run.folder) for path in (run.folder / EARLIER).glob("job-*")]
+    earlier_jobs = [f"{EARLIER}/{path.name}" for path in (run.folder / EARLIER).glob("job-*")]
     for name in (*_MOVED, *earlier_jobs):
         if (run.folder / name).exists():
             move(run.folder / name, aside / name)

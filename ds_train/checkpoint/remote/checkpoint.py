@@ -163,13 +163,14 @@ class RemoteCheckpoint:
 
 def delete_unfinished(folder: RemotePath) -> None:
     """Delete what a killed upload or deletion has left in a folder that has no header."""
-    try:
-        unfinished = RemoteCheckpoint.open(folder, UNFINISHED)
-    except (FileNotFoundError, DamagedHeader):
-        return
-    in_parallel(lambda name: (folder / name).delete(), unfinished.files, threads=16)
-    folder.abort_uploads()
-    (folder / UNFINISHED).delete()
-    subfolders = {str(parent) for name in unfinished.files for parent in PurePosixPath(name).parents}
-    for name in [*sorted(subfolders - {"."}, reverse=True), "."]:
+    files: dict[str, Checksum] = {}
+    with suppress(FileNotFoundError, DamagedHeader):
+        files = RemoteCheckpoint.open(folder, UNFINISHED).files
+        in_parallel(lambda name: (folder / name).delete(), files, threads=16)
+        folder.abort_uploads()
+    subfolders = {str(parent) for name in files for parent in PurePosixPath(name).parents}
+    for name in sorted(subfolders - {"."}, reverse=True):
         (folder / name).delete_if_empty()
+    for file in ((folder / HEADER).scratch, (folder / UNFINISHED).scratch, folder / UNFINISHED):
+        file.delete()
+    folder.delete_if_empty()

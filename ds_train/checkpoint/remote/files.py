@@ -42,6 +42,11 @@ class RemotePath(Url):
     def __truediv__(self, name: str) -> "RemotePath":
         return cast(RemotePath, super().__truediv__(name))
 
+    @property
+    def scratch(self) -> "RemotePath":
+        """Where `put_whole` writes this file first, in a store that would show it half written."""
+        return self / f"../.{self.name}.partial"
+
     def names(self) -> list[str]:
         """List the names in this folder, or none if it does not exist."""
         with suppress(FileNotFoundError):
@@ -63,7 +68,7 @@ class RemotePath(Url):
 
     def put_whole(self, file: Path) -> None:
         """Upload a local file, so that a reader finds either the old content or the new."""
-        scratch = self / f"../.{self.name}.partial"
+        scratch = self.scratch
 
         def put(store: Any) -> None:
             if store.async_impl:

@@ -8,6 +8,8 @@ from huggingface_hub import constants
 
 from data_tools.errors import UserError
 from ds_train.modeling import hub
+from ds_train.util import byte_progress
+from ds_train.util.messages import show_messages
 
 
 class Mirror(BaseHTTPRequestHandler):
@@ -27,7 +29,10 @@ class Mirror(BaseHTTPRequestHandler):
         pass
 
 
-def test_absent_files_are_passed_over_on_a_mirror_and_offline(tmp_path, monkeypatch):
+def test_absent_files_are_passed_over_on_a_mirror_and_offline(tmp_path, monkeypatch, capsys):
+    show_messages()
+    monkeypatch.setattr(byte_progress, "QUIET_SECONDS", 0)
+    monkeypatch.setattr(byte_progress, "_SECONDS_PER_LINE", 0)
     with ThreadingHTTPServer(("127.0.0.1", 0), Mirror) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         template = f"http://127.0.0.1:{server.server_port}/{{repo_id}}/resolve/{{revision}}/{{filename}}"
@@ -40,3 +45,4 @@ def test_absent_files_are_passed_over_on_a_mirror_and_offline(tmp_path, monkeypa
             with pytest.raises(UserError, match="cannot fetch" if is_offline else "has no config.json"):
                 hub.pretrained_file("model", "lab/net", "config.json")
         server.shutdown()
+    assert "pytorch_model.bin: 2 B of 2 B" in capsys.readouterr().err  # A job's log shows downloads.

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 import shutil
 import sys
 import uuid
@@ -90,7 +91,7 @@ def stored_steps(run):
     return [checkpoint.header["step"] for checkpoint in whole_checkpoints(run.copy.checkpoints)]
 
 
-@stores("s3", pytest.param("ftp", marks=FULL), pytest.param("disk", marks=FULL))
+@stores("disk", pytest.param("s3", marks=FULL), pytest.param("ftp", marks=FULL))
 def test_a_fresh_disk_gets_the_run_back(folder, url, tmp_path, capsys):
     show_messages()
     add_files(folder / "assets", "deep/er/table.txt")
@@ -153,7 +154,8 @@ def test_a_kill_at_any_moment_leaves_whole_checkpoints_and_the_next_upload_clean
         runs[-1].copy.update(folder, 1)
 
     seen = set()
-    for kill in kills.plan_kills(lambda: upload(runs[-1], keep=1), reset, count=8, seed=0):
+    count = 24 if url.startswith("s3") else 8
+    for kill in kills.plan_kills(lambda: upload(runs[-1], keep=1), reset, count=count, seed=0):
         reset()
         run = runs[-1]
         kills.run_killed(lambda: upload(runs[-1], keep=1), kill)
@@ -163,13 +165,11 @@ def test_a_kill_at_any_moment_leaves_whole_checkpoints_and_the_next_upload_clean
         for checkpoint in whole_checkpoints(run.copy.checkpoints):
             checkpoint.download(tmp_path / uuid.uuid4().hex)  # This checks every byte.
         run.copy.update(latest, 1)
-        left = [path for path in step_folders(run.copy.checkpoints) if path.names()]
-        assert [path.name for path in left if path.names() != ["..unfinished.json.partial"]] == [
-            "step-00000006"
-        ], kill
+        assert [path.name for path in step_folders(run.copy.checkpoints)] == ["step-00000006"], kill
     assert {(4,), (5,)} <= seen
 
 
+@FULL
 def test_frozen_weights_and_assets_cross_the_network_once(folder, s3, line, tmp_path):
     size = 1 << 20
     (folder / "assets" / "network.bin").write_bytes(np.random.default_rng(0).bytes(size))
@@ -363,7 +363,7 @@ def test_a_failed_last_upload_is_an_error_only_if_no_later_job_would_make_up_for
     assert step == 8 or "warning: the last checkpoint is in" in capsys.readouterr().err
 
 
-@stores("s3")
+@stores("ftp", pytest.param("s3", marks=FULL))
 def test_commands_read_a_url_and_download_it_once(folder, url, tmp_path, capsys, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     show_messages()
@@ -371,7 +371,7 @@ def test_commands_read_a_url_and_download_it_once(folder, url, tmp_path, capsys,
     upload(run)
     for place in ("", "/checkpoints/best-val-loss", "/checkpoints/step-00000004/"):
         assert ds_ckpt("diff", url + place, folder, "--optimizer") == 0
-    assert capsys.readouterr().err.count("downloading s3://") == 1
+    assert capsys.readouterr().err.count(f"downloading {hide(url)}/checkpoints/step-00000004 (") == 1
 
     save(folder, 5)
     upload(run)
@@ -381,7 +381,9 @@ def test_commands_read_a_url_and_download_it_once(folder, url, tmp_path, capsys,
 
     recipe = run.copy.checkpoints / "step-00000005/recipe.yaml"
     recipe.write_bytes(recipe.read_bytes().swapcase())
-    with pytest.raises(UserError, match=rf"{url}/checkpoints/step-00000005/recipe\.yaml: damaged"):
+    with pytest.raises(
+        UserError, match=re.escape(f"{hide(url)}/checkpoints/step-00000005/recipe.yaml: damaged")
+    ):
         ds_ckpt("verify", url)  # The store is checked, and not the earlier download.
     with pytest.raises(UserError, match="no checkpoint or export is there"):
         ds_ckpt("info", f"{url}-typo")
