@@ -5,11 +5,12 @@ Nothing is allocated or computed there, so this takes seconds for a model of any
 
 import weakref
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from torch.overrides import TorchFunctionMode, redispatch_function
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
 
@@ -22,6 +23,8 @@ from ds_train.task import Batch, Engine
 from ds_train.toolkit.contrastive import with_contrasts
 
 META = torch.device("meta")
+_ATTENTION = functional.scaled_dot_product_attention
+_DROPOUT = functional.dropout
 # A backward pass calls it when it recomputes a block.
 _CALLERS_OF_ATTENTION = (functional.multi_head_attention_forward, Tensor.backward, torch.autograd.backward)
 
@@ -119,12 +122,12 @@ class FusedKernels(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in _CALLERS_OF_ATTENTION:
-            with self:  # torch turns a mode off inside the function that it intercepts.
-                return redispatch_function(func, types, args, kwargs or {})
-        fused: dict[Any, Any] = {
-            functional.scaled_dot_product_attention: self._attention,
-            functional.dropout: self._dropout,
-        }
+            # torch turns a mode off inside the function that it intercepts.
+            with patch.multiple(
+                functional, scaled_dot_product_attention=self._attention, dropout=self._dropout
+            ):
+                return func(*args, **(kwargs or {}))
+        fused: dict[Any, Any] = {_ATTENTION: self._attention, _DROPOUT: self._dropout}
         return fused.get(func, func)(*args, **(kwargs or {}))
 
     def _attention(
@@ -140,9 +143,7 @@ class FusedKernels(TorchFunctionMode):
         needs_gpu = dropout_p or (attn_mask is not None and attn_mask.requires_grad)
         has_fused_kernel = query.ndim == 4 and (self._on_gpu or not needs_gpu)
         if not (query.is_meta and has_fused_kernel):
-            return functional.scaled_dot_product_attention(
-                query, key, value, attn_mask, dropout_p, *others, **options
-            )
+            return _ATTENTION(query, key, value, attn_mask, dropout_p, *others, **options)
         if options.get("enable_gqa"):  # This kernel lacks shared heads, so they count a little too much.
             key = key.repeat_interleave(query.shape[1] // key.shape[1], dim=1)
             value = value.repeat_interleave(query.shape[1] // value.shape[1], dim=1)
@@ -154,4 +155,4 @@ class FusedKernels(TorchFunctionMode):
     ) -> Tensor:
         if values.is_meta and self._on_gpu and training and p:
             return torch.native_dropout(values, p, train=True)[0]
-        return functional.dropout(values, p, training, inplace)
+        return _DROPOUT(values, p, training, inplace)
