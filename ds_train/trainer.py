@@ -7,6 +7,7 @@ Start reading at `Trainer.take_steps`. One optimizer step, with the scaling of i
 import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -116,7 +117,7 @@ class Trainer:
         self.run = run
         self.recipe = recipe = run.recipe
         self.state = state = start.state
-        self.ranks = ranks
+        self.ranks = ranks = replace(ranks, is_exact=recipe.run.deterministic)
         self.stop_requests = StopRequests(recipe, ranks)
         self._exit_status = signals.FAILED  # Until `train` returns.
         self._starts_a_branch = start.saved is not None and not start.resumes

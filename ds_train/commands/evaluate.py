@@ -28,9 +28,9 @@ def evaluate(
         require_local(out, "name a file on a disk")
     model = SavedModel.find(saved)
     log.info("loading %s", model.path)
+    recipe = load_recipe(model.recipe, overrides or [])
     if out:
-        data = load_recipe(model.recipe, overrides or []).data
-        places = [entry.path for entry in (*data.train.values(), *data.val.values())]
+        places = [entry.path for entry in (*recipe.data.train.values(), *recipe.data.val.values())]
         results_file.check_place(out, model.path, [place for place in places if isinstance(place, Path)])
     run_on_ranks_if_asked(context, ranks)
     with fast_imports():
@@ -38,7 +38,7 @@ def evaluate(
         from ds_train.inference import evaluate_saved
         from ds_train.tracking.metrics_file import finite_or_none
 
-    with Ranks.join() as joined:
+    with Ranks.join(recipe.run.deterministic) as joined:
         results = json.dumps(finite_or_none(evaluate_saved(model, overrides or [], joined)), indent=2)
         if joined.is_rank_zero:
             print(results)

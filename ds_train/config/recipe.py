@@ -89,6 +89,11 @@ class Recipe(Section):
         return max(self.eval.hang_seconds, self.run.hang_seconds)
 
     @property
+    def compiles(self) -> bool:
+        """Whether blocks are compiled. Not in an exact run: kernels would depend on the shapes seen first."""
+        return self.train.compile and not self.run.deterministic
+
+    @property
     def lanes(self) -> int:
         """The value of `data.lanes`, with its default filled in."""
         return self.data.lanes or self.train.micro_batches

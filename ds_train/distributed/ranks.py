@@ -34,6 +34,8 @@ class Ranks:
     store: Any = None
     roll_call: RollCall = field(default_factory=RollCall)
     mailbox: Mailbox = field(default_factory=lambda: Mailbox(None))
+    # Whether sums must have the same bits on any layout, as `run.deterministic` asks.
+    is_exact: bool = False
 
     @classmethod
     @contextmanager
@@ -43,18 +45,17 @@ class Ranks:
         """Join the job's process group for this block: on a GPU if there is one, or else on the CPU.
 
         Args:
-            deterministic: Whether to allow only torch's deterministic kernels.
+            deterministic: Whether results must have the same bits on any layout.
             hang_seconds: How long the first collective may take.
         """
-        if deterministic:
-            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-            torch.use_deterministic_algorithms(True)
-            # Otherwise ZeRO's gradient bucket, of up to gigabytes, is filled with NaN for every micro-batch.
-            torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
         launch.allow_open_files()
+        if deterministic:
+            _use_repeatable_kernels()
+        elif "OMP_NUM_THREADS" not in os.environ:
+            torch.set_num_threads(max(1, available_cores() // launch.local_world()))
         device = _claim_device()
         if not launch.is_rank():
-            yield cls(device=device)
+            yield cls(device=device, is_exact=deterministic)
             return
         if device.type == "cpu":
             # Otherwise gloo's thread preempts the one whose lock it needs, and collectives take longer.
@@ -71,7 +72,7 @@ class Ranks:
         roll_call = RollCall(rank, world, roll_call_store, heartbeat.beat)
         store = distributed.PrefixStore("ds-train", store)
         with debugger.on_one_rank(store, rank):
-            yield cls(rank, world, device, heartbeat, store, roll_call, Mailbox(store))
+            yield cls(rank, world, device, heartbeat, store, roll_call, Mailbox(store), deterministic)
         distributed.barrier()
         distributed.destroy_process_group()
 
@@ -89,6 +90,22 @@ class Ranks:
         if self.world > 1:
             distributed.all_reduce(tensor)
         return tensor
+
+    def sum_micro_batches(self, rows: Tensor) -> Tensor:
+        """Sum [this rank's micro-batches, ...] over the micro-batches of all ranks. A filler's row is zero.
+
+        An exact sum adds neighbours by their global numbers, in a tree. So it does not matter which rank had
+        which, or how many fillers follow.
+        """
+        if not self.is_exact:
+            return self.sum(rows.sum(0))
+        by_rank = self.concatenate(rows[None].contiguous())
+        level = by_rank.transpose(0, 1).flatten(0, 1)  # Micro-batches are dealt out round-robin.
+        while len(level) > 1:
+            if len(level) % 2:
+                level = torch.cat([level, torch.zeros_like(level[:1])])
+            level = level[0::2] + level[1::2]
+        return level[0] + 0  # Adding a filler turns -0.0 into 0.0, and so does this.
 
     def expect_all(self) -> None:
         """Raise here if any rank has failed. Call this before collectives that follow work which may fail."""
@@ -153,10 +170,17 @@ class Ranks:
             torch.cuda.manual_seed(seed)
 
 
+def _use_repeatable_kernels() -> None:
+    """Make each operation give the same bits whenever it gets the same values."""
+    os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
+    torch.use_deterministic_algorithms(True)
+    # Otherwise every empty tensor, of up to gigabytes, is first filled with NaN.
+    torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+    torch.set_num_threads(1)  # Threads split a sum among them, and their number would follow the layout.
+
+
 def _claim_device() -> torch.device:
-    """Choose this rank's device, and give it its share of the machine's cores."""
-    if "OMP_NUM_THREADS" not in os.environ:
-        torch.set_num_threads(max(1, available_cores() // launch.local_world()))
+    """Choose this rank's device."""
     if not torch.cuda.is_available():
         _refuse_unusable_gpus()
         torch.set_flush_denormal(True)  # Saturated sigmoids make them, and they slow a CPU down.

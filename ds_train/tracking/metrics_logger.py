@@ -133,6 +133,8 @@ class MetricsLogger:
             row.update(_prefixed(f"stream/{stream.name}", means))
         if self._recipe.optim.final_weight_decay is not None:
             row["weight_decay"] = weight_decay(self._recipe.optim, state.step - 1, self._mixture.total_steps)
+        if result.fingerprint:
+            row["fingerprint"] = result.fingerprint
         if result.update.loss_scale:
             row.update(loss_scale=result.update.loss_scale, overflow_steps=state.overflow_steps)
         if result.skipped:

@@ -36,6 +36,8 @@ class StepResult:
     weights: Mapping[str, float]
     rates: dict[str, float]
     skipped: Literal["non-finite loss", "non-finite gradient", "loss scale overflow"] | None
+    # Of the weights after the step. Only an exact run has one.
+    fingerprint: str | None = None
 
     @property
     def means(self) -> dict[str, float]:

@@ -26,8 +26,8 @@ class LossTotals:
 
     def __init__(self, terms: Collection[str]) -> None:
         self._terms = terms
-        # The sum and the count of each loss term and measure. The sums stay on the device.
-        self._totals: dict[str, tuple[Any, Any]] = {}
+        # Each micro-batch's sum and count, for each loss term and measure. The sums stay on the device.
+        self._totals: dict[str, list[tuple[Any, Any]]] = {}
         self._statistic_names: set[str] = set()
         self._samples = 0
         self._bad_samples: list[dict[str, Any]] = []
@@ -39,9 +39,8 @@ class LossTotals:
         self._check_keys(outcome, micro_batch)
         losses = {term: (total, micro_batch.counts[term]) for term, total in outcome.sums.items()}
         for name, (total, count) in {**losses, **outcome.measures}.items():
-            total_so_far, count_so_far = self._totals.setdefault(name, (0, 0))
-            if micro_batch.weight:
-                self._totals[name] = (total_so_far + total.detach().double(), count_so_far + count)
+            pair = (total.detach(), count) if micro_batch.weight else (0, 0)
+            self._totals.setdefault(name, []).append(pair)
         self._statistic_names.update(outcome.statistics)
         self._samples += len(micro_batch.rows)
         self._bad_samples += micro_batch.bad_samples
@@ -90,8 +89,7 @@ class LossTotals:
         table = reading_table(ranks, readings)
         first_sum = len(votes) + table.numel()
         names = sorted(self._totals)
-        on_device = [self._samples, len(self._bad_samples), self._non_finite]
-        on_device += [value for name in names for value in self._totals[name]]
+        columns = [column for name in names for column in zip(*self._totals[name], strict=True)]
 
         def read_sums(sums: list[float]) -> Merged:
             samples, bad_count, non_finite, *totals = sums[first_sum:]
@@ -105,9 +103,28 @@ class LossTotals:
                 readings=np.reshape(sums[len(votes) : first_sum], table.shape).tolist(),
             )
 
-        own_sums = torch.stack([ranks.tensor(value) for value in on_device])
-        flat = torch.cat([ranks.tensor(list(votes.values())), table.flatten(), own_sums])
-        return ranks.sum(flat), read_sums
+        tallies = _vector([self._samples, len(self._bad_samples), self._non_finite], ranks)
+        flat = torch.cat([ranks.tensor(list(votes.values())), table.flatten(), tallies])
+        if not columns:
+            return ranks.sum(flat), read_sums
+        rows = _vector([value for column in columns for value in column], ranks).view(len(columns), -1).T
+        if ranks.is_exact:
+            return torch.cat([ranks.sum(flat), ranks.sum_micro_batches(rows)]), read_sums
+        return ranks.sum(torch.cat([flat, rows.sum(0)])), read_sums
+
+
+def _vector(values: Sequence[Any], ranks: Ranks) -> Tensor:
+    """Join numbers and scalar tensors into an fp64 vector on the device, with one copy from the host."""
+    on_device = {
+        index: value
+        for index, value in enumerate(values)
+        if isinstance(value, Tensor) and value.device == ranks.device
+    }
+    vector = ranks.tensor([0.0 if index in on_device else float(value) for index, value in enumerate(values)])
+    if on_device:
+        places = torch.tensor(list(on_device)).to(ranks.device, non_blocking=True)
+        vector[places] = torch.stack([value.double() for value in on_device.values()])
+    return vector
 
 
 def require_terms(terms: Iterable[str], source: str, others: Collection[str], other_source: str) -> None:

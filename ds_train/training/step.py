@@ -53,7 +53,7 @@ class TrainingStep:
 
         unused_parameters, running_statistics = zero.passes.finish(statistics)
         zero.optimizer.leave_alone(unused_parameters)
-        statistics = {name: self._ranks.sum(statistics[name]) for name in sorted(statistics)}
+        statistics = {name: self._ranks.sum_micro_batches(statistics[name]) for name in sorted(statistics)}
         totals.count_non_finite([*statistics.values(), *running_statistics])
         self.is_updating = True
         sums, read_sums = totals.start_merging(self._ranks, votes(), self._meter.read())
@@ -74,7 +74,8 @@ class TrainingStep:
             with torch.no_grad(), zero.passes.absorbing():
                 self._engine.absorb(zero.module, statistics)
         self.is_updating = False
-        return StepResult(merged, update, weights, rates, skipped)
+        fingerprint = zero.fingerprint() if self._ranks.is_exact else None
+        return StepResult(merged, update, weights, rates, skipped, fingerprint)
 
     def _accumulate_gradients(
         self, micro_batches: Sequence[MicroBatch], weights: Mapping[str, float]
@@ -84,9 +85,10 @@ class TrainingStep:
         heartbeat = self._ranks.heartbeat
         context = micro_batches[0].job.context
         heartbeat.mark()
-        scales = _loss_scales(weights, micro_batches, self._ranks)
+        scales = _loss_scales(weights, micro_batches, self._zero.loss_factor, self._ranks)
         totals = LossTotals(weights)
         statistics: dict[str, Tensor] = {}
+        row_count = len(micro_batches) if self._ranks.is_exact else 1  # An exact sum needs each one apart.
 
         with passes.step():
             negatives = self._embed_step(micro_batches) if self._engine.negatives_span_step(context) else None
@@ -108,7 +110,9 @@ class TrainingStep:
                 passes.backward(loss, is_counted=is_counted)
                 heartbeat.mark()
                 for name, value in outcome.statistics.items():
-                    statistics[name] = statistics.get(name, 0) + value.detach().float() * micro_batch.weight
+                    if name not in statistics:
+                        statistics[name] = value.new_zeros((row_count, *value.shape), dtype=torch.float32)
+                    statistics[name][index % row_count] += value.detach() * micro_batch.weight
         return totals, statistics
 
     def _forward(
@@ -159,15 +163,17 @@ def check_counts(engine: Engine[Any], micro_batches: Sequence[MicroBatch]) -> No
         require_terms(weights, "`weights`", micro_batch.counts, "`counts`")
 
 
-def _loss_scales(weights: Mapping[str, float], micro_batches: Sequence[MicroBatch], ranks: Ranks) -> Tensor:
-    """Compute what each term's sum is multiplied by: weight × world size / its count on all ranks.
+def _loss_scales(
+    weights: Mapping[str, float], micro_batches: Sequence[MicroBatch], factor: int, ranks: Ranks
+) -> Tensor:
+    """Compute what each term's sum is multiplied by: weight × `factor` / its count on all ranks.
 
-    DeepSpeed averages gradients over the ranks, which cancels the world size and leaves weight × sum / count.
+    The factor is the world size where DeepSpeed averages over the ranks, which leaves weight × sum / count.
 
     Returns:
         [terms], on the device. A term with no count has a scale of zero.
     """
-    own_counts = [sum(batch.counts[term] * batch.weight for batch in micro_batches) for term in weights]
-    counts = ranks.sum(ranks.tensor(own_counts))
-    scales = ranks.tensor(list(weights.values())) * ranks.world / counts
+    own_counts = [[batch.counts[term] * batch.weight for term in weights] for batch in micro_batches]
+    counts = ranks.sum_micro_batches(ranks.tensor(own_counts))
+    scales = ranks.tensor(list(weights.values())) * factor / counts
     return torch.where(counts > 0, scales, 0).float()

@@ -9,6 +9,8 @@ What happens to a gradient, in order:
    factor of ranks.
 4. In `ZeroEngine.step`, DeepSpeed divides by the loss scale, clips to `optim.clip` and runs AdamW. At stage
    0, `ZeroEngine` clips instead.
+
+With `run.deterministic`, the loss has no factor of ranks, and `exact_gradients` sums, unscales and clips.
 """
 
 import ctypes
@@ -31,6 +33,7 @@ if not torch.cuda.device_count():
 import deepspeed
 from torch import Tensor, nn
 
+from data_tools.errors import UserError
 from ds_train.checkpoint.zero.state import ParameterState
 from ds_train.distributed.ranks import Ranks
 from ds_train.modeling.first_weights import FirstModel
@@ -40,6 +43,8 @@ from ds_train.tensors.stored import StoredTensor
 from ds_train.zero import internals, optimizer_state
 from ds_train.zero.averaged_weights import averaged_weights
 from ds_train.zero.ds_config import resolve_deepspeed
+from ds_train.zero.exact_gradients import ExactGradients
+from ds_train.zero.exact_sums import weights_fingerprint
 from ds_train.zero.frozen_weights import FrozenWeights
 from ds_train.zero.gathering import gathered_copy, should_gather
 from ds_train.zero.groups import optimizer_groups
@@ -47,7 +52,7 @@ from ds_train.zero.optimizer import Optimizer
 from ds_train.zero.passes import GradientWatch, Passes
 from ds_train.zero.preparation import prepare_model, validate_config
 from ds_train.zero.restoring import restore_parameter
-from ds_train.zero.tuning import tuned
+from ds_train.zero.tuning import for_exact_sums, tuned
 
 log = logging.getLogger(__name__)
 
@@ -71,6 +76,7 @@ class ZeroEngine:
         module: The task's own `nn.Module`.
         model: DeepSpeed's engine, through which forward passes must go.
         passes: Runs a step's forward and backward passes.
+        loss_factor: What losses must be multiplied by, to make up for DeepSpeed's average over the ranks.
         frozen: The frozen parameters that are stored once per run, and not in `checkpoint_files`.
         gathers: Whether evaluation gets a whole model, which each rank may call as often as it likes.
     """
@@ -99,15 +105,19 @@ class ZeroEngine:
         }
         trained_sizes = [size for parameter, size in sizes.items() if parameter.requires_grad]
         config = tuned(config, trained_sizes, on_gpu=ranks.device.type == "cuda")
+        if ranks.is_exact:
+            _refuse_offload_from_gpu(config, ranks)
+            config = for_exact_sums(config, self._recipe.precision)
         self.optimizer = Optimizer(groups, self._recipe.optim, total_steps, ranks)
         internals.vouch_for(Optimizer)
         gradients = GradientWatch(self.module)
         with redirect_stdout(io.StringIO()):  # Some set-ups print a page of memory figures.
             self.model = deepspeed.initialize(model=self.module, optimizer=self.optimizer, config=config)[0]
         _trim_heap()
-        # Losses carry a factor of the world size. Taking it out of the scale makes fp16 gradients, and so
+        self.loss_factor = 1 if ranks.is_exact else ranks.world
+        # Losses carry that factor. Taking it out of the scale makes fp16 gradients, and so
         # the steps that overflow, the same on any number of ranks.
-        factor = self._recipe.train.micro_batches / ranks.world
+        factor = self._recipe.train.micro_batches / self.loss_factor
         self._scale = internals.LossScale(self.model, factor) if self._recipe.precision == "fp16" else None
         self._load_weights(first, saved or {})
         optimizer_state.create_state(self.model, self.optimizer, ranks)
@@ -117,7 +127,11 @@ class ZeroEngine:
         _trim_heap()
         if first.summary:
             log.info("first weights: %s", first.summary)
-        self.passes = Passes(self.model, gradients, self._recipe.train, ranks)
+        bucket_size = int(config["zero_optimization"]["reduce_bucket_size"])
+        self._exact = (
+            ExactGradients(self.model, self.optimizer, bucket_size, ranks) if ranks.is_exact else None
+        )
+        self.passes = Passes(self.model, gradients, self._exact, self._recipe, ranks)
         self.gathers = should_gather(self._recipe, self.model, sizes, ranks)
         log.info(
             "%s parameters in %s, ZeRO-%d on %d × %s",
@@ -184,16 +198,37 @@ class ZeroEngine:
             What the step did, and what `decide` returned.
         """
         take_step = self._step_partitioned if self.stage else self._step_unpartitioned
-        result = take_step(sums, decide)
+        result = (self._step_exactly if self._exact else take_step)(sums, decide)
         self.optimizer.check_groups_train()
         return result
+
+    def _step_exactly(
+        self, sums: Tensor, decide: Callable[[list[float]], Decision]
+    ) -> tuple[Update, Decision]:
+        """Step with the gradient and the norm that do not depend on the layout."""
+        assert self._exact
+        scale = self._scale.value if self._scale else None
+        cause = self._cause_of_skipping()
+        whole_scale = scale * self._recipe.train.micro_batches if scale else 1.0
+        scaled_norm, decision = _read_and_decide(self._exact.norm(), sums, decide)
+        norm = scaled_norm / whole_scale
+        if not math.isfinite(norm):
+            self.optimizer.move_only([])  # Stage 0 would not skip the step.
+        with self._exact.hand_over(norm, whole_scale, self._recipe.optim.clip):
+            self.model.step()
+        self.optimizer.count_missed_steps()
+        return Update(norm, None if math.isfinite(norm) else cause, scale), decision
+
+    def _cause_of_skipping(self) -> Skipped:
+        """Say what a gradient that is not finite would mean in the coming step."""
+        return "loss scale overflow" if self._scale and self._scale.can_fall else "non-finite gradient"
 
     def _step_partitioned(
         self, sums: Tensor, decide: Callable[[list[float]], Decision]
     ) -> tuple[Update, Decision]:
         """Step at stages 1 to 3, where DeepSpeed unscales, clips, and skips non-finite gradients."""
         scale = self._scale.value if self._scale else None
-        may_be_overflow = self._scale and self._scale.can_fall
+        cause = self._cause_of_skipping()
         read = cache(lambda: _read_and_decide(internals.gradient_norm(self.model), sums, decide))
         self.optimizer.before_step = read
         self.model.step()
@@ -201,7 +236,6 @@ class ZeroEngine:
         if self.model.was_step_applied():
             self.optimizer.count_missed_steps()
             return Update(norm, None, scale), decision
-        cause: Skipped = "loss scale overflow" if may_be_overflow else "non-finite gradient"
         return Update(math.inf, cause, scale), decision
 
     def _step_unpartitioned(
@@ -220,6 +254,10 @@ class ZeroEngine:
         self.model.step()
         self.optimizer.count_missed_steps()
         return Update(norm, None if math.isfinite(norm) else "non-finite gradient"), decision
+
+    def fingerprint(self) -> str:
+        """Return a short hash of the weights that train, the same on any layout. All ranks call this."""
+        return weights_fingerprint(self.model, self.optimizer, self._ranks)
 
     @contextmanager
     def evaluating(self, gather: bool) -> Iterator[nn.Module]:
@@ -249,6 +287,17 @@ class ZeroEngine:
     def close(self) -> None:
         """Remove DeepSpeed's hooks, and free its memory."""
         self.model.destroy()
+        internals.restore_linear()
+
+
+def _refuse_offload_from_gpu(config: dict[str, Any], ranks: Ranks) -> None:
+    """Raise UserError if the optimizer would run on the CPU, and so round otherwise than on the GPU."""
+    offload = config["zero_optimization"].get("offload_optimizer") or {}
+    if ranks.device.type == "cuda" and offload.get("device") == "cpu":
+        raise UserError(
+            "run.deterministic cannot offload the optimizer from a GPU, because a CPU rounds its steps "
+            "differently. Use deepspeed=zero2 or zero3, or set run.deterministic=false."
+        )
 
 
 def _read_and_decide(

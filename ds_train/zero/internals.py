@@ -4,13 +4,16 @@ In this module, `engine` is DeepSpeed's engine and not a task's.
 """
 
 import importlib
+import math
 import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
+from unittest.mock import patch
 
 import deepspeed
 import torch
@@ -18,10 +21,14 @@ from deepspeed.runtime import compiler
 from deepspeed.runtime.checkpoint_engine.torch_checkpoint_engine import TorchCheckpointEngine
 from deepspeed.runtime.zero import parameter_offload
 from deepspeed.runtime.zero import utils as zero_utils
+from deepspeed.runtime.zero.linear import zero3_linear_wrap
 from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
 from deepspeed.runtime.zero.stage_1_and_2 import DeepSpeedZeroOptimizer
+from deepspeed.utils import z3_leaf_module
 from torch import Tensor, nn
+from torch.nn import functional
 
+_TORCH_LINEAR = functional.linear
 _SCALER_COUNTERS = ("cur_iter", "last_overflow_iter", "cur_hysteresis")
 
 
@@ -196,6 +203,77 @@ def pad_missing_gradients(engine: Any, from_all_ranks: Callable[[list[int]], lis
         reduce_gradients(**options)
 
     zero.reduce_gradients = pad_and_reduce
+
+
+def divert_gradients(engine: Any, take: Callable[[nn.Parameter], None] | None) -> Callable[[float], None]:
+    """Stop DeepSpeed from summing, measuring and clipping gradients. It steps with each partition's `grad`.
+
+    Args:
+        take: Called with each parameter whose gradient DeepSpeed would now send. Without it, gradients stay
+            in `grad`.
+
+    Returns:
+        A function that tells DeepSpeed the coming step's norm, by which it skips steps and moves the scale.
+    """
+    zero = engine.optimizer
+    stage = engine.zero_optimization_stage()
+    norm = torch.zeros(())
+    engine.enable_backward_allreduce = False
+    if stage:
+        zero.has_overflow = lambda *_, **__: False
+        zero.unscale_and_clip_grads = lambda *_: None
+    if stage in (1, 2):
+        zero.process_gradients = lambda parameter, group: take and take(parameter)
+        zero.scaled_global_norm = lambda: norm
+        zero._get_preflattened_grad_partition = lambda group: zero.single_partition_of_fp32_groups[group].grad
+    elif stage == 3:
+        zero.reduce_ready_partitions_and_remove_grads = take
+        zero._get_norm_groups = lambda: [norm]
+        zero._fill_missing_grad_partitions = lambda: None
+        zero._prepare_fp32_grad_for_sub_group = lambda sub_group: None
+        # Its own memory for gradients is not needed.
+        zero.grad_partitions_flat_buffer = None
+        zero.grad_partitions_flat_buffers.clear()
+        zero._DeepSpeedZeroOptimizer_Stage3__param_id_to_grad_partition.clear()
+
+    def set_norm(value: float) -> None:
+        norm.fill_(1.0 if math.isfinite(value) else math.inf)  # Only whether it is finite matters.
+
+    return set_norm
+
+
+def stage3_linear() -> AbstractContextManager[Any]:
+    """Return a context manager in which `functional.linear` is ZeRO-3's, which keeps no gathered weight."""
+    return patch.object(functional, "linear", zero3_linear_wrap)
+
+
+def restore_linear() -> None:
+    """Put torch's `functional.linear` back. ZeRO-3 replaces it for the whole process."""
+    functional.linear = _TORCH_LINEAR
+
+
+def boundary_modules(model: nn.Module) -> list[nn.Module]:
+    """Return the modules on whose inputs and outputs ZeRO-3 puts nodes: all but those in a "leaf module"."""
+    leaves = [module for module in model.modules() if z3_leaf_module(module)]
+    inside = {part for leaf in leaves for part in leaf.modules() if part is not leaf}
+    return [module for module in model.modules() if module not in inside]
+
+
+def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
+    """Apply a function to the tensors in a value, going into just the containers that ZeRO-3 goes into."""
+    return zero_utils.apply_to_tensors_only(function, value)
+
+
+def replace_input_hook(module: Any, choose: Callable[[Any, Callable[[Tensor], Tensor]], Any]) -> None:
+    """Let `choose(inputs, add_node)` decide which inputs get the node that ends a ZeRO-3 backward pass."""
+
+    def hook(module: Any, inputs: Any) -> Any:
+        module.ds_grads_remaining = 0
+        return choose(inputs, partial(map_tensors, module.post_bwd_fn.apply))
+
+    for key, original in module._forward_pre_hooks.items():
+        if getattr(original, "__name__", "") == "_post_backward_module_hook":
+            module._forward_pre_hooks[key] = hook
 
 
 def is_partitioned(value: Any) -> bool:

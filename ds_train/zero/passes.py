@@ -1,20 +1,22 @@
 """Run a step's forward and backward passes so that any model comes out as in plain PyTorch, or is refused."""
 
 from collections.abc import Callable, Hashable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any, TypeVar
 
 from torch import Tensor, nn
 
 from data_tools.errors import UserError
-from ds_train.config import Train
+from ds_train.config import Recipe
 from ds_train.distributed.ranks import Ranks
 from ds_train.modeling.blocks import cache_configs, caches_off
 from ds_train.modeling.extra_state import read_extra_state
 from ds_train.modeling.refusals import sparse_gradient_error
 from ds_train.zero import internals
 from ds_train.zero.buffers import Buffers
+from ds_train.zero.exact_gradients import ExactGradients
 from ds_train.zero.lockstep import Lockstep
+from ds_train.zero.same_graph import prepare_stage3, same_graph
 from ds_train.zero.stage3 import RefuseEmptyParameters, support_custom_outputs
 from ds_train.zero.weight_rewrites import WeightWatch, writes_through_data
 
@@ -46,7 +48,16 @@ class Passes:
     Within `step`, call `forward` and `backward` for each micro-batch. Then call `finish`.
     """
 
-    def __init__(self, engine: Any, gradients: GradientWatch, train: Train, ranks: Ranks) -> None:
+    def __init__(
+        self,
+        engine: Any,
+        gradients: GradientWatch,
+        exact: ExactGradients | None,
+        recipe: Recipe,
+        ranks: Ranks,
+    ) -> None:
+        train = recipe.train
+        self._exact = exact
         self._engine = engine
         self._gradients = gradients
         self._ranks = ranks
@@ -58,12 +69,14 @@ class Passes:
         self._lockstep = None
         if ranks.world > 1 and internals.reduces_during_backward(engine):
             self._lockstep = Lockstep(engine, ranks.roll_call)
-        elif ranks.world > 1:
+        elif ranks.world > 1 and not exact:
             internals.pad_missing_gradients(engine, ranks.roll_call)
         if self._stage == 3:
             support_custom_outputs(engine.module)
+        if self._stage == 3 and exact:
+            prepare_stage3(engine.module)
         # Compiled code would be compiled once with that check and once without.
-        self._may_check_empty = self._stage == 3 and not train.compile
+        self._may_check_empty = self._stage == 3 and not recipe.compiles
         self._kinds_seen: set[Hashable] = set()
         self._has_absorbed = False
         # Reading it may wait for the device, so only the first step is checked.
@@ -77,8 +90,11 @@ class Passes:
         self._used: set[Tensor] = set()
         buffers = self._buffers.saved()
         watched = self._weights.parameters | buffers.keys()
+        if self._exact:
+            self._exact.begin_step()
+        graph = same_graph(self._engine.module, self._stage) if self._exact else nullcontext()
         try:
-            with writes_through_data(watched) as self._written, caches_off(self._caches):
+            with writes_through_data(watched) as self._written, caches_off(self._caches), graph:
                 yield
         except Exception:
             self.undo()
@@ -119,7 +135,8 @@ class Passes:
     def backward(self, loss: Tensor, is_counted: bool) -> None:
         """Backpropagate a micro-batch's scaled loss, and note which parameters a counted one reaches."""
         self._gradients.reached.clear()
-        with self._buffers.backward():
+        summing = self._exact.backward(is_counted=is_counted) if self._exact else nullcontext()
+        with self._buffers.backward(), summing:
             self._backward(loss)
         if is_counted:
             self._used |= self._gradients.reached

@@ -1,5 +1,6 @@
 """Check the config and prepare the model, before DeepSpeed is handed either."""
 
+import logging
 from typing import Any
 
 import deepspeed
@@ -17,6 +18,8 @@ from ds_train.task import Engine
 from ds_train.zero import internals
 from ds_train.zero.memory_layout import keep_channels_last, keep_recurrent_weights_in_place
 from ds_train.zero.running_statistics import unsync_batch_norms
+
+log = logging.getLogger(__name__)
 
 
 def validate_config(config: dict[str, Any], source: str) -> None:
@@ -46,8 +49,10 @@ def prepare_model(
     move_constants(module, device)
     unsync_batch_norms(module)
     save_extra_state_as_tensors(module)
-    accept_fp32_inputs(module, dtype, custom_modules=not train.compile)
-    if train.compile:
+    accept_fp32_inputs(module, dtype, custom_modules=not engine.recipe.compiles)
+    if train.compile and not engine.recipe.compiles:
+        log.info("run.deterministic turns train.compile off")
+    if engine.recipe.compiles:
         compile_blocks(_blocks(engine, module, "train.compile"))
     if train.checkpoint_activations:
         recompute_blocks(_blocks(engine, module, "train.checkpoint_activations"))

@@ -74,9 +74,11 @@ class RunningStatistics:
         momentum = ranks.tensor([layer.momentum or 0.0 for layer in self.layers])
         is_cumulative = ranks.tensor([layer.momentum is None for layer in self.layers]).bool()
         share_of_calls = (self._start_counts + own_calls).double() / counts.clamp(min=1)
-        scales = torch.where(is_cumulative, share_of_calls, (1 - momentum) ** later_calls)
+        # One row at a time, because a power's last bit depends on its place in the tensor.
+        decays = torch.stack([(1 - momentum) ** calls for calls in later_calls])
+        scales = torch.where(is_cumulative, share_of_calls, decays)
 
-        change = ranks.sum((torch.stack(self._changes) * scales[:, self._layer_of_value]).sum(0))
+        change = ranks.sum_micro_batches(torch.stack(self._changes) * scales[:, self._layer_of_value])
         values = (self._start_values + change).float()
         self._write(values, counts)
         return values

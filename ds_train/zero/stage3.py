@@ -40,15 +40,15 @@ def _unwrap_output(module: nn.Module, inputs: Any, output: Any) -> Any:
     if isinstance(output, Tensor):
         return output
     output = output[0] if isinstance(output, _Wrapped) else output
-    return _replace_hidden(output, internals.before_backward(module), set(), is_hidden=False)
+    return replace_hidden(output, internals.before_backward(module), set(), is_hidden=False)
 
 
-def _replace_hidden(value: Any, replace: Callable[[Tensor], Tensor], seen: set[int], is_hidden: bool) -> Any:
+def replace_hidden(value: Any, replace: Callable[[Tensor], Tensor], seen: set[int], is_hidden: bool) -> Any:
     """Replace the computed tensors that lie inside objects other than tuples, lists and dicts."""
     if isinstance(value, Tensor):
         return replace(value) if is_hidden and value.grad_fn else value
     if isinstance(value, tuple):
-        items = [_replace_hidden(item, replace, seen, is_hidden) for item in value]
+        items = [replace_hidden(item, replace, seen, is_hidden) for item in value]
         if all(new is old for new, old in zip(items, value, strict=True)):
             return value
         return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
@@ -57,13 +57,13 @@ def _replace_hidden(value: Any, replace: Callable[[Tensor], Tensor], seen: set[i
     seen.add(id(value))
     if isinstance(value, list | dict):
         for key, item in list(value.items() if isinstance(value, dict) else enumerate(value)):
-            new = _replace_hidden(item, replace, seen, is_hidden)
+            new = replace_hidden(item, replace, seen, is_hidden)
             if new is not item:
                 value[key] = new
         return value
     for name in _attribute_names(value):
         item = getattr(value, name, None)
-        new = _replace_hidden(item, replace, seen, is_hidden=True)
+        new = replace_hidden(item, replace, seen, is_hidden=True)
         if new is not item:
             object.__setattr__(value, name, new)  # A dataclass may be frozen.
     return value

@@ -35,6 +35,20 @@ def tuned(config: dict[str, Any], trained_sizes: Collection[int], on_gpu: bool) 
     return {**config, "zero_optimization": settings | given}
 
 
+def for_exact_sums(config: dict[str, Any], precision: str) -> dict[str, Any]:
+    """Return the config for `run.deterministic`, in which DeepSpeed steps but never holds a gradient."""
+    settings = {"contiguous_gradients": False}
+    if config["zero_optimization"]["stage"] in (1, 2):
+        # A GPU chooses its kernels by how the weights are aligned.
+        settings |= {"overlap_comm": False, "parameter_alignment": True}
+    return {
+        **config,
+        "zero_optimization": config["zero_optimization"] | settings,
+        "data_types": config["data_types"] | {"grad_accum_dtype": precision},
+        "gradient_clipping": 0.0,
+    }
+
+
 def gathered_copy_fits(weight_bytes: int, trained_size: int, world: int, memory: int) -> bool:
     """Whether a rank has room for a whole copy of a ZeRO-3 model beside its own share.
 

@@ -92,7 +92,7 @@ def test_compiled_blocks_and_overlap_give_the_same_run(data_of, tmp_path, monkey
         *data_of("polygon"),
         "train.steps=20",
         "optim.lr=2e-4",
-        "run.deterministic=true",
+        "run.tf32=false",
     ]
     runs = {
         "plain": [],

@@ -18,7 +18,8 @@ from ds_train.run.folder import Run
 from ds_train.util.messages import show_messages
 from ds_train.zero.ds_config import PRESETS
 from tests.support import mishaps
-from tests.support.helpers import at_most, curve, rows_of
+from tests.support.exact import assert_same_bits
+from tests.support.helpers import curve, rows_of
 from tests.support.jobs import check_killed_run_resumes
 from tests.support.ranks import on_ranks
 
@@ -86,7 +87,8 @@ def open_trainer(recipe, ranks):
 
 
 def train(ranks, recipes):
-    assert [report["error"] for report in train_all(at_most(ranks), recipes)] == [None] * len(recipes)
+    errors = [report["error"] for report in train_all(ranks, recipes)]
+    assert errors == [None] * len(recipes), errors
 
 
 def train_layouts(recipe, folder, ranks, layouts, *changes):
@@ -114,8 +116,12 @@ def train_in_16_bits(recipe, folder):
     return [folder / name for name in layouts]
 
 
-def assert_same_run(run, reference, tolerance=1e-4):
+def assert_same_run(run, reference, tolerance=None):
+    """Two exact runs agree to the bit, unless they differ in some way that calls for a `tolerance`."""
     assert [row["step"] for row in rows_of(run)] == list(range(1, 21))
+    if tolerance is None and rows_of(run, "fingerprint") and rows_of(reference, "fingerprint"):
+        assert_same_bits(run, reference)
+    tolerance = tolerance or 1e-4
     for key in ("loss", "eval/val/loss"):
         assert curve(run, key) == pytest.approx(curve(reference, key), rel=tolerance, abs=0), (run.name, key)
 

@@ -9,10 +9,8 @@ import runpy
 import sys
 from multiprocessing.connection import wait
 
-import torch
-
 from ds_train.distributed.launch import free_port
-from tests.support.helpers import DEVICE, launch, need_ranks
+from tests.support.helpers import DEVICE
 
 FORKS = multiprocessing.get_context("forkserver")
 FORKS.set_forkserver_preload(["tests.support.warm"])
@@ -20,11 +18,8 @@ FORKS.set_forkserver_preload(["tests.support.warm"])
 
 def on_ranks(world, module, *arguments, site=None):
     """Packages in the folder `site` take the place of the installed ones."""
-    need_ranks(world)
-    if torch.cuda.device_count() and not site:
-        launch(world, module, *arguments, timeout=3000)
-        return
-    context = multiprocessing.get_context("spawn") if site else FORKS
+    # A forked process cannot use CUDA. Ranks share GPUs if there are too few.
+    context = multiprocessing.get_context("spawn") if site or DEVICE.type == "cuda" else FORKS
     shared = {
         **os.environ,
         "MASTER_ADDR": "127.0.0.1",
