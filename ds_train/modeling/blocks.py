@@ -13,6 +13,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
+_MOST_GRAPHS = 64
 
 
 def find_blocks(model: nn.Module) -> list[nn.Module]:
@@ -117,10 +118,15 @@ def caches_off(configs: list[Any]) -> Iterator[None]:
 
 
 def compile_blocks(blocks: Iterable[nn.Module]) -> None:
-    """One at a time, so that equal blocks share their code."""
+    """Compile each block for inputs of any size. Equal blocks share their code."""
+    # All of transformers' layers enter through one function, and so share one limit.
+    torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, _MOST_GRAPHS)
+    # Otherwise sizes that happen to be equal in the first batch are taken to be always equal.
+    torch.fx.experimental._config.use_duck_shape = False
+    torch._dynamo.config.specialize_float = True  # A dropout rate or an epsilon is a constant.
     for block in blocks:
         # Inductor's own random numbers would give other dropout, and so another run.
-        compiled = torch.compile(block.forward, options={"fallback_random": True})
+        compiled = torch.compile(block.forward, dynamic=True, options={"fallback_random": True})
         block.forward = partial(_by_mode, block, compiled, block.forward)
 
 

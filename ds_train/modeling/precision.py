@@ -8,6 +8,7 @@ coordinates, timesteps and targets that a model keeps in fp32 lose nothing.
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial, update_wrapper
+from types import MethodType
 from typing import Any
 
 import torch
@@ -73,6 +74,10 @@ def accept_fp32_inputs(model: nn.Module, dtype: torch.dtype, custom_modules: boo
         if isinstance(module, _NormBase):
             wrapper = partial(_with_fp32_statistics, module.forward)
         elif is_stock and isinstance(module, _LAYERS_WITH_WEIGHTS) and _has_parameters(module):
+            if "forward" not in vars(module):
+                # One function for all layers, or torch.compile would compile each block anew.
+                module.forward = MethodType(_CASTING_FORWARDS[dtype], module)
+                continue
             wrapper = partial(_with_cast_inputs, module.forward, dtype)
         elif custom_modules and not is_stock:
             wrapper = partial(_with_casts_if_needed, module.forward, dtype, module, {})
@@ -97,6 +102,18 @@ def _with_cast_inputs(forward: Callable[..., Any], dtype: torch.dtype, /, *args:
     # MultiheadAttention takes a faster path if its query, key and value are one tensor.
     distinct = {id(value): _cast(value, dtype) for value in args}
     return forward(*(distinct[id(value)] for value in args), **_cast(kwargs, dtype))
+
+
+def _casting_forward(dtype: torch.dtype) -> Callable[..., Any]:
+    """Return a method that casts a layer's inputs, and calls its class's `forward`."""
+
+    def forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        return _with_cast_inputs(partial(type(module).forward, module), dtype, *args, **kwargs)
+
+    return forward
+
+
+_CASTING_FORWARDS = {dtype: _casting_forward(dtype) for dtype in DTYPES.values()}
 
 
 def _with_fp32_statistics(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

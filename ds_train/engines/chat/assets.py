@@ -35,7 +35,7 @@ def write_model_assets(recipe: ChatRecipe, origins: Origins, folder: Path) -> No
     elif recipe.model:
         pretrained.write_config("model", recipe.model, folder)
     else:
-        tokenizer = _save_byte_tokenizer(folder)
+        tokenizer = save_byte_tokenizer(folder)
         transformers.LlamaConfig(
             **transformer_sizes(recipe.size),
             vocab_size=len(tokenizer),
@@ -47,7 +47,7 @@ def write_model_assets(recipe: ChatRecipe, origins: Origins, folder: Path) -> No
     if not any(folder.glob("tokenizer*")) and not any(folder.glob("vocab*")):
         if not origins.shapes_only:
             raise UserError(f"model: {recipe.model} has no tokenizer")
-        _save_byte_tokenizer(folder)  # A config alone is enough for a plan.
+        save_byte_tokenizer(folder)  # A config alone is enough for a plan.
     if recipe.template:
         (folder / "chat_template.json").unlink(missing_ok=True)
         (folder / _TEMPLATE).write_text(read_text(recipe.template, _MAX_TEMPLATE_BYTES), encoding="utf-8")
@@ -91,7 +91,7 @@ def read_processor(assets: Path, config: Any, split_images: bool | None) -> Any:
     return processor
 
 
-def _save_byte_tokenizer(folder: Path) -> Any:
+def save_byte_tokenizer(folder: Path) -> Any:
     """Save a tokenizer with a token for each byte, and the ChatML template."""
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     bytewise = Tokenizer(models.BPE({letter: index for index, letter in enumerate(alphabet)}, merges=[]))

@@ -78,7 +78,7 @@ class ChatEngine(Engine[ChatRecipe]):
         tower = model.get_encoder(modality="image")
         if tower is not model and tower is not model.base_model and not self.recipe.vision.train:
             tower.requires_grad_(False).eval()
-        return ChatModel(model, chunk_logits=self.recipe.chunk_logits)
+        return ChatModel(model, chunk_logits=self.recipe.chunk_logits, compiles=self.recipe.compiles)
 
     def pretrained(self) -> list[WeightFile]:
         """Name the weights of `model`, if there is one."""
@@ -117,6 +117,10 @@ class ChatEngine(Engine[ChatRecipe]):
             return {PACKED_ROWS: self._packs[dataset.manifest.fingerprint].leaders}  # type: ignore[dict-item]
         mean_length = self._measure(dataset, dataset.spread(_ROWS_PER_TASK))[:, 0].mean()
         return {PACKED_ROWS: range(math.ceil(len(dataset) * mean_length / self.recipe.max_length))}
+
+    def rows_with(self, dataset: Dataset, row: int) -> Sequence[int]:
+        """With packing, list every conversation of the pack that this one leads."""
+        return self._packs[dataset.manifest.fingerprint].rows_with(row) if self.packs_rows else [row]
 
     def _packs_file(self, dataset: Dataset) -> Path:
         recipe = self.recipe

@@ -12,6 +12,7 @@ from transformers.masking_utils import sdpa_mask
 
 from data_tools.errors import UserError
 from ds_train.engines.chat.losses import LogitShaping, chunked_cross_entropy
+from ds_train.toolkit.attention import Segments, attend_within_segments, segments_of
 
 # In these, tokens meet only in attention, and a test shows that packed conversations stay apart.
 PACKABLE = (
@@ -42,12 +43,12 @@ def attend_within_conversations(
     key: Tensor,
     value: Tensor,
     attention_mask: Tensor | None,
-    conversation_lengths: list[int] | None = None,
+    conversations: Segments | None = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
     """Run causal attention on each conversation of a row alone, which also spares the masked products.
 
-    Without `conversation_lengths`, as in generation, this is transformers' usual attention.
+    Without `conversations`, as in generation, this is transformers' usual attention.
 
     Args:
         query: [1, heads, tokens, head width]. `key` and `value` may have fewer heads.
@@ -55,23 +56,19 @@ def attend_within_conversations(
     Returns:
         [1, tokens, heads, head width], and no attention weights.
     """
-    if conversation_lengths is None:
+    if conversations is None:
         return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
-    window = options.get("sliding_window")
-    outputs = []
-    for parts in zip(
-        *(tensor.split(conversation_lengths, dim=2) for tensor in (query, key, value)), strict=True
-    ):
-        length = parts[0].shape[2]
-        band = None
-        if window and length > window:
-            band = (
-                torch.ones(1, 1, length, length, dtype=torch.bool, device=query.device)
-                .tril()
-                .triu(1 - window)
-            )
-        outputs.append(sdpa_attention_forward(module, *parts, band, **options)[0])
-    return torch.cat(outputs, dim=1), None
+    mixed = attend_within_segments(
+        query.transpose(1, 2),
+        key.transpose(1, 2),
+        value.transpose(1, 2),
+        conversations,
+        scale=options.get("scaling"),
+        dropout=options.get("dropout", 0.0),
+        is_causal=True,
+        window=options.get("sliding_window"),
+    )
+    return mixed, None
 
 
 AttentionInterface.register(_ATTENTION, attend_within_conversations)
@@ -81,13 +78,22 @@ AttentionMaskInterface.register(_ATTENTION, sdpa_mask)
 class ScoringHead(nn.Linear):
     """An output layer that can give its loss in place of its logits. ZeRO-3 gathers it for either call."""
 
+    compiles = False
+
     def forward(
         self, hidden: Tensor, labels: Tensor | None = None, shaping: LogitShaping | None = None
     ) -> Any:
         """Return logits [..., vocabulary], or with `labels` what `chunked_cross_entropy` returns."""
         if labels is None:
             return super().forward(hidden)
-        return chunked_cross_entropy(hidden, self.weight, self.bias, labels, shaping or LogitShaping())
+        return chunked_cross_entropy(
+            hidden,
+            self.weight,
+            self.bias,
+            labels,
+            shaping or LogitShaping(),
+            compiles=self.compiles and self.training,
+        )
 
 
 class ChatModel(nn.Module):
@@ -96,9 +102,10 @@ class ChatModel(nn.Module):
     Args:
         model: A transformers causal or image-text-to-text model.
         chunk_logits: Whether to compute logits in chunks, if the output layer is a plain linear one.
+        compiles: Whether a chunk's softmax is compiled in training.
     """
 
-    def __init__(self, model: Any, *, chunk_logits: bool) -> None:
+    def __init__(self, model: Any, *, chunk_logits: bool, compiles: bool = False) -> None:
         super().__init__()
         self.model = model
         if can_pack(model.config):
@@ -106,6 +113,7 @@ class ChatModel(nn.Module):
         head = model.get_output_embeddings()
         if chunk_logits and type(head) is nn.Linear:
             head.__class__ = ScoringHead
+            head.compiles = compiles  # type: ignore[assignment]
         config = model.config.get_text_config()
         scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
         self._shaping = LogitShaping(scale, getattr(config, "final_logit_softcapping", None))
@@ -123,8 +131,10 @@ class ChatModel(nn.Module):
             The summed cross-entropy, and the number of targets that were the likeliest token.
         """
         if "conversation_lengths" in inputs:
+            inputs = dict(inputs)
+            inputs["conversations"] = segments_of(inputs.pop("conversation_lengths"), 1, labels.device)
             # Given any mask of four dimensions, transformers does not build its own.
-            inputs = {**inputs, "attention_mask": labels.new_zeros((1, 1, 1, 1), dtype=torch.bool)}
+            inputs["attention_mask"] = labels.new_zeros((1, 1, 1, 1), dtype=torch.bool)
         head = self.model.get_output_embeddings()
         is_chunked = isinstance(head, ScoringHead)
         seen: dict[str, Tensor] = {}

@@ -11,6 +11,7 @@ from torch.nn import functional
 from ds_train.engines.masked_image.config import Model
 from ds_train.engines.masked_image.networks.transformer import Block, Branch
 from ds_train.engines.masked_image.scales import Scales
+from ds_train.toolkit.attention import segments_of
 
 # The AdaLN parameters of each block and head. They depend on the class alone, so sampling computes them once.
 Modulations = dict[nn.Module, Tensor]
@@ -117,10 +118,11 @@ class Generator(nn.Module):
             fp32 logits [batch, positions or count, codes].
         """
         count = len(tokens)
+        scales = segments_of(sizes, count, tokens.device)
         blocks: list[Any] = [*self.shared, *branch.blocks]
         for block in blocks:
             modulation = block.with_drop_path(modulations[block][:count])
-            tokens = block(tokens, modulation, sizes, kept if block is blocks[-1] else None)
+            tokens = block(tokens, modulation, scales, kept if block is blocks[-1] else None)
         return branch.head(tokens, modulations[branch.head][:count])
 
     def blocks(self) -> Iterator[nn.Module]:

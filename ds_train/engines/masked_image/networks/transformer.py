@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ds_train.engines.masked_image.config import HEAD_WIDTH
+from ds_train.toolkit.attention import Segments, attend_within_segments
 
 
 def modulate(tokens: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
@@ -23,11 +24,6 @@ def _keep(tokens: Tensor, positions: Tensor | None) -> Tensor:
     return tokens.gather(1, positions[..., None].expand(-1, -1, tokens.shape[-1]))
 
 
-def _split_scales(tensor: Tensor, sizes: Sequence[int]) -> list[Tensor]:
-    """Split [batch, positions, heads, channels] into one [batch, heads, size, channels] per scale."""
-    return [piece.transpose(1, 2) for piece in tensor.split(list(sizes), dim=1)]
-
-
 class Attention(nn.Module):
     """Self-attention within each scale, on unit-length queries and keys with a learned temperature."""
 
@@ -39,14 +35,10 @@ class Attention(nn.Module):
         self.log_sharpness = nn.Parameter(torch.empty(width // HEAD_WIDTH))
         self.out = nn.Linear(width, width)
 
-    def forward(self, tokens: Tensor, sizes: Sequence[int], kept: Tensor | None) -> Tensor:
-        """Attend within each scale, in one small call each, which needs no mask. Shapes are as in `Block`."""
-        queries, keys, values = (_split_scales(part, sizes) for part in self.project(tokens))
-        mixed = [
-            functional.scaled_dot_product_attention(query, key, value, scale=1.0).transpose(1, 2)
-            for query, key, value in zip(queries, keys, values, strict=True)
-        ]
-        return self.out(_keep(torch.cat(mixed, dim=1).flatten(2), kept))
+    def forward(self, tokens: Tensor, scales: Segments, kept: Tensor | None) -> Tensor:
+        """Attend within each scale. Shapes are as in `Block`."""
+        mixed = attend_within_segments(*self.project(tokens), scales, scale=1.0)
+        return self.out(_keep(mixed.flatten(2), kept))
 
     def project(self, tokens: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Return the queries, keys and values, each as [batch, positions, heads, channels]."""
@@ -68,22 +60,20 @@ class Block(nn.Module):
         self.attention = Attention(width)
         self.mlp = nn.Sequential(nn.Linear(width, 4 * width), nn.GELU("tanh"), nn.Linear(4 * width, width))
 
-    def forward(
-        self, tokens: Tensor, modulation: Tensor, sizes: Sequence[int], kept: Tensor | None
-    ) -> Tensor:
+    def forward(self, tokens: Tensor, modulation: Tensor, scales: Segments, kept: Tensor | None) -> Tensor:
         """Transform a sequence of one or more scales.
 
         Args:
             tokens: [batch, positions, width].
             modulation: [batch, 1, 6·width], the output of `self.modulation` for each sample's class.
-            sizes: The number of positions in each scale.
+            scales: Where each scale lies.
             kept: [batch, count]. If given, only these positions go on past attention.
 
         Returns:
             [batch, positions or count, width].
         """
         gate1, gate2, scale1, scale2, shift1, shift2 = modulation.chunk(6, dim=-1)
-        attended = self.attention(modulate(tokens, scale1, shift1), sizes, kept)
+        attended = self.attention(modulate(tokens, scale1, shift1), scales, kept)
         tokens = torch.addcmul(_keep(tokens, kept), gate1, attended)
         return torch.addcmul(tokens, gate2, self.mlp(modulate(tokens, scale2, shift2)))
 

@@ -46,7 +46,7 @@ def score(model, batch):
     ("name", "chunks"), [*((name, True) for name in dict.fromkeys([*PACKABLE, *OTHERS])), ("llama", False)]
 )
 def test_the_loss_and_gradients_are_those_of_a_padded_batch(name, chunks, monkeypatch):
-    monkeypatch.setattr(losses, "_CHUNK_LOGITS", 1)
+    monkeypatch.setattr(losses, "_CPU_LOGITS", 1)
     monkeypatch.setattr(losses, "_FEWEST_TOKENS", 5)
     plain = model_of(name)
     ours = ChatModel(copy.deepcopy(plain), chunk_logits=chunks)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from data_tools.errors import BadSample
-from ds_train.engines.chat.assets import _save_byte_tokenizer
+from ds_train.engines.chat.assets import save_byte_tokenizer
 from ds_train.engines.chat.conversations import Conversation
 from ds_train.engines.chat.previews import with_targets_marked
 from ds_train.engines.chat.templates import Template
@@ -32,7 +32,7 @@ TEMPLATES = {
 
 @pytest.fixture
 def tokenizer(tmp_path):
-    return _save_byte_tokenizer(tmp_path)
+    return save_byte_tokenizer(tmp_path)
 
 
 def chat(*texts, **others):
