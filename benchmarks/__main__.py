@@ -12,9 +12,11 @@ import torch
 
 from benchmarks import (
     agreement,
+    captioning,
     chat,
     conversion,
     data,
+    first_step,
     formulation,
     masked_image,
     mixing,
@@ -23,10 +25,12 @@ from benchmarks import (
     position,
     remote,
     rival,
+    scale,
     startup,
     steadiness,
     touch_align,
     touch_loading,
+    uploading,
     video_seg,
 )
 from benchmarks.corpus import Corpus, build_corpus, clips, photos
@@ -97,9 +101,11 @@ PARTS: dict[str, Callable[[Bench], Iterable[str | Comparison]]] = {
     "packing": lambda bench: packing.speed(bench.folder, photos(bench.jpegs)),
     "remote": lambda bench: remote.measure(bench.photos(20_000)),
     "scaling": lambda bench: packing.scaling(bench.folder),
+    "scale": lambda bench: scale.measure(bench.folder),
     "mixing": lambda bench: mixing.table(bench.folder),
     "trainer": _trainer,
     "step": lambda bench: formulation.training_step(bench.clips(), bench.folder, bench.use_device()),
+    "captioning": lambda bench: captioning.measure(bench.folder, bench.use_device()),
     "masked-image": lambda bench: masked_image.measure(bench.folder, bench.use_device()),
     "touch-align": lambda bench: touch_align.measure(bench.folder, bench.use_device()),
     "video-seg": lambda bench: video_seg.measure(bench.folder, bench.use_device()),
@@ -109,6 +115,8 @@ PARTS: dict[str, Callable[[Bench], Iterable[str | Comparison]]] = {
     "rival": lambda bench: chain([f"\n{HEADER}"], rival.measure(bench.folder)),
     "chat": lambda bench: chat.measure(bench.folder, bench.conversations, bench.use_device()),
     "startup": lambda bench: startup.measure(bench.folder),
+    "first-step": lambda bench: first_step.measure(bench.folder),
+    "uploading": lambda bench: uploading.measure(bench.folder),
     "steadiness": lambda bench: steadiness.measure(bench.folder),
 }
 

@@ -17,7 +17,7 @@ BIN = Path(sys.executable).parent
 
 
 def at_most(ranks: int) -> int:
-    """Limit a number of ranks to the number of GPUs, if there are any."""
+    """Limit a number of ranks to the number of GPUs, if there are any, so that each has its own."""
     return min(ranks, torch.cuda.device_count() or ranks)
 
 

@@ -62,7 +62,7 @@ class Planner:
             "flops_per_step": flops,
             "flops": flops and steps and flops * steps,
             "presets": {
-                name: self._describe(replace(self.own, deepspeed=name), demand)
+                name: self.describe(replace(self.own, deepspeed=name), demand)
                 for name in dict.fromkeys([*_SLOWNESS, self.own.deepspeed])
             },
             "recommended": self._recommend() if demand else None,
@@ -83,7 +83,7 @@ class Planner:
             log.warning("activations are left out, as this task does not run on the meta device: %s", cause)
             return None
 
-    def _describe(self, layout: Layout, demand: Demand | None) -> dict[str, Any]:
+    def describe(self, layout: Layout, demand: Demand | None) -> dict[str, Any]:
         """Return a layout's entry in the plan: what it needs, and whether that fits."""
         footprint = self.footprint(layout)
         train = self._recipe_with(layout).train
@@ -116,10 +116,10 @@ class Planner:
         for layout in sorted(self._layouts(), key=self._slowness):
             whole = self.workload.demand(self.own.micro_batch, layout.checkpoint_activations)
             guess = Demand(whole.activation_bytes * layout.micro_batch / self.own.micro_batch, 0)
-            if not self._describe(layout, guess)["fits"]:
+            if not self.describe(layout, guess)["fits"]:
                 continue
             exact = self.workload.demand(layout.micro_batch, layout.checkpoint_activations)
-            described = self._describe(layout, exact)
+            described = self.describe(layout, exact)
             if described["fits"]:
                 return described
         return None
