@@ -18,7 +18,7 @@ _PUBLIC_PARAMETER = re.compile(
     r"(alt|dl|download|generation|inline|raw|ref|rev|revision|snapshot|version|versionid)=", re.IGNORECASE
 )
 # Path() leaves a URL with one slash.
-_SCHEME = r"(?:[a-z][a-z0-9+]{1,15}://|https?:/)"
+_SCHEME = r"(?:[a-z][a-z0-9+]{1,15}://|(?:https?|s3|gs|az|abfs|s?ftp|ssh|smb|webdav):/)"
 _URL_IN_TEXT = re.compile(rf"""{_SCHEME}(?:(?!{_SCHEME})\S)*(?<![.,:;'")\]}}>])""", re.IGNORECASE)
 _WHOLE_URL = re.compile(rf"({_SCHEME})(.*)", re.IGNORECASE | re.DOTALL)
 _HOST_AND_PORT = re.compile(r"(\[.*\]|[^:]*)(:\d+)?")

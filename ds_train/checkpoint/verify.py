@@ -11,6 +11,7 @@ from ds_train.checkpoint.zero.files import ZeroFiles
 from ds_train.checkpoint.zero.reader import ZeroCheckpoint
 from ds_train.tensors import checksums
 from ds_train.tensors.formats.checks import never
+from ds_train.util.byte_progress import byte_progress
 
 
 def problems(saved: SavedModel) -> list[str]:
@@ -21,7 +22,8 @@ def problems(saved: SavedModel) -> list[str]:
     listed = saved.header.get("files")
     found = []
     if listed:
-        found = _check_each(lambda name: checksums.problem(saved.path / name, listed[name]), list(listed))
+        with byte_progress(f"checking {saved.path}", sum(file["bytes"] for file in listed.values())):
+            found = _check_each(lambda name: checksums.problem(saved.path / name, listed[name]), list(listed))
     elif saved.is_checkpoint:
         files = ZeroFiles(saved.path)
         names = [*files.model_files, *files.optimizer_files]
@@ -43,11 +45,14 @@ def require_sound(saved: SavedModel) -> None:
 
     A PyTorch file's tensors are checked as they are read, so only its size is checked here.
     """
-    for name, expected in saved.header.get("files", {}).items():
-        check = checksums.size_problem if name.endswith(".pt") else checksums.problem
-        problem = check(saved.path / name, expected)
-        if problem:
-            raise UserError(problem)
+    listed = saved.header.get("files", {})
+    to_read = {name for name in listed if not name.endswith(".pt")}
+    with byte_progress(f"checking {saved.path}", sum(listed[name]["bytes"] for name in to_read)):
+        for name, expected in listed.items():
+            check = checksums.problem if name in to_read else checksums.size_problem
+            problem = check(saved.path / name, expected)
+            if problem:
+                raise UserError(problem)
 
 
 def _check_each(check: Callable[[Any], str | None], items: list[Any]) -> list[str]:
