@@ -80,7 +80,7 @@ def load_photo(sample: Sample, size: int, augment: str, rng: np.random.Generator
     """Decode a sample's photo, if it has one, as uint8 [size, size, 3]. Augmenting rotates and flips it."""
     if not sample.photo:
         return None
-    pixels = pictures.decode(*sample.read([sample.photo]))
+    pixels = pictures.decode(sample.read([sample.photo])[0])
     if augment != "off":
         pixels = np.asarray(Image.fromarray(pixels).rotate(rng.uniform(-_PHOTO_DEGREES, _PHOTO_DEGREES)))
     square = resized_crop(pixels, size, size, None, Image.Resampling.BICUBIC)
