@@ -4,9 +4,7 @@ import logging
 import os
 import socket
 import sys
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, suppress
 from datetime import timedelta
 from typing import Any
 
@@ -120,9 +118,10 @@ def _lacking(store: Any, stage: str, world: int) -> list[int]:
     return [rank for rank in range(world) if not store.check([f"{stage}/{rank}"])]
 
 
-@contextmanager
-def _reporting_a_hang(store: Any, rank: int, world: int, backend: str, seconds: float) -> Iterator[None]:
-    """End the job with a report if the block takes too long. A blocked collective cannot be broken off."""
+def _reporting_a_hang(
+    store: Any, rank: int, world: int, backend: str, seconds: float
+) -> AbstractContextManager[None]:
+    """Return a context that ends the job with a report if its block takes too long."""
 
     def give_up() -> None:
         report = f"error: all {world} ranks came, but {backend} did not connect them in {seconds:g} s."
@@ -133,13 +132,7 @@ def _reporting_a_hang(store: Any, rank: int, world: int, backend: str, seconds: 
         print(f"{report}\nRemedy: {_REMEDIES[backend]}", file=sys.stderr)
         signals.leave(signals.RANK_LOST)
 
-    timer = threading.Timer(seconds + (_RANK_ZERO_HEAD_START if rank else 0), give_up)
-    timer.daemon = True
-    timer.start()
-    try:
-        yield
-    finally:
-        timer.cancel()
+    return signals.time_limit(seconds + (_RANK_ZERO_HEAD_START if rank else 0), give_up)
 
 
 def _who_is_behind(store: Any, world: int) -> str:

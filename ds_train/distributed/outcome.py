@@ -68,7 +68,9 @@ class Restarts:
             return False, "Run the same command on the nodes that remain, and it resumes."
         if outcome.is_stopping or not self.allowed:
             return False, "Run the same command to resume."
-        if failure in self._failures:
+        # Two start-ups are at the same point only if the job took no step between them.
+        earlier = self._failures[-1:] if outcome.step is None else self._failures
+        if failure in earlier:
             return False, f"The job has failed in this way twice {when}, so it is not started again."
         if len(self._failures) == self.allowed:
             return False, f"All {self.allowed} of run.restarts are used. Run the same command to resume."

@@ -8,6 +8,7 @@ from contextlib import ExitStack
 import pytest
 
 from ds_train.distributed.launch import free_port, numbers_text
+from ds_train.distributed.outcome import Outcome, Restarts
 from ds_train.util.ending import read_ending
 from tests.support.helpers import wait_until
 from tests.support.jobs import Started
@@ -109,3 +110,9 @@ def test_node_zero_turns_away_strangers_and_stops_while_it_waits(node):
 def test_numbers_are_written_as_ranges():
     assert numbers_text([1, 3, 4, 5, 9]) == "1, 3-5, 9"
     assert numbers_text(range(0, 100, 2)).endswith("14, …")
+
+
+def test_only_start_ups_in_a_row_count_as_the_same_failure():
+    restarts = Restarts(9)
+    failures = [Outcome(70, cause="rank 0 died", step=step) for step in (None, 5, None, None)]
+    assert [restarts.decide(failure)[0] for failure in failures] == [True, True, True, False]

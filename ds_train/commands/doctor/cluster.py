@@ -3,10 +3,9 @@
 import socket
 import sys
 import tempfile
-import threading
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, suppress
 from pathlib import Path
 
 import torch
@@ -27,9 +26,8 @@ _PROBE_VALUES = 1 << 22
 _VISIBLE_SECONDS = 10.0
 
 
-@contextmanager
-def deadline(seconds: float) -> Iterator[None]:
-    """Report a network failure and exit if the block takes too long: a blocked collective waits for ever."""
+def deadline(seconds: float) -> AbstractContextManager[None]:
+    """Return a context that reports a network failure and exits if its block takes too long."""
 
     def give_up() -> None:
         text = (
@@ -38,13 +36,7 @@ def deadline(seconds: float) -> Iterator[None]:
         print(*lines([("", [Finding("FAILED", "network", text, launch.NETWORK_REMEDY)])]), file=sys.stdout)
         signals.leave(signals.FAILED)
 
-    timer = threading.Timer(seconds, give_up)
-    timer.daemon = True
-    timer.start()
-    try:
-        yield
-    finally:
-        timer.cancel()
+    return signals.time_limit(seconds, give_up)
 
 
 def check_network(ranks: Ranks) -> Iterator[Finding]:
