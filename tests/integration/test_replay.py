@@ -103,7 +103,7 @@ def root(tmp_path_factory):
 @pytest.fixture(scope="module")
 def replays(root):
     """Replays on two ranks, of runs that had one."""
-    tamper(root, "tampered", 2, loss=9.0)
+    tamper(root, "tampered", 2, fingerprint="0")
     flip_byte(next((root / "usual" / "checkpoints" / "step-00000006").glob("*optim_states.pt")), 0.5)
     before = files_of(root)
     requests = {
@@ -120,11 +120,16 @@ def replays(root):
 
 def test_a_corrupt_label_is_found_on_another_layout(root, replays):
     replay = replays["corrupt"]
-    _, index = place_of(root, CORRUPT_ROW)
+    step, index = place_of(root, CORRUPT_ROW)
+    (row,) = [row for row in rows_of(root / "exact") if row["step"] == step]
+    assert (replay.replayed[step].loss, replay.replayed[step].fingerprint) == (
+        row["loss"],
+        row["fingerprint"],
+    )
     worst, second, _ = replay.micro_batches
     assert worst.index == index and worst.loss > 20 * second.loss
     text = describe(replay)
-    assert "Reproduced to" in text
+    assert "Reproduced to the bit." in text
     assert f'"id{CORRUPT_ROW}"' in "".join(text.partition("Samples:")[2].splitlines()[:6])
 
 
@@ -132,7 +137,7 @@ def test_the_first_module_with_a_non_finite_output_is_named(root, replays):
     index = place_of(root, exploding_row(root))[1]
     text = describe(replays["exploding"])
     assert f"non-finite output is frozen (Linear), in micro-batch {index}." in text
-    assert "Reproduced to" in text
+    assert "Reproduced to the bit." in text
     assert [report.is_finite for report in replays["exploding"].micro_batches] == [False, True, True]
 
 
@@ -172,9 +177,8 @@ def test_a_run_that_was_not_exact_is_compared_to_rounding(replays):
     assert replace(replay, logged={**replay.logged, 8: wrong}).first_difference == 8
 
 
-def test_only_the_jobs_that_trained_the_steps_say_whether_they_were_exact(root):
-    stored = StoredRun(root / "usual", [])
-    assert [stored.was_deterministic(range(first, 11)) for first in (9, 10)] == [False, True]
+def test_the_first_step_with_other_weights_is_named(replays):
+    assert "NOT REPRODUCED: the first logged step that differs is 2." in describe(replays["tampered"])
 
 
 def test_a_replay_changes_nothing(replays):
@@ -232,7 +236,7 @@ def test_a_branch_and_16_bit_runs_replay(root, tmp_path):
         (root / "exact", 1),
     ]
     *found, reference = on_each(at_most(2), _replay, requests)
-    assert all("Reproduced to" in describe(replay) for replay in found)
+    assert all("Reproduced to the bit." in describe(replay) for replay in found)
     assert found[0].source.parents[1] == root / "exact" and len(found[0].samples) == 8
     norms = [
         {one.index: one.gradient_norm for one in replay.micro_batches} for replay in (found[2], reference)

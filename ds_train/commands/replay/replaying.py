@@ -5,7 +5,7 @@ import math
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from statistics import median
@@ -95,6 +95,7 @@ def replay_to(stored: StoredRun, step: int, ranks: Ranks) -> Replay:
     """Replay a run up to and including a step. Every rank calls this, and gets the same result."""
     run = stored.run
     recipe = run.recipe
+    ranks = replace(ranks, is_exact=recipe.run.deterministic)
     with ranks.roll_call.sharing_errors(), with_oom_advice(recipe):
         start = _find_start(stored, step, ranks)
         saved = start.saved
@@ -110,8 +111,6 @@ def replay_to(stored: StoredRun, step: int, ranks: Ranks) -> Replay:
         mixture = Mixture(recipe, run.train, state.mixture_start, engine.training_rows, state.order_version)
         stored.check_step(step, mixture.total_steps)
 
-    # Deterministic runs of the first release were not exact, and logged no fingerprints.
-    has_fingerprints = bool(logged) and all(figures.fingerprint for figures in logged.values())
     log.info("replaying steps %d to %d from %s", steps[0], step, saved.path if saved else "the first weights")
     with (
         with_oom_advice(recipe),
@@ -129,8 +128,7 @@ def replay_to(stored: StoredRun, step: int, ranks: Ranks) -> Replay:
             elif micro_batches:
                 result = stepper.run(number, micro_batches, dict)
             if number == step or number in logged:
-                fingerprint = zero.fingerprint() if has_fingerprints else None
-                replayed[number] = Figures.of({**result.means, "fingerprint": fingerprint})
+                replayed[number] = Figures.of({**result.means, "fingerprint": result.fingerprint})
             if time.monotonic() > next_message:
                 next_message = time.monotonic() + _SECONDS_PER_MESSAGE
                 log.info("at step %d of %d", number, step)
@@ -138,8 +136,8 @@ def replay_to(stored: StoredRun, step: int, ranks: Ranks) -> Replay:
             _blame_modules(reports, stepper.find_non_finite_modules(step, micro_batches))
         layout = f"ZeRO-{zero.stage} on {ranks.world} × {ranks.device.type}"
 
-    was_deterministic = ranks.on_rank_zero(lambda: stored.was_deterministic(steps))
-    is_exact = recipe.run.deterministic and was_deterministic and has_fingerprints
+    # A resume may change `run.deterministic`. Only the steps that were exact have logged a fingerprint.
+    is_exact = ranks.is_exact and all(figures.fingerprint for figures in logged.values())
     return Replay(
         step=step,
         source=saved.path if saved else None,

@@ -8,13 +8,11 @@ from pathlib import Path
 from typing import Any, Self
 
 from data_tools.errors import UserError
-from data_tools.util.files import read_settings
 from ds_train.checkpoint.header import ASSETS, RECIPE, RUN_HEADER, DamagedHeader, read_record
 from ds_train.checkpoint.saved import CHECKPOINTS, SavedModel, saved_checkpoints
 from ds_train.recipe.loading import load_recipe, run_identity
 from ds_train.run import recipe_changes
-from ds_train.run.folder import EARLIER, Run
-from ds_train.run.job_records import earlier_jobs
+from ds_train.run.folder import Run
 from ds_train.run.state import RunState
 
 # Nothing is evaluated, so the validation data need not be on this machine.
@@ -44,9 +42,7 @@ class StoredRun:
             raise UserError(f"{folder}: is not a run folder; name the run.dir of a run that has started")
         recipe = load_recipe(folder / RECIPE, [*overrides, *_NO_EVALUATION, f"run.dir={folder}"])
         self.run = Run(recipe)
-        header = read_record(folder / RUN_HEADER)
-        self._jobs = earlier_jobs(header)
-        self.parent = header.get("parent")
+        self.parent = read_record(folder / RUN_HEADER).get("parent")
         latest = self._latest_header()
         self.state = RunState(**latest.get("state", {}))
         if self.parent and not latest:
@@ -76,22 +72,6 @@ class StoredRun:
             with suppress(DamagedHeader):
                 return SavedModel.open(path).header
         return {}
-
-    def was_deterministic(self, steps: range) -> bool:
-        """Whether each job that trained any of these steps had `run.deterministic`, which may change."""
-        recipe = self.run.folder / RECIPE
-        trained_until = steps[-1]
-        for number, job in reversed(list(enumerate(self._jobs, 1))):
-            replaced = self.run.folder / EARLIER / f"job-{number}" / RECIPE
-            recipe = replaced if replaced.is_file() else recipe
-            first_step = job.get("step", 0) + 1
-            if (
-                trained_until >= max(steps[0], first_step)
-                and not read_settings(recipe)["run"]["deterministic"]
-            ):
-                return False
-            trained_until = min(trained_until, first_step - 1)
-        return True
 
     def check_step(self, step: int, total_steps: int | None = None) -> None:
         """Refuse a step that is not one of this run's own."""
