@@ -30,7 +30,8 @@ def runs(clips, tmp_path_factory):
     def recipe(name, **changes):
         return toy_recipe(clips, root / name, **{"train": {"steps": 10}, **changes})
 
-    rising = {"every": 2, "at_start": True, "early_stopping": {"highest": "val/loss", "patience": 1}}
+    # Ten steps lower the loss, so the first weights have the highest.
+    rising = {"every": 10, "at_start": True, "early_stopping": {"highest": "val/loss"}}
     plan = [
         recipe("plain", deepspeed="zero3"),
         recipe("hooked", deepspeed="zero3", eval=PLATEAU, checkpoint={"every": 5}, run=HOOKS),
