@@ -113,4 +113,5 @@ def test_the_real_siglip_classifies_cifar_as_a_plain_script_does(shared, tmp_pat
         with torch.no_grad():
             right += (model(**inputs).logits_per_image.argmax(1) == label).sum().item()
     print(found, right)
-    assert found["samples"] == 500 and found["zero_shot/top1"] == pytest.approx(right / 5) and right > 400
+    assert found["samples"] == 500 and found["zero_shot/top1"] == pytest.approx(right / 5)
+    assert right > 250  # The plain script gets 328. Agreeing at chance would prove nothing.
