@@ -20,6 +20,7 @@ from data_tools.inspect.preview import write_list_preview, write_preview
 from data_tools.inspect.unpack import TABLE, unpack_dataset
 from data_tools.inspect.verify import problems
 from data_tools.packing.conditions import Condition
+from data_tools.packing.ids_and_classes import Classes
 from data_tools.packing.subset import write_subset
 from data_tools.packing.writer import PackOptions, write_dataset
 from data_tools.reader import Dataset
@@ -114,12 +115,14 @@ def subset(
 ) -> None:
     """Make a dataset of some samples. It has a new index over the same tars, so no data is copied."""
     conditions = [Condition.parse(text) for text in where or []]
+    opened = Dataset(dataset)
+    classes = Classes(opened.manifest.attributes.get("classes") or [])
     folder = locate(out)
     write_subset(
-        Dataset(dataset),
+        opened,
         folder,
         ids,
-        conditions,
+        [condition.spelt_as(classes) for condition in conditions],
         invert=invert,
         skip_bad=skip_bad,
         workers=workers or available_cores(),

@@ -10,23 +10,44 @@ from typing import IO, Any
 import numpy as np
 
 from data_tools.errors import BadSample
+from data_tools.media import animations
 from data_tools.media.pictures import Size, check_size
 
-EXTENSIONS = ("mp4", "mov", "m4v", "webm", "mkv", "avi")
+EXTENSIONS = (
+    *("mp4", "mov", "m4v", "webm", "mkv", "avi"),
+    *("3gp", "mpg", "mpeg", "mts", "m2ts", "flv", "wmv", "ogv"),
+)
 # FFmpeg is told the container, so that no file can pass for a playlist, which would open others.
-_DEMUXERS = {"mp4": "mp4", "mov": "mp4", "webm": "matroska", "mkv": "matroska", "avi": "avi"}
-_STILL_BRANDS = (b"heic", b"heix", b"mif1", b"avif")
+_DEMUXERS = {
+    **{"mp4": "mp4", "mov": "mp4", "webm": "matroska", "mkv": "matroska", "avi": "avi"},
+    **{"mpg": "mpeg", "mts": "mpegts", "flv": "flv", "wmv": "asf", "ogv": "ogg"},
+}
+_STARTS = {b"\0\0\x01\xba": "mpg", b"FLV\x01": "flv", b"\x30\x26\xb2\x75": "wmv", b"OggS": "ogv"}
+_STILL_BRANDS = (b"heic", b"heix", b"mif1", b"avif", b"avis")
+# How many of a file's first bytes tell its container.
+HEAD_BYTES = 1024
 
 
 def extension_of(payload: bytes) -> str | None:
+    """Return the true extension of a video or an animated picture, or None for any other file."""
+    return container_of(payload) or animations.extension_of(payload)
+
+
+def container_of(head: bytes) -> str | None:
     """Return a video's true extension from its first bytes, or None if it is not a known video."""
-    if payload[4:8] == b"ftyp" and payload[8:12] not in _STILL_BRANDS:
-        return "mov" if payload[8:10] == b"qt" else "mp4"
-    if payload[4:8] in (b"moov", b"mdat", b"wide"):
+    if head[4:8] == b"ftyp" and head[8:12] not in _STILL_BRANDS:
+        return "mov" if head[8:10] == b"qt" else "mp4"
+    if head[4:8] in (b"moov", b"mdat", b"wide"):
         return "mov"
-    if payload.startswith(b"\x1a\x45\xdf\xa3"):
-        return "webm" if b"webm" in payload[:64] else "mkv"
-    return "avi" if payload.startswith(b"RIFF") and payload[8:12] == b"AVI " else None
+    if head.startswith(b"\x1a\x45\xdf\xa3"):
+        return "webm" if b"webm" in head[:64] else "mkv"
+    if head.startswith(b"RIFF") and head[8:12] == b"AVI ":
+        return "avi"
+    # A transport stream's packets start with "G", the first with "G@". Camcorders put 4 bytes before each.
+    for start, step in ((0, 188), (4, 192)):
+        if head.startswith(b"G@", start) and head[start : 5 * step : step] == b"GGGGG":
+            return "mts"
+    return _STARTS.get(head[:4])
 
 
 def checked(payload: bytes) -> tuple[str, bytes]:
@@ -53,9 +74,9 @@ def decoding() -> Iterator[Any]:
 
 def open_stream(file: IO[bytes]) -> tuple[Any, Any]:
     """Open a video, and return PyAV's container and its video stream."""
-    extension = extension_of(file.read(64))
+    extension = container_of(file.read(HEAD_BYTES))
     if extension is None:
-        raise BadSample("not an MP4, MOV, WebM, MKV or AVI video")
+        raise BadSample("not an MP4, MOV, WebM, MKV, AVI, MPEG, FLV, WMV or Ogg video")
     file.seek(0)
     with decoding() as av:
         container = av.open(file, "r", format=_DEMUXERS[extension], metadata_errors="ignore")
@@ -72,15 +93,35 @@ def upright(frame: Any, rgb: Any) -> np.ndarray:
 
 
 class Video:
-    """An encoded video in memory, whose frames can be decoded in any order.
+    """An encoded video or animated picture in memory, whose frames can be decoded in any order.
 
     Frames are numbered in the order in which they are shown, whatever their timing. `len` gives their number,
     and `size` their stored width and height.
     """
 
     def __init__(self, payload: bytes) -> None:
+        self._decoder = animations.Animation(payload) if animations.may_be_one(payload) else _Packets(payload)
+        self.extension = self._decoder.extension
+        self.size = self._decoder.size
+
+    def __len__(self) -> int:
+        return len(self._decoder)
+
+    def frames(self, positions: Sequence[int]) -> list[np.ndarray]:
+        """Decode the frames at these positions, each upright as uint8 [height, width, 3]."""
+        return self._decoder.frames(positions)
+
+    def check(self) -> None:
+        """Raise BadSample unless every frame decodes."""
+        self._decoder.check()
+
+
+class _Packets:
+    """The packets of a video file, which FFmpeg decodes."""
+
+    def __init__(self, payload: bytes) -> None:
         self._container, stream = open_stream(io.BytesIO(payload))
-        self.extension = str(extension_of(payload))
+        self.extension = str(container_of(payload))
         demuxer = _DEMUXERS[self.extension]
         with decoding() as av:
             self._codec = stream.codec_context
@@ -96,7 +137,8 @@ class Video:
             raise BadSample("the video has no frames")
         # AVI does not say when reordered frames are shown, so they can only be counted from the start.
         self._can_seek = (
-            None not in self._times
+            demuxer in ("mp4", "matroska", "avi")
+            and None not in self._times
             and len(set(self._times)) == len(self._times)
             and not (demuxer == "avi" and self._codec.has_b_frames)
         )

@@ -14,7 +14,7 @@ import typer
 from data_tools.errors import BadSample, UserError, placed
 from data_tools.media import labels, pictures
 from data_tools.packing import media_files
-from data_tools.packing.ids_and_classes import class_name, id_text
+from data_tools.packing.ids_and_classes import Classes, class_name, id_text, usual_spellings
 from data_tools.packing.media_files import Files
 from data_tools.shards.record import BAD_ROW, Entry, Record, Skip, Source
 from data_tools.sources import options
@@ -41,13 +41,14 @@ def source(
     captions: Annotated[Path | None, typer.Option(help="One more JSON file, of captions.")] = None,
     split: Annotated[str | None, typer.Option(help="Which files of a COCO folder, such as val2017.")] = None,
     all_captions: options.AllCaptions = False,
+    classes: options.Classes = None,
     drawn_on: options.DrawnOn = None,
 ) -> Source[Files]:
     """COCO instances, as polygons or RLE, and captions. Images without annotations are kept."""
     files = [file for path in annotations for file in _json_files(path, split)]
     if captions:
         files.append(captions)
-    coco = Coco(all_captions=all_captions, drawn_on=drawn_on)
+    coco = Coco(all_captions=all_captions, drawn_on=drawn_on, classes=classes)
     return Source(lambda _: coco.entries(files, images), load, coco.attributes, identify=media_files.identify)
 
 
@@ -57,6 +58,8 @@ class Coco:
 
     all_captions: bool
     drawn_on: labels.DrawnOn | None
+    # A file or dataset that lists the classes in the order of their labels.
+    classes: Path | None = None
 
     def __post_init__(self) -> None:
         self.attributes: dict[str, Any] = {}
@@ -77,7 +80,7 @@ class Coco:
         if not self._names:
             raise UserError(f"{files[0]}: has no list of 'images', so it is not a COCO file")
         folder = images or _images_folder(files[0], self._names)
-        self._number_categories()
+        self._number_categories(files[0])
         for items in self._by_image.drain():
             try:
                 yield from self._image(items, folder)
@@ -106,13 +109,24 @@ class Coco:
                         if kind == "image" and len(self._names) < _PROBED_IMAGES:
                             self._names.append(_file_name(item))
 
-    def _number_categories(self) -> None:
-        """Give the categories labels that count from 0, in the order of their ids, which may have gaps."""
-        ordered = sorted(self._categories, key=lambda name: (len(name) if name.isdecimal() else 99, name))
-        for label, name in enumerate(ordered):
-            self._categories[name]["label"] = label
-        if ordered and "instance" in self._kinds:
-            self.attributes["classes"] = [self._categories[name]["category"] for name in ordered]
+    def _number_categories(self, file: Path) -> None:
+        """Give the categories labels that count from 0, in the order of their ids, which may have gaps.
+
+        Those whose names differ only in letter case are one class. Those with the very same name stay apart.
+        """
+        ids = sorted(self._categories, key=lambda name: (len(name) if name.isdecimal() else 99, name))
+        categories = [self._categories[name] for name in ids]
+        names = [category["category"] for category in categories]
+        if self.classes:
+            classes = Classes.choose(names, self.classes, file)
+        else:
+            usual = usual_spellings(Counter(names), file)
+            classes = Classes([name for name in names if usual[name] == name])
+        for position, category in enumerate(categories):
+            name = classes.spelling(category["category"])
+            category.update(category=name, label=position if classes.names == names else classes.label(name))
+        if "instance" in self._kinds:
+            self.attributes.update(classes.attributes())
 
     def _image(self, items: list[Any], folder: Path) -> Iterator[Entry[Files] | Skip]:
         """List one image, given the (kind, file, place, object) of every row that has its id."""
@@ -153,6 +167,10 @@ class Coco:
             category = id_text(item.get("category_id"))
             if self._categories and category not in self._categories:
                 raise BadSample(f"no category has the id {item.get('category_id')!r}")
+            if self._categories and self._categories[category]["label"] is None:
+                raise BadSample(
+                    f"the class {self._categories[category]['category']!r} is not among --classes"
+                )
         rings = instance.get("segmentation")
         if isinstance(rings, list) and rings:
             tight = labels.box_around(np.concatenate(rings).reshape(-1, 2))

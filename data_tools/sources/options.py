@@ -14,6 +14,9 @@ AllCaptions = Annotated[
 Classes = Annotated[
     Path | None, typer.Option(help="Class names in label order: a file with one per line, or a dataset.")
 ]
+ColumnFields = Annotated[
+    list[str] | None, typer.Option("--field", metavar="NAME=COLUMN", help="Such as media=img or caption=alt.")
+]
 DrawnOn = Annotated[
     labels.DrawnOn | None,
     typer.Option(help="How pictures with an EXIF rotation were labelled, where sizes do not tell."),

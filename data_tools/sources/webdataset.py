@@ -12,6 +12,7 @@ from functools import partial
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
+from data_tools.adopt.missing import first_present, gaps, missing_tars
 from data_tools.adopt.samples import TarFormat, TarSample
 from data_tools.adopt.tars import compression_of, find_tars
 from data_tools.errors import BadSample, UserError
@@ -49,14 +50,19 @@ def source(
     drawn_on: options.DrawnOn = None,
 ) -> Source[Ticket]:
     """WebDataset tars, compressed or not. To use plain ones as they are, see `ds-shard index`."""
-    tars = find_tars(shards)
+    tars = find_tars(shards, keep_missing=True)
 
     def entries(resources: Resources) -> Iterator[Entry[Ticket] | Skip]:
         """Detect the format from the first tar, and then list the tars in parallel."""
-        with _plain_copy(tars[0], resources.scratch)[0].open("rb") as first:
-            tar_format = TarFormat.detect(Checksummed(first), tars[0], fields or [], optional or [], key_ends)
+        first = first_present(tars, len(tars))
+        missing = dict(missing_tars(tars))
+        yield from missing.values()
+        yield from gaps(tars)
+        with _plain_copy(first, resources.scratch)[0].open("rb") as file:
+            tar_format = TarFormat.detect(Checksummed(file), first, fields or [], optional or [], key_ends)
+        jobs = [(number, tar) for number, tar in enumerate(tars) if tar not in missing]
         scan = partial(_entries, tar_format, resources.scratch, drawn_on)
-        with closing(ordered_map(scan, enumerate(tars), min(resources.workers, len(tars)))) as results:
+        with closing(ordered_map(scan, jobs, min(resources.workers, len(jobs)))) as results:
             for found in results:
                 yield from found
 
@@ -138,4 +144,5 @@ def _load(ticket: Ticket) -> Record:
         for name, payload in payloads.items()
         if name not in used
     }
-    return with_media(Record(ticket.fields, [], extras=extras), media, masks, ticket.drawn_on)
+    record = Record(ticket.fields, [], extras=extras)
+    return with_media(record, media, masks, ticket.drawn_on, may_be_animated=roles.video is not None)

@@ -1,6 +1,5 @@
 """Read files as people save them, and write files that appear whole or not at all."""
 
-import gzip
 import io
 import json
 import os
@@ -14,6 +13,7 @@ from typing import Any, TextIO
 import yaml
 
 from data_tools.errors import UserError
+from data_tools.util.compression import decompressed
 from data_tools.util.work_folder import holding
 
 MAX_SETTINGS_BYTES = 16 << 20
@@ -48,14 +48,14 @@ def read_limited(path: Path, limit: int) -> bytes:
 
 
 @contextmanager
-def open_text(path: Path, *, is_gzipped: bool = False) -> Iterator[TextIO]:
-    """Open UTF-8 or UTF-16 text with any line ending, with or without a byte-order mark."""
-    with gzip.open(path) if is_gzipped else path.open("rb") as raw, _decoding(raw, path) as file:
+def open_text(path: Path) -> Iterator[TextIO]:
+    """Open UTF-8 or UTF-16 text with any line ending, with or without a byte-order mark or compression."""
+    with path.open("rb") as raw, decompressed(raw, path) as plain, as_text(plain, path) as file:
         yield file
 
 
 @contextmanager
-def _decoding(raw: io.BufferedReader | gzip.GzipFile, path: Path) -> Iterator[TextIO]:
+def as_text(raw: io.BufferedReader, path: object) -> Iterator[TextIO]:
     """Wrap an open file as text, and name `path` if it is not valid in its encoding."""
     try:
         # This call only looks at the first bytes, and serves any Unicode text as well as JSON.
@@ -67,7 +67,7 @@ def _decoding(raw: io.BufferedReader | gzip.GzipFile, path: Path) -> Iterator[Te
 
 def read_text(path: Path, limit: int) -> str:
     """Read a whole text file as `open_text` does, refusing one of more than `limit` bytes."""
-    with _decoding(io.BufferedReader(io.BytesIO(read_limited(path, limit))), path) as file:
+    with as_text(io.BufferedReader(io.BytesIO(read_limited(path, limit))), path) as file:
         return file.read()
 
 

@@ -67,7 +67,7 @@ class Section:
 class _ParserInput:
     """Re-encodes text for the parser, counts lines for its errors, and limits the length of an entry."""
 
-    def __init__(self, file: TextIO, path: Path) -> None:
+    def __init__(self, file: TextIO, path: object) -> None:
         self._file = file
         # The first and the last line of the piece that the parser has now.
         self.lines = (1, 1)
@@ -99,7 +99,7 @@ def sections(path: Path) -> Iterator[Iterator[Section]]:
         yield _sections(events, stream)
 
 
-def list_entries(file: TextIO, path: Path) -> Iterator[Any]:
+def list_entries(file: TextIO, path: object) -> Iterator[Any]:
     """Yield each value of an open file that is one JSON list. `path` names the file in errors."""
     with _parsing(file, path) as (events, stream):
         for _, value in Section("the list", events, stream).entries:
@@ -108,7 +108,7 @@ def list_entries(file: TextIO, path: Path) -> Iterator[Any]:
 
 
 @contextmanager
-def _parsing(file: TextIO, path: Path) -> Iterator[tuple[Iterator[tuple[str, Any]], _ParserInput]]:
+def _parsing(file: TextIO, path: object) -> Iterator[tuple[Iterator[tuple[str, Any]], _ParserInput]]:
     """Yield the parser's events and its input, and turn its errors into a UserError with their line."""
     stream = _ParserInput(file, path)
     try:

@@ -7,7 +7,6 @@ are its frames, in the order of their `<image>` marks. It holds no tokens, so it
 import json
 from collections.abc import Iterator
 from functools import partial
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -21,12 +20,13 @@ from data_tools.sources.chat.columns import Columns
 from data_tools.sources.chat.images import image_file
 from data_tools.sources.chat.rows import read_rows
 from data_tools.sources.table.rows import check_renamed_columns
+from data_tools.storage.location import Location, locate
 
 
 def source(
-    file: Annotated[Path, typer.Argument(help="A JSON, JSON Lines or Parquet file. JSON may be gzipped.")],
+    file: Annotated[str, typer.Argument(help="A JSON, JSON Lines, Parquet or Arrow file, or its URL.")],
     root: Annotated[
-        Path | None, typer.Option(help="What the paths of pictures start from.", show_default="its folder")
+        str | None, typer.Option(help="What the paths of pictures start from.", show_default="its folder")
     ] = None,
     fields: Annotated[
         list[str] | None,
@@ -38,10 +38,14 @@ def source(
 ) -> Source[Files]:
     """Conversations as messages, ShareGPT, Alpaca or prompts and completions, or plain text."""
     columns = Columns(fields or [], text_only=text_only)
-    return Source(partial(_entries, file, root or file.parent, columns), _load, identify=_identify)
+    path = locate(file)
+    entries = partial(_entries, path, locate(root) if root else path.parent, columns)
+    return Source(entries, _load, identify=_identify, inputs=[path])
 
 
-def _entries(file: Path, root: Path, columns: Columns, resources: Resources) -> Iterator[Entry[Files] | Skip]:
+def _entries(
+    file: Location, root: Location, columns: Columns, resources: Resources
+) -> Iterator[Entry[Files] | Skip]:
     """List a record for each row of the file."""
     seen_columns: set[str] = set()
     for position, (number, row) in enumerate(read_rows(file), 1):

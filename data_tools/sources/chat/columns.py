@@ -8,7 +8,7 @@ from data_tools.packing.ids_and_classes import id_text
 from data_tools.packing.media_files import has_extension
 from data_tools.shards.mapping import assignments
 from data_tools.sources.chat.messages import as_list, as_text, parsed, read_messages, read_tools
-from data_tools.sources.table.rows import column_name
+from data_tools.sources.table.cells import column_name
 
 # The parts of a row, each with the columns that give it unless `--field` names another.
 PARTS = {

@@ -1,6 +1,5 @@
 """Find the file of a conversation's picture, which may be named by a path or embedded in its row."""
 
-import base64
 import os
 from pathlib import Path
 from typing import Any
@@ -9,6 +8,9 @@ import xxhash
 
 from data_tools.errors import BadSample, placed
 from data_tools.media import pictures
+from data_tools.sources import embedded
+from data_tools.storage.location import Location
+from data_tools.storage.remote import Url
 from data_tools.util.files import naming
 
 # The keys under which Hugging Face, transformers and OpenAI put a picture, in order of preference.
@@ -21,12 +23,12 @@ def image_in(holder: dict[str, Any]) -> Any:
     for key in _CONTENT_KEYS:
         content = holder.get(key)
         if content:
-            return _from_base64(content) if isinstance(content, str) else content
+            return embedded.from_base64(content) if isinstance(content, str) else content
     return next((holder[key] for key in _NAME_KEYS if holder.get(key)), None)
 
 
-def image_file(image: Any, root: Path, scratch: Path) -> str:
-    """Return the path of a picture's file. No URL is ever fetched.
+def image_file(image: Any, root: Location, scratch: Path) -> str:
+    """Return the path of a picture's file. Only URLs below a remote `root` are ever fetched.
 
     Args:
         image: A path, a `data:` URL, the picture's bytes, or an object that holds one of those.
@@ -40,22 +42,16 @@ def image_file(image: Any, root: Path, scratch: Path) -> str:
     if not isinstance(image, str) or not image.strip():
         raise BadSample(f"expected a picture's path or bytes, not {str(image)[:60]!r}")
     if image.startswith("data:"):
-        return _save(_from_base64(image), scratch)
+        return _save(embedded.from_base64(image), scratch)
     name = image.strip().removeprefix("file://")
+    if isinstance(root, Url):
+        return _save(embedded.download(embedded.below(root, name)), scratch)
     if "://" in name:
         raise BadSample(f"{name[:300]}: URLs are not downloaded; save the picture, and give its path")
     path = str(root / name)
     if os.path.isdir(path):  # noqa: PTH112 (`Path.is_dir` raises for a name that is too long)
         raise BadSample(f"{path}: is a folder, not a picture")
     return path
-
-
-def _from_base64(text: str) -> bytes:
-    """Decode base64, with or without the start of a `data:` URL."""
-    try:
-        return base64.b64decode(text.rpartition(",")[2])
-    except ValueError as error:
-        raise BadSample(f"an embedded picture is not valid base64: {error}") from None
 
 
 def _save(payload: bytes, scratch: Path) -> str:

@@ -9,7 +9,7 @@ from typing import Any
 
 from data_tools.errors import BadSample, UserError, placed
 from data_tools.sources.chat.images import image_in
-from data_tools.sources.table.rows import named_cells
+from data_tools.sources.table.cells import named_cells
 from data_tools.util.files import parse_json
 
 IMAGE_MARK = "<image>"

@@ -1,6 +1,7 @@
 """Read Ref-YouTube-VOS and Ref-DAVIS17: folders of frames and masks, and `meta_expressions.json`."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
@@ -11,7 +12,7 @@ import typer
 from data_tools.errors import BadSample, UserError, at_place, placed
 from data_tools.media import pictures
 from data_tools.packing import media_files
-from data_tools.packing.ids_and_classes import class_labels, class_name, id_text
+from data_tools.packing.ids_and_classes import Classes, class_name, id_text
 from data_tools.packing.media_files import Files
 from data_tools.shards.record import BAD_ROW, DAVIS, YOUTUBE, Entry, Record, Skip, Source
 from data_tools.sources.referring import windows
@@ -77,10 +78,9 @@ class _Split:
         self.masks = self.masks or self.root / self.name / "Annotations"
         self.is_unlabelled |= not self.masks.is_dir()
         # Every split is numbered by the training split's categories.
-        labels = class_labels(
-            (name for objects in self._categories("train").values() for name in objects.values()), None
-        )
-        attributes = {"benchmark": self.benchmark} | ({"classes": list(labels)} if labels else {})
+        names = (name for objects in self._categories("train").values() for name in objects.values())
+        labels = Classes.choose(names, None, self.root)
+        attributes = {"benchmark": self.benchmark, **labels.attributes()}
         return Source(lambda _: self._entries(labels, window), _load, attributes, identify=_identify)
 
     def _sentences_file(self, split: str) -> Path:
@@ -98,7 +98,7 @@ class _Split:
             }
         return found
 
-    def _entries(self, labels: dict[str, int], window: int) -> Iterator[Entry[Any] | Skip]:
+    def _entries(self, labels: Classes, window: int) -> Iterator[Entry[Any] | Skip]:
         """List the split's videos. YouTube-VOS's `valid` also lists the test videos, which are left out."""
         file = self._sentences_file(self.name)
         tests = self._sentences_file("test")
@@ -117,7 +117,7 @@ class _Split:
             yield entry._replace(ticket=(entry.ticket, window)) if isinstance(entry, Entry) else entry
 
     def _entry(
-        self, name: str, place: str, video: Any, categories: dict[str, str], labels: dict[str, int]
+        self, name: str, place: str, video: Any, categories: dict[str, str], labels: Classes
     ) -> Entry[Any] | Skip:
         """List one video, with its frames, masks and sentences."""
         sentences = [self._sentence(*pair) for pair in _objects_under(video, "expressions").items()]
@@ -126,19 +126,20 @@ class _Split:
         for sentence in sentences:
             category = categories.get(str(sentence.get("object")))
             if category:
-                sentence["category"] = category
-            if category in labels:
-                sentence["label"] = labels[category]
+                sentence["category"] = labels.spelling(category)
+            if category and labels.label(category) is not None:
+                sentence["label"] = labels.label(category)
         if not isinstance(video.get("frames"), list) or not video["frames"]:
             raise BadSample("'frames' must list the names of its frames")
         frames = list(map(id_text, video["frames"]))
         folder = self.root / self.name / "JPEGImages"
+        masks = [f"{self.masks}/{name}/{frame}.png" for frame in frames if not self.is_unlabelled]
         return media_files.entry(
             name,
             place,
             {"id": name, "frame_names": frames},
             [f"{folder}/{name}/{frame}.jpg" for frame in frames],
-            masks=[f"{self.masks}/{name}/{frame}.png" for frame in frames if not self.is_unlabelled],
+            masks=list(filter(_exists, masks)) or masks,  # Often only every fifth frame has one.
             annotations=sentences,
         )
 
@@ -157,6 +158,12 @@ class _Split:
         elif not self.is_unlabelled:
             raise BadSample(f"expression {key!r} has no 'obj_id'; for a submission, pass --unlabelled")
         return sentence
+
+
+def _exists(path: str) -> bool:
+    with suppress(BadSample):
+        return bool(media_files.find(path))
+    return False
 
 
 def _videos(file: Path) -> Iterator[tuple[str, Any]]:

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
+from data_tools.media.mask_frames import labelled_frames
 from data_tools.shards.record import KEYFRAMES, VIDEOS, Record, Window
 
 Length = Annotated[int, typer.Option(min=1, max=256, help="Frames in a training window.")]
@@ -16,16 +17,18 @@ def with_clips(record: Record, objects: Sequence[Collection[int]], length: int) 
 
     Args:
         record: A video's frames, with an annotation for each sentence.
-        objects: The numbers of the objects in each frame. Empty if there are no masks, which gives no clips.
-        length: Frames in a clip. The last clip is moved back to end with the video.
+        objects: The numbers of the objects in each mask. Empty if there are no masks, which gives no clips.
+        length: Frames in a clip, which has only frames with a mask. The last clip is moved back to end with
+            the video.
     """
     count = len(record.frames)
-    starts = [max(0, min(start, count - length)) for start in range(0, len(objects), length)]
+    labelled = labelled_frames(record.fields, count, len(objects))
+    starts = [max(0, min(start, len(objects) - length)) for start in range(0, len(objects), length)]
     clips = [
-        Window(number, frames, group="clips")
-        for frames in (range(start, min(start + length, count)) for start in starts)
+        Window(number, labelled[start : start + length], group="clips")
+        for start in starts
         for number, sentence in enumerate(record.annotations)
-        if any(sentence["object"] in objects[frame] for frame in frames)
+        if any(sentence["object"] in shown for shown in objects[start : start + length])
     ]
     videos = [Window(number, range(count), group=VIDEOS) for number in range(len(record.annotations))]
     return replace(record, windows=clips + videos)

@@ -1,18 +1,27 @@
-"""Read the rows of a CSV, TSV or JSON Lines file, as spreadsheets and scripts save them."""
+"""Read a table's rows in any format. CSV and TSV are read here, as spreadsheets and scripts save them."""
 
 import csv
+import io
 import re
 import sys
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Generator, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import chain, dropwhile, islice, tee, zip_longest
-from pathlib import Path
-from typing import Any
+from typing import TextIO
 
 from data_tools.errors import BadSample, UserError
 from data_tools.packing.media_files import has_extension
 from data_tools.shards.mapping import MAX_FIELD_BYTES
-from data_tools.util.files import open_text, parse_json
+from data_tools.sources.table import columnar, headless, json_tables
+from data_tools.sources.table.cells import Row, column_name, json_row
+from data_tools.sources.table.finding import suffix_of
+from data_tools.storage.location import Location
+from data_tools.storage.seekable import open_seekable
+from data_tools.util.compression import decompressed
+from data_tools.util.files import as_text, parse_json, too_large
+from data_tools.util.json_stream import list_entries
 
+MAX_OBJECT_BYTES = 256 << 20
 MAX_TITLE_LINES = 20
 # The header decides among these. `csv.Sniffer` fails on a title, on a single column and on a short row.
 _SEPARATORS = "\t,;|"
@@ -21,40 +30,98 @@ csv.field_size_limit(sys.maxsize)
 
 # A line's number, from 1, and its text.
 Line = tuple[int, str]
-# A row's line number, and its cells by lower-case column name, or the reason why it cannot be read.
-Row = tuple[int, dict[str, Any] | BadSample]
 
 
-def column_name(text: str) -> str:
-    """Normalize a column's name, so that letter case and stray spaces do not matter."""
-    return text.strip().lower()
+@contextmanager
+def open_table(path: Location) -> Iterator[io.BufferedReader]:
+    """Open a local or remote file, which may be compressed."""
+    with open_seekable(path) as raw, decompressed(raw, path) as plain:
+        yield plain
+
+
+def first_characters(raw: io.BufferedReader) -> bytes:
+    """Return how a text starts, without white space or a byte-order mark, in UTF-8 or UTF-16."""
+    return raw.peek(1)[:1024].translate(None, b" \t\r\n\0\xef\xbb\xbf\xfe\xff")
 
 
 def read_rows(
-    path: Path, known: Sequence[str], columns: Sequence[str] = (), role: str = "media"
-) -> Iterator[Row]:
-    """Yield the rows of a table, without blank ones.
+    path: Location,
+    known: Sequence[str],
+    columns: Sequence[str] = (),
+    role: str = "media",
+    class_names: columnar.ClassNames | None = None,
+) -> Generator[Row, None, None]:
+    """Yield the rows of a table, without blank ones. In text, a row's number is that of its line.
 
     Args:
-        path: A CSV, TSV or JSON Lines file.
+        path: A CSV, TSV, JSON, JSON Lines, Parquet or Arrow file, or a list of paths.
         known: Column names by which the header is found. Any lines above it are a title.
         columns: The names of all the columns, for a table without a header.
         role: The field that a `known` column gives, for the message if there is none.
+        class_names: Is filled with the names that the file lists for the numbers in its columns.
     """
-    rest = dropwhile(lambda line: not line[1].strip(), _lines(path))
+    with open_table(path) as raw:
+        if columnar.is_columnar(path.name, raw.peek(8)):
+            yield from columnar.read_rows(raw, path, {} if class_names is None else class_names)
+            return
+        start = first_characters(raw)
+        with as_text(raw, path) as file:
+            if re.match(rb'\[[]{["]', start):
+                yield from json_tables.list_rows(list_entries(file, path), columns, path)
+            elif start.startswith(b"{") and suffix_of(path.name) == ".json":
+                yield from _json_rows(file, path, known, columns)
+            else:
+                yield from _text_rows(_lines(file, path), path, known, columns, role)
+
+
+def _json_rows(file: TextIO, path: Location, known: Sequence[str], columns: Sequence[str]) -> Iterator[Row]:
+    """Read a `.json` file that starts with an object: either the first of its lines, or the only one."""
+    text = file.read(MAX_OBJECT_BYTES + 1)
+    if re.match(r"\s*\{[^\n]*\}[ \t]*\n\s*\{", text):
+        lines = chain(
+            io.StringIO(text + file.readline(MAX_FIELD_BYTES)), (line for _, line in _lines(file, path))
+        )
+        return ((number, json_row(line)) for number, line in enumerate(lines, 1) if line.strip())
+    if len(text) > MAX_OBJECT_BYTES:
+        raise too_large(path, MAX_OBJECT_BYTES)
+    return json_tables.object_rows(parse_json(text, path), known, columns, path)
+
+
+def _text_rows(
+    lines: Iterator[Line], path: Location, known: Sequence[str], columns: Sequence[str], role: str
+) -> Iterator[Row]:
+    """Read JSON Lines, or separated values with or without a header."""
+    rest = dropwhile(lambda line: not line[1].strip(), lines)
     head = list(islice(rest, MAX_TITLE_LINES + 1))
     first = head[0][1].lstrip() if head else ""
-    if first.startswith("[") and path.suffix.lower() in (".json", ".jsonl"):
-        raise UserError(f"{path}: is one JSON list; save it as JSON Lines, with one object on each line")
-    if first.startswith("{") or path.suffix.lower() in (".jsonl", ".ndjson"):
+    if first.startswith("{") or suffix_of(path.name) in (".jsonl", ".ndjson"):
         return ((number, json_row(text)) for number, text in chain(head, rest) if text.strip())
     if not first:
         raise UserError(f"{path}: is empty")
+    lists_media = bool(known) and role == "media"
     if columns:
         separator = min(_SEPARATORS, key=lambda mark: abs(len(_header_cells(first, mark)) - len(columns)))
+        has_spaces = separator not in first or headless.separator_after_path(first) == " "
+        if lists_media and len(columns) > 1 and has_spaces:
+            return headless.named_rows(_cells(chain(head, rest), " ", len(columns)), columns, path)
         return _csv_rows(chain(head, rest), separator, list(map(column_name, columns)))
-    position, separator, names = _find_header(path, head, known, role)
-    return _csv_rows(chain(head[position + 1 :], rest), separator, names)
+    header = _find_header(path, head, known)
+    if header:
+        position, separator, names = header
+        if separator == " ":
+            return headless.named_rows(
+                _cells(chain(head[position + 1 :], rest), " ", len(names)), names, path
+            )
+        return _csv_rows(chain(head[position + 1 :], rest), separator, names)
+    start = _first_path(head) if lists_media else None
+    if start:
+        position, separator = start
+        return headless.named_rows(_cells(chain(head[position:], rest), separator, 2), (), path)
+    raise UserError(
+        f"{path}: no header has a column of files named {' or '.join(known[:4])}; the first row is "
+        f"{first.strip()[:100]!r}.\n"
+        f"Name that column with --field {role}=COLUMN, or all of them with --columns"
+    )
 
 
 def quoted_cells(line: str, separator: str) -> list[str]:
@@ -65,37 +132,19 @@ def quoted_cells(line: str, separator: str) -> list[str]:
         return [line]
 
 
-def check_renamed_columns(path: Path, renamed: Iterable[str], seen: Collection[str]) -> None:
+def check_renamed_columns(path: object, renamed: Iterable[str], seen: Collection[str]) -> None:
     """Refuse a `--field` that names a column which no row of the table had."""
     for column in renamed:
         if column not in seen:
             raise UserError(f"{path}: has no column {column!r}, which --field names")
 
 
-def _lines(path: Path) -> Iterator[Line]:
+def _lines(file: TextIO, path: Location) -> Iterator[Line]:
     """Yield every line with its ending. Blank ones are kept, as they may lie inside a quoted cell."""
-    with open_text(path) as file:
-        for number, text in enumerate(iter(lambda: file.readline(MAX_FIELD_BYTES + 1), ""), 1):
-            if len(text) > MAX_FIELD_BYTES:
-                raise UserError(f"{path}, row {number}: over the {MAX_FIELD_BYTES >> 20} MiB limit for a row")
-            yield number, text
-
-
-def json_row(text: str) -> dict[str, Any] | BadSample:
-    """Parse one line of JSON Lines, or return the reason why it is not a row."""
-    try:
-        row = parse_json(text.lstrip("\ufeff"), "its line")
-    except UserError as error:
-        return BadSample(str(error).removeprefix("its line: "))
-    return named_cells(row)
-
-
-def named_cells(row: Any) -> dict[str, Any] | BadSample:
-    """Return a JSON object with its keys as column names, or the reason why it is not a row."""
-    if not isinstance(row, dict):
-        return BadSample("expected a JSON object")
-    named = {column_name(name): value for name, value in row.items()}
-    return named if len(named) == len(row) else BadSample("two keys differ only in case")
+    for number, text in enumerate(iter(lambda: file.readline(MAX_FIELD_BYTES + 1), ""), 1):
+        if len(text) > MAX_FIELD_BYTES:
+            raise UserError(f"{path}, row {number}: over the {MAX_FIELD_BYTES >> 20} MiB limit for a row")
+        yield number, text
 
 
 def _header_cells(text: str, separator: str) -> list[str]:
@@ -103,20 +152,27 @@ def _header_cells(text: str, separator: str) -> list[str]:
     return list(map(column_name, quoted_cells(text, separator)))
 
 
-def _find_header(path: Path, head: list[Line], known: Sequence[str], role: str) -> tuple[int, str, list[str]]:
+def _find_header(path: Location, head: list[Line], known: Sequence[str]) -> tuple[int, str, list[str]] | None:
     """Find the first line with a `known` column, and return its position, separator and column names."""
     readings = [
         (position, separator, _header_cells(text, separator))
         for position, (_, text) in enumerate(head)
         for separator in _SEPARATORS
     ]
-    headers = [reading for reading in readings if set(reading[2]) & set(known)]
+    readings += [
+        (position, " ", text.lower().split())
+        for position, (_, text) in enumerate(head[:1])
+        if re.fullmatch(r"\w+ +(label|class|caption)\s*", text, re.IGNORECASE)
+    ]
+    headers = [
+        (position, separator, names)
+        for position, separator, names in readings
+        if any(name in known or ("file_name" in known and name.endswith("_file_name")) for name in names)
+        # In a list without a header, "video" may be a label.
+        and not any(headless.names_file(name) and name not in known for name in names)
+    ]
     if not headers:
-        raise UserError(
-            f"{path}: no header has a column of files named {' or '.join(known[:4])}; the first row is "
-            f"{head[0][1].strip()[:100]!r}.\n"
-            f"Name that column with --field {role}=COLUMN, or all of them with --columns"
-        )
+        return None
     # Several named columns beat one, which may be a title such as "Video". Then the first, widest line wins.
     position, separator, names = max(
         headers, key=lambda header: (sum(map(bool, header[2])) > 1, -header[0], len(header[2]))
@@ -125,6 +181,36 @@ def _find_header(path: Path, head: list[Line], known: Sequence[str], role: str) 
         if names.count(name) > 1:
             raise UserError(f"{path}, row {head[position][0]}: two columns are named {name!r}")
     return position, separator, names
+
+
+def _first_path(head: list[Line]) -> tuple[int, str] | None:
+    """Find where a list without a header starts, and return that line's position and its separator.
+
+    Only comments, and lines that an empty one sets apart, are passed over. Others may be an unknown header.
+    """
+    is_set_apart = True
+    for position, (_, text) in enumerate(head):
+        is_comment = text.startswith(("# ", "sep="))
+        marks = [
+            mark for mark in _SEPARATORS if mark in text and headless.names_file(quoted_cells(text, mark)[-1])
+        ]
+        separator = headless.separator_after_path(text)
+        if separator and not is_comment:
+            return (position, marks[0] if marks else separator) if is_set_apart else None
+        is_set_apart = is_comment or not text.strip(f"{_SEPARATORS} \n")
+    return None
+
+
+def _cells(lines: Iterator[Line], separator: str, width: int) -> Iterator[tuple[int, list[str]]]:
+    """Split the lines of a list without a header, leaving out blank ones."""
+    rows: Iterator[tuple[int, list[str]]]
+    if separator == " ":
+        rows = ((number, headless.split_at_spaces(text, width)) for number, text in lines)
+    else:
+        rows = _split_rows(lines, separator, width)
+    for number, cells in rows:
+        if any(map(str.strip, cells)):
+            yield number, [cell.strip() for cell in cells]
 
 
 def _csv_rows(lines: Iterator[Line], separator: str, names: list[str]) -> Iterator[Row]:

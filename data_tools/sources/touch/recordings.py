@@ -5,10 +5,11 @@ from itertools import count
 from typing import Any
 
 from data_tools.errors import BadSample, placed
-from data_tools.media import videos
+from data_tools.media import animations, videos
 from data_tools.packing import media_files
 from data_tools.packing.ids_and_classes import class_name, id_text
-from data_tools.sources.table.rows import check_renamed_columns, column_name, read_rows
+from data_tools.sources.table.cells import column_name
+from data_tools.sources.table.rows import check_renamed_columns, read_rows
 from data_tools.sources.touch.moments import (
     CLIP_FRAMES,
     Frame,
@@ -106,12 +107,17 @@ class _Table:
 def _frames(index: Index, value: Any) -> list[Frame]:
     """Return the frames of an image, a video, a folder of images, or a list of those."""
     frames: list[Frame] = []
-    for path, _ in (
-        file for name in media_files.path_list(value) for file in media_files.find(index.file(name))
-    ):
-        if media_files.has_extension(path, videos.EXTENSIONS):
+    paths = [path for name in media_files.path_list(value) for path, _ in media_files.find(index.file(name))]
+    for path in paths:
+        if media_files.has_extension(path, videos.EXTENSIONS) or (len(paths) == 1 and _is_animated(path)):
             with placed(path):
                 frames += [(path, position) for position in range(len(videos.Video(media_files.read(path))))]
         else:
             frames.append((path, -1))
     return frames
+
+
+def _is_animated(path: str) -> bool:
+    """Tell whether a picture has several frames. Only a file whose name allows that is read."""
+    may_be = media_files.has_extension(path, animations.EXTENSIONS)
+    return may_be and animations.extension_of(media_files.read(path)) is not None

@@ -163,3 +163,17 @@ def test_a_long_entry_is_refused_but_not_a_long_file(monkeypatch):
     assert len(coco({**COCO, "licenses": ["x" * 100_000] * 20})) == 2
     with pytest.raises(UserError, match="line 1: an entry is over the 1 MiB limit"):
         coco({**COCO, "licenses": ["x" * 5_000_000]}, "--overwrite")
+
+
+def test_categories_that_differ_in_letter_case_are_one_class():
+    write("a.jpg", picture(0))
+    content = {
+        "images": [{"id": 1, "file_name": "a.jpg"}],
+        "annotations": [{"image_id": 1, "category_id": number} for number in (1, 2, 3)],
+        "categories": [{"id": 1, "name": "Cat"}, {"id": 2, "name": "dog"}, {"id": 3, "name": "cat"}],
+    }
+    dataset = pack("coco", write("c.json", json.dumps(content)))
+    assert dataset.manifest.attributes == {"classes": ["dog", "cat"]}
+    assert [instance["label"] for instance in dataset[0].fields["instances"]] == [1, 0, 1]
+    apart = pack("coco", "c.json", "--classes", write("names.txt", "Cat\ncat\ndog\n"), out="apart")
+    assert [instance["label"] for instance in apart[0].fields["instances"]] == [0, 2, 1]

@@ -114,9 +114,12 @@ def test_the_instances_of_each_sample_follow_a_resize():
 
 
 def test_class_names_that_look_alike(caplog):
-    dataset = table("id,image,class,caption,\n1,img/a.jpg,é,,x\n2,img/a.jpg,e\u0301,,\n3,img/a.jpg,É,,\n")
-    assert by_id(dataset, "label", "column 5") == {"1": (1, "x"), "2": (1, None), "3": (0, None)}
-    assert "'É' and 'é' are taken to be different classes" in caplog.text
+    dataset = table(
+        "id,image,class,caption,\n1,img/a.jpg,été,,x\n2,img/a.jpg,e\u0301té,,\n3,img/a.jpg,Été,,\n"
+    )
+    assert by_id(dataset, "label", "column 5") == {"1": (0, "x"), "2": (0, None), "3": (0, None)}
+    assert dataset.manifest.attributes == {"classes": ["été"]}
+    assert "'été' and 'Été' are taken to be one class" in caplog.text
 
 
 def test_clips_come_from_folders_lists_and_videos():
@@ -191,7 +194,7 @@ def test_optional_fields_may_be_missing():
         ('{"image": "img/a.jpg"\n', [], "row 1: invalid JSON"),
         ('{"image": "img/a.jpg", "x": ' + "[" * 40 + "]" * 40 + "}", [], "row 1: nested more than 32"),
         ("image\n" + "x" * 2000, [], "row 2: over the .* limit"),
-        ("image,mask\nimg/a.jpg,img\n", [], "there are 1 frames but 2 masks"),
+        ("image,mask\nimg/a.jpg,img\n", [], "é.JPG: no frame has this mask's name"),
     ],
 )
 def test_mistakes_name_their_place(monkeypatch, content, options, message):
