@@ -6,19 +6,22 @@ manifest's `classes` and each sample's `label` change together, so a task that l
 
 import copy
 import json
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from data_tools.errors import BadSample, UserError
+from data_tools.packing.ids_and_classes import folded
 from data_tools.reader import Dataset, Sample
 from data_tools.shards.fetching import Fetched
 from data_tools.shards.manifest import Manifest
+from data_tools.storage.location import Location
 from data_tools.util.files import read_settings, write_atomically
 from ds_train.checkpoint.saved import SavedModel
 from ds_train.task import Context, Engine
@@ -30,18 +33,20 @@ _SAMPLES_TRIED = 8
 
 
 def united(manifests: Iterable[Manifest]) -> list[str]:
-    """Return every class of these datasets. Those of the first keep their numbers."""
-    keys = (key for manifest in manifests for key in _unique_keys(_names(manifest)))
-    return [name for name, _ in dict.fromkeys(keys)]
+    """Return every class of these datasets. Those of the first keep their numbers and their spelling."""
+    table: list[str] = []
+    for manifest in manifests:
+        table = _joined(table, _spelt_as(table, _names(manifest)))
+    return table
 
 
-def new_table(datasets: Iterable[Dataset], first_weights: Path | None) -> list[str]:
+def new_table(datasets: Iterable[Dataset], first_weights: Location | None) -> list[str]:
     """Return a new run's classes, in the order of the model that it starts from if that has the same ones."""
     table = united(dataset.manifest for dataset in datasets)
     if table and first_weights:
         with suppress(UserError):  # A run that has saved no longer needs that model.
             inherited = table_of(SavedModel.find(first_weights))
-            return inherited if Counter(inherited) == Counter(table) else table
+            return inherited if Counter(inherited) == Counter(_spelt_as(inherited, table)) else table
     return table
 
 
@@ -64,7 +69,7 @@ def table_of(saved: SavedModel) -> list[str]:
         manifests = [Manifest.read(Path(entry["path"])) for entry in entries]
         fingerprints = [manifest.fingerprint for manifest in manifests]
         if saved.header.get("identity", {}).get("data.train (content)", fingerprints) == fingerprints:
-            return united(manifests)
+            return reduce(_joined, map(_names, manifests), [])  # That release told `Cat` from `cat`.
     return []
 
 
@@ -101,6 +106,32 @@ def _names(manifest: Manifest) -> list[str]:
     return manifest.attributes.get("classes") or []
 
 
+def _joined(table: list[str], names: list[str]) -> list[str]:
+    """Return the table, followed by those of the names that it lacks."""
+    return [name for name, _ in dict.fromkeys([*_unique_keys(table), *_unique_keys(names)])]
+
+
+def _spelt_as(table: Sequence[str], names: Sequence[str]) -> list[str]:
+    """Give one dataset's class names the table's letter case, so that its `Cat` is the table's `cat`.
+
+    A dataset that lists both was packed to have two classes, and keeps them.
+    """
+    spellings = defaultdict(set)
+    for name in table:
+        spellings[folded(name)].add(name)
+    own = Counter(map(folded, set(names)))
+    spelt = []
+    for name in names:
+        known = spellings[folded(name)]
+        if name not in known and len(known) > 1 and own[folded(name)] == 1:
+            raise UserError(
+                f"the class {name!r} could be any of {sorted(known)}, which differ only in letter case; "
+                "spell it as one of them"
+            )
+        spelt.append(next(iter(known)) if len(known) == own[folded(name)] == 1 else name)
+    return spelt
+
+
 def _unique_keys(names: Iterable[str]) -> Iterator[tuple[str, int]]:
     """Yield (name, occurrence) for each class, since two may share a name, as ImageNet's two cranes do."""
     seen: Counter[str] = Counter()
@@ -117,8 +148,10 @@ class _Renumbered(Dataset):
         self.stored = stored
         self.table = table
         numbers = {key: number for number, key in enumerate(_unique_keys(table))}
+        spelt = _spelt_as(table, _names(stored.manifest))
+        self.spellings = dict(zip(_names(stored.manifest), spelt, strict=True))
         # The new number of each stored one.
-        self.labels = [numbers.setdefault(key, len(numbers)) for key in _unique_keys(_names(stored.manifest))]
+        self.labels = [numbers.setdefault(key, len(numbers)) for key in _unique_keys(spelt)]
         names = [name for name, _ in numbers]
         self.unknown = names[len(table) :]
         self.manifest = replace(stored.manifest, attributes={**stored.manifest.attributes, "classes": names})
@@ -151,6 +184,9 @@ class _RenumberedSample(Sample):
                 label = labelled.get("label")
                 if type(label) is int and 0 <= label < len(self.dataset.labels):
                     labelled["label"] = self.dataset.labels[label]
+                for key in ("class", "category"):
+                    if isinstance(labelled.get(key), str):
+                        labelled[key] = self.dataset.spellings.get(labelled[key], labelled[key])
         return super().fields
 
     def sharing_members(self) -> list[Sample]:
