@@ -1,6 +1,7 @@
 """Time ds-train's step against a bare DeepSpeed loop, on the same model, groups and preloaded batches."""
 
 import sys
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,7 @@ import deepspeed
 import torch
 
 from benchmarks.timing import Comparison, race
-from ds_train.data.loader import training_batches
+from ds_train.data.loader import MicroBatch, training_batches
 from ds_train.distributed.ranks import Ranks
 from ds_train.engines.video_text.engine import VideoTextEngine
 from ds_train.modeling.first_weights import whole_model
@@ -24,8 +25,36 @@ from ds_train.zero.tuning import tuned
 _ROUNDS = 100
 
 
-def _wait_for_all(ranks: Ranks) -> None:
+def wait_for_all(ranks: Ranks) -> None:
     ranks.sum(ranks.tensor(0)).item()
+
+
+def bare_loop(trainer: Trainer) -> Callable[[Sequence[MicroBatch]], None]:
+    """Return a function that takes one step of a bare DeepSpeed loop, with the trainer's settings."""
+    engine = trainer.engine
+    optim = engine.recipe.optim
+    ranks = trainer.ranks
+    model = whole_model(engine, {})
+    config = {**resolve_deepspeed(engine.recipe, ranks.world, _ROUNDS), "gradient_clipping": optim.clip}
+    config = tuned(
+        config, [parameter.numel() for parameter in model.parameters()], ranks.device.type == "cuda"
+    )
+    named = dict(model.named_parameters())
+    ours = trainer.zero.optimizer
+    groups = [
+        {"params": [named[name] for name in names], "weight_decay": options["weight_decay"]}
+        for names, options in zip(ours.names, ours.param_groups, strict=True)
+    ]
+    adamw = torch.optim.AdamW(groups, optim.lr, optim.betas, fused=True)
+    bare: Any = deepspeed.initialize(model=model, optimizer=adamw, config=config)[0]
+
+    def step(micro_batches: Sequence[MicroBatch]) -> None:
+        for part in micro_batches:
+            sums = engine.losses(bare, part.on(ranks.device)).sums
+            bare.backward(sum(total / max(1, part.counts[term]) for term, total in sums.items()))
+            bare.step()
+
+    return step
 
 
 def compare(folder: Path, ranks: Ranks) -> Comparison:
@@ -40,36 +69,18 @@ def compare(folder: Path, ranks: Ranks) -> Comparison:
         guarded(recipe, ranks),
         closing(Trainer(run, begin(run, VideoTextEngine, ranks), VideoTextEngine, ranks)) as trainer,
     ):
-        engine = trainer.engine
-        optim = recipe.optim
-        steps = list(training_batches(engine, trainer.mixture, range(1, _ROUNDS + 2), ranks))
-
-        model = whole_model(engine, {})
-        config = {**resolve_deepspeed(recipe, ranks.world, _ROUNDS), "gradient_clipping": optim.clip}
-        sizes = [parameter.numel() for parameter in model.parameters()]
-        config = tuned(config, sizes, ranks.device.type == "cuda")
-        named = dict(model.named_parameters())
-        ours = trainer.zero.optimizer
-        groups = [
-            {"params": [named[name] for name in names], "weight_decay": options["weight_decay"]}
-            for names, options in zip(ours.names, ours.param_groups, strict=True)
-        ]
-        adamw = torch.optim.AdamW(groups, optim.lr, optim.betas, fused=True)
-        bare: Any = deepspeed.initialize(model=model, optimizer=adamw, config=config)[0]
-
+        steps = list(training_batches(trainer.engine, trainer.mixture, range(1, _ROUNDS + 2), ranks))
+        bare = bare_loop(trainer)
         for_ours = iter(steps)
         for_bare = iter(steps)
 
         def our_step() -> None:
             trainer.take_steps([next(for_ours)])
-            _wait_for_all(ranks)
+            wait_for_all(ranks)
 
         def bare_step() -> None:
-            for part in next(for_bare):
-                sums = engine.losses(bare, part.on(ranks.device)).sums
-                bare.backward(sum(total / max(1, part.counts[term]) for term, total in sums.items()))
-                bare.step()
-            _wait_for_all(ranks)
+            bare(next(for_bare))
+            wait_for_all(ranks)
 
         times = race({"ours": our_step, "bare": bare_step}, _ROUNDS)
     name = f"Trainer step time, tiny model at world size {ranks.world}"

@@ -1,26 +1,37 @@
 #!/usr/bin/env bash
-# Check ds-train on this machine's GPUs, and write one report. It takes hours; PARTS chooses among the sections.
-# Usage: [PARTS="doctor precisions layouts resume plan benchmarks"] launch/gpu-check.sh [REPORT.md]
+# Check ds-train on this machine's GPUs, and write one report. It needs no network once ds-train is installed.
+# Each part is stopped after ten minutes, and the most telling come first. With one GPU, ranks share it.
+# Usage: [PARTS="tasks resume ..."] launch/gpu-check.sh [REPORT.md]
 set -uo pipefail
 report=$(realpath -m "${1:-gpu-report.md}")
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
-launch/setup.sh dev || exit
-export PATH="$PWD/.venv/bin:$PATH"
+[[ -d .venv ]] && export PATH="$PWD/.venv/bin:$PATH"
+if ! command -v ds-train >/dev/null || ! command -v pytest >/dev/null; then
+    launch/setup.sh dev || exit
+    export PATH="$PWD/.venv/bin:$PATH"
+fi
+export HF_HUB_OFFLINE=1
 
-tests() { pytest --full -q -rfEs --tb=short "$@"; }
-run_doctor() { ds-train doctor --ranks "$(python -c 'import torch; print(torch.cuda.device_count() or 2)')"; }
-run_precisions() { tests tests/integration/test_precisions.py -v; }
-run_layouts() { tests tests/integration -k "every_layout or compiled or waits_for_the_device"; }
-run_resume() { tests tests/integration -k "resume"; }
-run_plan() { tests tests/integration/test_plan_measured.py; }
-run_benchmarks() {
-    python -m benchmarks --only trainer step masked-image touch-align video-seg polygon checkpoints agreement \
-        rival steadiness
-}
-
-parts=(${PARTS:-doctor precisions layouts resume plan benchmarks})
+tests="pytest --full -q -rfEs --tb=short"
+exact="$tests tests/integration/test_exact.py -k"
+recipes="python -m benchmarks.full_size --cases"
+declare -A commands=(
+    [tasks]="$exact 'every_task_keeps and bf16'"
+    [resume]="$exact 'small_models or offloading or (200_steps and chat)'"
+    [language]="$recipes chat/1b image-text/finetune"
+    [generators]="$recipes masked-image/d16 masked-image/d20 masked-image/d24 masked-image/d30"
+    [video]="$recipes video-text/base video-seg/joint"
+    [others]="$recipes masked-image/tokenizer touch-align/vit-l14-stage1 touch-align/vit-l14 polygon/vit-s8"
+    [doctor]="ds-train doctor --ranks 2"
+    [usual]="$exact 'usual'"
+    [optimizers]="$tests tests/unit/zero/test_updates.py tests/integration/test_optimizers.py"
+    [fp16]="$exact 'every_task_keeps and fp16'"
+    [formulations]="python -m benchmarks --only step captioning masked-image touch-align video-seg polygon"
+)
+order="tasks resume language generators video others doctor usual optimizers fp16 formulations"
+parts=(${PARTS:-$order})
 for part in "${parts[@]}"; do
-    declare -F "run_$part" >/dev/null || { echo "error: PARTS has $part, which is no section" >&2; exit 2; }
+    [[ -v commands[$part] ]] || { echo "error: PARTS has $part, which is none of: $order" >&2; exit 2; }
 done
 gpus=$(nvidia-smi --query-gpu=name,memory.total,driver_version --format=csv,noheader 2>/dev/null) ||
     gpus="No NVIDIA GPU was found."
@@ -32,7 +43,8 @@ trap 'rm "$output"' EXIT
 for part in "${parts[@]}"; do
     echo "== $part"
     SECONDS=0 verdict=passed
-    "run_$part" 2>&1 | tee "$output" || verdict=FAILED status=1
+    timeout --kill-after 10 580 bash -c "${commands[$part]}" 2>&1 </dev/null | tee "$output" || verdict=FAILED status=1
+    ((SECONDS < 580)) || verdict="STOPPED at its time limit"
     printf '\n## %s: %s in %d s\n\n````\n%s\n````\n' "$part" "$verdict" "$SECONDS" "$(<"$output")" >>"$report"
 done
 grep '^## ' "$report"

@@ -118,6 +118,10 @@ def footprint(config: dict[str, Any], sizes: ModelSizes, recipe: Recipe, gpus: i
         2: 8 * trained * accumulation + width * trained,
         3: (4 * trained + 2 * width * sizes.parameters) * accumulation,
     }
+    if recipe.run.deterministic:
+        gradients, exact_sent = _exact_gradients(stage, trained, width, accumulation, gpus)
+        gathered = {0: 0, 3: 2 * width * sizes.parameters * accumulation}.get(stage, width * trained)
+        sent_by_stage[stage] = exact_sent + gathered
     stored_once = width * sizes.untrained if is_worth_storing_once(sizes.untrained, trained) else 0
     saved_by_stage = {
         0: 4 * sizes.parameters + state,
@@ -151,6 +155,19 @@ def _gradient_bytes(stage: int, sizes: ModelSizes, precision: str, gpus: int) ->
         cuts = np.arange(gpus + 1) * ends[-1] // gpus
         held += ends[ends.searchsorted(cuts[1:])] - ends[ends.searchsorted(cuts[:-1], "right") - 1]
     return 4 * float(held.max())
+
+
+def _exact_gradients(
+    stage: int, trained: int, width: int, accumulation: int, gpus: int
+) -> tuple[float, float]:
+    """Size one GPU's gradients in an exact run, and what it would send of them to as many other GPUs.
+
+    Below stage 2, a backward pass leaves a whole gradient. Below stage 3, the sums go on to their owners.
+    """
+    sums = 4 * trained / gpus
+    handed_on = 0 if stage == 3 or gpus == 1 else sums * (1 if stage else gpus)
+    kept = sums + max(width * trained if stage < 2 else 0, handed_on)
+    return kept, width * trained * accumulation + handed_on
 
 
 def _is_offloaded(zero: dict[str, Any], key: str) -> bool:
