@@ -30,8 +30,11 @@ def _input_settings(inputs: Inputs) -> dict[str, Any]:
     return {"size": inputs.size, "margin": inputs.margin, "scales": list(inputs.sides)}
 
 
-def check(dataset: Dataset, inputs: Inputs, fingerprint: str) -> None:
-    """Raise UserError unless the cache was made with this tokenizer and these `inputs`."""
+def check(dataset: Dataset, inputs: Inputs, fingerprint: str | None) -> None:
+    """Raise UserError unless the cache was made with this tokenizer and these `inputs`.
+
+    A plan reads no tokenizer, and so has no `fingerprint`.
+    """
     settings = dataset.manifest.attributes[_ATTRIBUTE]
     if settings["version"] > VERSION:
         raise UserError(
@@ -42,7 +45,7 @@ def check(dataset: Dataset, inputs: Inputs, fingerprint: str) -> None:
         for key, value in _input_settings(inputs).items()
         if settings[key] != value
     ]
-    if settings["tokenizer"] != fingerprint:
+    if fingerprint and settings["tokenizer"] != fingerprint:
         problems.insert(0, f"it was made by another tokenizer ({settings['tokenizer']}, not {fingerprint})")
     if settings["crops"] < (inputs.crops or 1):
         problems.append(f"it has {settings['crops']} crops, and inputs.crops is {inputs.crops}")

@@ -7,6 +7,7 @@ import torch
 from data_tools.errors import BadSample, UserError
 from data_tools.reader import Dataset
 from data_tools.shards.record import Record
+from ds_train.commands.plan.workload import open_workload
 from ds_train.commands.write_cache import CacheOptions, write_cache
 from ds_train.distributed import signals
 from ds_train.distributed.ranks import Ranks
@@ -77,6 +78,13 @@ def test_a_cache_made_another_way_is_refused(make_engine, shapes, tmp_path):
     with pytest.raises(UserError, match="is a token cache already"):
         cache(make_engine(), tokens.path, tmp_path / "again")
     assert not (tmp_path / "again").exists()
+
+
+def test_a_run_on_a_cache_can_be_planned(make_engine, shapes, tmp_path):
+    engine = make_engine()
+    cache(engine, shapes / "val", tmp_path / "tokens")
+    with open_workload(engine.recipe, opened={"tokens": Dataset(tmp_path / "tokens")}) as workload:
+        assert workload.demand(2, False).flops > 0
 
 
 def test_a_stopped_cache_goes_on_where_it_was(make_engine, shapes, tmp_path, monkeypatch):
