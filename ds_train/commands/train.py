@@ -51,7 +51,7 @@ def train(
         from ds_train.run.stored_recipe import stored_recipe
 
         source, *keys = stored_recipe(recipe, overrides or [], fresh=fresh)
-        loaded = load_recipe(source, keys, to_train=True)
+        loaded = load_recipe(source, keys, to_train=True, fresh=fresh)
     if launch.is_rank():
         launch.check_world(ranks)
         _train_on_this_rank(loaded, fresh=fresh)

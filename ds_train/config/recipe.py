@@ -88,10 +88,10 @@ class Recipe(Section):
         """The seconds that evaluation, start-up or a save may go without a sign of progress."""
         return max(self.eval.hang_seconds, self.run.hang_seconds)
 
-    @property
-    def compiles(self) -> bool:
+    def compiles(self, *, on_gpu: bool) -> bool:
         """Whether blocks are compiled. Not in an exact run: kernels would depend on the shapes seen first."""
-        return self.train.compile and not self.run.deterministic
+        is_wanted = on_gpu if self.train.compile == "gpu" else self.train.compile
+        return bool(is_wanted) and not self.run.deterministic
 
     @property
     def lanes(self) -> int:

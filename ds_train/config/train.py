@@ -2,7 +2,7 @@
 
 import math
 from fractions import Fraction
-from typing import Annotated, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import (
     PositiveFloat,
@@ -31,8 +31,8 @@ class Train(Section):
     """Samples per forward pass. Gradient accumulation is derived from the two sizes."""
     checkpoint_activations: bool = False
     """Whether each block is recomputed in the backward pass, to save memory."""
-    compile: bool = False
-    """Whether each block is compiled with `torch.compile`."""
+    compile: bool | Literal["gpu"] = False
+    """Whether each block is compiled with `torch.compile`. With `gpu`, it is only on a GPU."""
     skip: Annotated[tuple[StepRange, ...], OneOrMore] = ()
     """Steps to leave out, such as `2001-2050`."""
     freeze: Annotated[tuple[str, ...], OneOrMore] = ()

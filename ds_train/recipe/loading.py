@@ -26,6 +26,8 @@ BUILT_IN = Path(ds_configs.__file__).with_name("recipes")
 _COMMAND_LINE = "command line"
 # Setting either length clears the other, which an earlier layer may have set.
 _OTHER_LENGTH = {"train.steps": "epochs", "train.epochs": "steps"}
+# These change a run, and a release may choose quicker values for a built-in recipe.
+_TUNED_KEYS = ("precision", "train.micro_batch")
 
 
 class _Layer(NamedTuple):
@@ -44,7 +46,9 @@ def built_in_recipes() -> dict[str, Path]:
     return {f"{path.parent.name}/{path.stem}": path for path in sorted(BUILT_IN.glob("*/*.yaml"))}
 
 
-def load_recipe(source: str | Path, overrides: Sequence[str] = (), *, to_train: bool = False) -> Recipe:
+def load_recipe(
+    source: str | Path, overrides: Sequence[str] = (), *, to_train: bool = False, fresh: bool = False
+) -> Recipe:
     """Read and check a recipe.
 
     Args:
@@ -52,6 +56,7 @@ def load_recipe(source: str | Path, overrides: Sequence[str] = (), *, to_train: 
         overrides: Texts of the form `key=value`, which take precedence over the file.
         to_train: Whether its hooks would run. Those that only a saved file names are then refused, and
             are otherwise left out.
+        fresh: Whether a run that is already in `run.dir` will be set aside, and not resumed.
 
     Returns:
         An instance of the task's own subclass of `Recipe`.
@@ -76,6 +81,8 @@ def load_recipe(source: str | Path, overrides: Sequence[str] = (), *, to_train: 
     if isinstance(tree.setdefault("run", {}), dict):
         tree["run"].setdefault("dir", f"runs/{task}-{path.stem}")
         _drop_saved_hooks(tree["run"], layers, refuse=to_train)
+        if to_train and not fresh:
+            _keep_earlier_tuning(tree, layers)
     recipe = validate(recipe_type(task), tree, str(source), dict.fromkeys(given, _COMMAND_LINE))
     _refuse_ignored_keys(recipe, layers)
     return _without_anothers_upload(recipe, path, layers) if to_train else recipe
@@ -108,6 +115,22 @@ def split_overrides(overrides: Sequence[str]) -> dict[str, str]:
         pairs.pop(key, None)
         pairs[key] = text
     return pairs
+
+
+def _keep_earlier_tuning(tree: dict[str, Any], layers: Sequence[_Layer]) -> None:
+    """Let a run resume with the precision and micro-batch that its built-in recipe had when it started."""
+    stored = Path(str(tree["run"]["dir"])).expanduser() / RECIPE
+    if not stored.is_file() or not any(stored.parent.glob("checkpoints/step-*")):
+        return
+    earlier = dict(flatten(read_settings(stored)))
+    now = dict(flatten(tree))
+    built_in = [layer for layer in layers if Path(layer.source).is_relative_to(BUILT_IN)]
+    for key in _TUNED_KEYS:
+        position = _last_to_set(key, layers)
+        is_ours = position >= 0 and layers[position] in built_in
+        if is_ours and earlier.get(key, now[key]) != now[key]:
+            log.warning("%s keeps %s=%s; a new run would have %s", stored.parent, key, earlier[key], now[key])
+            _assign(tree, key, earlier[key])
 
 
 def _drop_saved_hooks(run: dict[str, Any], layers: Sequence[_Layer], *, refuse: bool) -> None:

@@ -76,7 +76,7 @@ class Passes:
         if self._stage == 3 and exact:
             prepare_stage3(engine.module)
         # Compiled code would be compiled once with that check and once without.
-        self._may_check_empty = self._stage == 3 and not recipe.compiles
+        self._may_check_empty = self._stage == 3 and not recipe.compiles(on_gpu=ranks.device.type == "cuda")
         self._kinds_seen: set[Hashable] = set()
         self._has_absorbed = False
         # Reading it may wait for the device, so only the first step is checked.

@@ -39,6 +39,7 @@ def prepare_model(
     """Put the model on the device, with memory for its parameters but no values in them yet."""
     train = engine.recipe.train
     dtype = DTYPES[engine.recipe.precision]
+    compiles = engine.recipe.compiles(on_gpu=device.type == "cuda")
     keep_channels_last(module)
     keep_recurrent_weights_in_place(module)
     partition = internals.partitioner(config, dtype) if config["zero_optimization"]["stage"] == 3 else None
@@ -49,10 +50,11 @@ def prepare_model(
     move_constants(module, device)
     unsync_batch_norms(module)
     save_extra_state_as_tensors(module)
-    accept_fp32_inputs(module, dtype, custom_modules=not engine.recipe.compiles)
-    if train.compile and not engine.recipe.compiles:
+    accept_fp32_inputs(module, dtype, custom_modules=not compiles)
+    if train.compile is True and not compiles:
         log.info("run.deterministic turns train.compile off")
-    if engine.recipe.compiles:
+    if compiles:
+        log.info("compiling the model's blocks, which makes the first step slow")
         compile_blocks(_blocks(engine, module, "train.compile"))
     if train.checkpoint_activations:
         recompute_blocks(_blocks(engine, module, "train.checkpoint_activations"))

@@ -40,7 +40,7 @@ def test_d30_on_1024_gpus_needs_no_data_weights_or_memory():
     )
     arguments = ["plan", "masked-image/d30", "--gpus=1024", "--memory=80GB"]
     *text, peak, has_deepspeed = command("python", "-c", script, *arguments).stdout.split()
-    assert "Filler waste 88% 88%" in " ".join(text) and "train.micro_batch=1" in text
+    assert "Filler waste 94% 94%" in " ".join(text) and "train.micro_batch=1" in text
     assert int(text[0].replace(",", "")) == pytest.approx(2.01e9, rel=0.002)
     assert 1e8 < int(peak) < 1.5e9 and has_deepspeed == "False"  # Its weights alone are 4 GB.
 
@@ -79,7 +79,18 @@ def test_states_and_traffic_follow_the_number_of_gpus(d16):
 @pytest.mark.parametrize("name", built_in_recipes())
 def test_every_recipe_has_a_plan(name):
     offline = OFFLINE.get(name.partition("/")[0], [])
-    assert plan(name, *offline, "--gpus=8")["recommended"]["activations"] > 0
+    best = plan(name, *offline, "--gpus=8")["recommended"]
+    assert best["activations"] > 0
+    if "tiny" not in name and "demo" not in name:
+        recipe = load_recipe(name)
+        assert (recipe.precision, recipe.train.compile) == ("bf16", "gpu")
+        assert (recipe.deepspeed, recipe.train.checkpoint_activations) == (
+            best["deepspeed"],
+            best["checkpoint_activations"],
+        )
+        # These cannot fill eight GPUs: one's negatives are its micro-batch, and the other's batch is four.
+        if name not in ("touch-align/vit-l14", "video-seg/a2d"):
+            assert (recipe.train.micro_batch, 0) == (best["micro_batch"], best["filler_share"])
 
 
 @pytest.fixture(scope="module", params=SMALL_OF)

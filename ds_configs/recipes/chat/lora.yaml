@@ -2,4 +2,3 @@
 extends: chat/full
 lora: {rank: 16}
 optim: {lr: 2.0e-4}
-deepspeed: zero1

@@ -2,7 +2,7 @@
 task: masked-image
 tokenizer: {weights: weights/vae_ch160v4096z32.pth}
 model: {depth: 16, gate_init: 1.0e-3}
-train: {epochs: 200, global_batch: 768, micro_batch: 24}
+train: {epochs: 200, global_batch: 768, micro_batch: 24, compile: gpu}
 optim:
   lr: 3.0e-4
   betas: [0.9, 0.95]
@@ -14,5 +14,5 @@ optim:
   final_ratio: 0.1
 sampling: {guidance: 1.7, top_k: 1000}
 deepspeed: zero1
-precision: fp16
+precision: bf16
 log: {every: 10}

@@ -84,7 +84,7 @@ def check_compiler(recipe: Recipe | None) -> Iterator[Finding]:
     found = shutil.which(name)
     if found:
         yield Finding("ok", "compiler", f"{found}, for train.compile; offload needs none")
-    elif recipe and recipe.train.compile:
+    elif recipe and recipe.compiles(on_gpu=torch.cuda.is_available()):
         remedy = "install it, name another in CXX, or set train.compile=false"
         yield Finding("FAILED", "compiler", f"train.compile needs {name}, which is not on the PATH", remedy)
     else:

@@ -78,7 +78,8 @@ class ChatEngine(Engine[ChatRecipe]):
         tower = model.get_encoder(modality="image")
         if tower is not model and tower is not model.base_model and not self.recipe.vision.train:
             tower.requires_grad_(False).eval()
-        return ChatModel(model, chunk_logits=self.recipe.chunk_logits, compiles=self.recipe.compiles)
+        compiles = self.recipe.compiles(on_gpu=torch.cuda.is_available())
+        return ChatModel(model, chunk_logits=self.recipe.chunk_logits, compiles=compiles)
 
     def pretrained(self) -> list[WeightFile]:
         """Name the weights of `model`, if there is one."""

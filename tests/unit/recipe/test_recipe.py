@@ -188,3 +188,19 @@ def test_skipped_steps_are_ranges_that_include_their_ends(text, steps):
 def test_other_skips_are_refused(text):
     with pytest.raises(UserError, match="such as 1001-1020"):
         load_recipe("video-text/tiny", [f"train.skip={text}"])
+
+
+def test_a_run_keeps_the_tuning_that_its_built_in_recipe_once_had(tmp_path):
+    folder = [f"run.dir={tmp_path}"]
+    earlier = load_recipe("masked-image/d30", [*folder, "precision=fp16", "train.micro_batch=8"])
+    (tmp_path / "recipe.yaml").write_text(dump_recipe(earlier))
+
+    def tuning(*keys, **options):
+        recipe = load_recipe("masked-image/d30", [*folder, *keys], to_train=True, **options)
+        return recipe.precision, recipe.train.micro_batch
+
+    assert tuning() == ("bf16", 16)  # With no checkpoint, it starts again.
+    (tmp_path / "checkpoints" / "step-00000010").mkdir(parents=True)
+    assert tuning() == ("fp16", 8)
+    assert tuning("precision=bf16") == ("bf16", 8)  # Resuming will refuse that by name.
+    assert tuning(fresh=True) == ("bf16", 16)
