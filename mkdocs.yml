@@ -53,6 +53,8 @@ nav:
       - migrating.md
   - Guides:
       - training.md
+      - exact.md
+      - replay.md
       - optimizers.md
       - data.md
       - checkpoints.md
