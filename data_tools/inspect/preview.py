@@ -5,6 +5,7 @@ import colorsys
 import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from html import escape
 from importlib.resources import files
 from pathlib import Path
@@ -16,6 +17,7 @@ from PIL import Image
 from data_tools.errors import BadSample, UserError
 from data_tools.inspect.sample_list import read_sample_list
 from data_tools.media import labels, pictures, rle
+from data_tools.media.mask_frames import labelled_frames
 from data_tools.media.pictures import Size
 from data_tools.media.videos import evenly_spaced
 from data_tools.reader import Dataset, Sample
@@ -131,7 +133,11 @@ def _text(value: Any, longest: int = 200) -> str:
 
 def _figures(sample: Sample) -> Iterator[str]:
     """Yield a `<figure>` for a few of a sample's frames, with their labels drawn over them."""
-    positions = evenly_spaced(sample.frame_count, _FRAMES_SHOWN)
+    labelled: Sequence[int] = ()
+    with suppress(BadSample):  # Adopted tars may have masks that match no frames.
+        labelled = labelled_frames(sample.fields, sample.frame_count, len(sample.masks))
+    candidates = labelled or range(sample.frame_count)
+    positions = [candidates[at] for at in evenly_spaced(len(candidates), _FRAMES_SHOWN)]
     if sample.group == KEYFRAMES:  # Its instances are of this frame alone.
         positions = [sample.fields["key_frame"]]
     element = "polyline" if sample.dataset.manifest.attributes.get("shapes") == "lines" else "polygon"
@@ -141,8 +147,8 @@ def _figures(sample: Sample) -> Iterator[str]:
         side = _STILL_SIDE if len(positions) == 1 else _FRAME_SIDE
         image.thumbnail((side, side))
         layers = []
-        if len(sample.masks) == sample.frame_count:
-            layers.append(_mask_overlay(_mask(sample, position), image.size, size))
+        if position in labelled:
+            layers.append(_mask_overlay(_mask(sample, position, labelled.index(position)), image.size, size))
         for number, instance in enumerate(labels.instances_of(sample.fields)):
             layers += _instance_overlay(instance, number, image.size, size, element)
         overlay = (
@@ -156,9 +162,9 @@ def _figures(sample: Sample) -> Iterator[str]:
         yield f'<figure><img alt="photo" src="{_data_url(image, "jpg")}"></figure>'
 
 
-def _mask(sample: Sample, position: int) -> np.ndarray:
-    """Return the mask of one frame, int32 [height, width]."""
-    (payload,) = sample.read([sample.masks[position]])
+def _mask(sample: Sample, position: int, number: int) -> np.ndarray:
+    """Return mask `number`, which is of the frame at `position`, as int32 [height, width]."""
+    (payload,) = sample.read([sample.masks[number]])
     if sample.frames:  # Adopted tars were not aligned by packing.
         header = pictures.header(*sample.read([sample.frames[position]]))
         _, payload = labels.aligned_mask(payload, header, labels.DrawnOn.UPRIGHT)
