@@ -48,4 +48,4 @@ def test_blocks_compile_with_no_break_and_not_again(recipe, request, tmp_path, m
     assert graphs > 0
     assert [graphs_after(size, seed=size) for size in (6, 3, 5)] == [graphs] * 3
     if recipe in QUICK:
-        assert graphs < len(blocks)  # Equal blocks share their code.
+        assert graphs == 1 < len(blocks)  # Equal blocks share their code.

@@ -83,7 +83,7 @@ class Block(nn.Module):
         It stays out of `forward`, where each block's own rate would need a compiled graph of its own.
         """
         if not (self.training and self.drop_path):
-            return modulation
+            return modulation.clone()  # So would a view.
         gate1, gate2, *others = modulation.chunk(6, dim=-1)
         gates = [
             gate * (torch.rand(len(gate), 1, 1, device=gate.device) >= self.drop_path) / (1 - self.drop_path)
