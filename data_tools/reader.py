@@ -279,7 +279,10 @@ class Sample(Mapping[str, Any]):
 
     @property
     def masks(self) -> list[str]:
-        """The names of the masks' members, one per frame, to pass to `read`. Empty without masks."""
+        """The names of the masks' members, to pass to `read`. Empty without masks.
+
+        There is one per frame, or if there are fewer, one for each frame in `fields["mask_frames"]`.
+        """
         return list(self.roles.masks)
 
     @property
@@ -397,7 +400,8 @@ class Sample(Mapping[str, Any]):
     def spans_for_frames(self, positions: Iterable[int]) -> list[Span]:
         """Return the byte ranges to fetch if only these frames, and their masks, will be read."""
         wanted = set(positions)
-        series = (self.roles.frames, self.roles.masks)
+        has_every_mask = len(self.roles.masks) == len(self.roles.frames)
+        series = (self.roles.frames, self.roles.masks if has_every_mask else ())
         unused = {name for names in series for at, name in enumerate(names) if at not in wanted}
         needed = [place for name, place in self.places.items() if name not in unused]
         return worthwhile_spans(spans_of([*needed, *self._id_places()]), self.spans())

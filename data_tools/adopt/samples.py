@@ -12,7 +12,7 @@ from zlib_ng.zlib_ng import crc32
 
 from data_tools.adopt.tars import DamagedTar, KeyEnd, Member, detect_key_end, members
 from data_tools.errors import BadSample, UserError, placed
-from data_tools.media import pictures, videos
+from data_tools.media import animations, pictures, videos
 from data_tools.shards import mapping
 from data_tools.shards.mapping import Roles, role_finder
 from data_tools.storage.checksums import Checksummed
@@ -79,9 +79,12 @@ class TarFormat:
         """
         chosen = mapping.assignments(fields)
         paths = []
+        moving: Counter[str] = Counter()
         with suppress(DamagedTar):  # It is reported when the tar is read in full.
             for member in islice(members(first, origin), _PROBED_MEMBERS):
                 paths.append(member.path)
+                if videos.extension_of(member.payload):
+                    moving[member.path.rpartition(".")[2].lower()] += 1
                 if first.tell() > _PROBED_BYTES:
                     break
         if not key_end:
@@ -95,7 +98,11 @@ class TarFormat:
             names.setdefault(key, []).append(name)
         if chosen.get("frames"):
             chosen.setdefault("video", "")  # A video would otherwise take their place.
-        full = {role: members for role, members in {**mapping.USUAL, **chosen}.items() if members}
+        usual_mapping = dict(mapping.USUAL)
+        for extension in animations.EXTENSIONS:  # Animations are videos where most samples have one.
+            if 2 * moving[extension] > len(names):
+                usual_mapping["video"] += f";{extension};*.{extension}"
+        full = {role: members for role, members in {**usual_mapping, **chosen}.items() if members}
         find_roles = role_finder(full)
         counts = Counter(role for sample in names.values() for role in _present(find_roles(tuple(sample))))
         usual = {role for role in ("frames", "caption", "label") if 2 * counts[role] >= len(names) > 0}

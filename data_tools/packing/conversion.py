@@ -7,7 +7,7 @@ import numpy as np
 from PIL import Image
 
 from data_tools.errors import UserError
-from data_tools.media import labels, pictures
+from data_tools.media import labels, mask_frames, pictures
 from data_tools.media.pictures import UPRIGHT, Size
 from data_tools.media.videos import Video, evenly_spaced
 from data_tools.shards.record import Encoded, Record
@@ -59,14 +59,19 @@ class Conversion:
                 Video(payload).check()
             return record
         video = Video(payload)
-        positions = evenly_spaced(len(video), self.frames)
+        labelled = mask_frames.labelled_frames(record.fields, len(video), len(record.masks))
+        candidates = labelled or range(len(video))  # Where only some frames have a mask, those are kept.
+        chosen = evenly_spaced(len(candidates), self.frames)
+        positions = [candidates[at] for at in chosen]
         frames, sizes = [], []
         for start in range(0, len(positions), _FRAMES_AT_ONCE):
             for pixels in video.frames(positions[start : start + _FRAMES_AT_ONCE]):
                 frames.append(self._encode(pixels, "jpg"))
                 sizes.append((pixels.shape[1], pixels.shape[0]))
-        masks = [record.masks[position] for position in positions] if record.masks else []
-        return self._with_labels_resized(replace(record, video=None, frames=frames, masks=masks), sizes)
+        masks = [record.masks[at] for at in chosen] if record.masks else []
+        fields = {name: value for name, value in record.fields.items() if name != mask_frames.FIELD}
+        cut = replace(record, fields=fields, video=None, frames=frames, masks=masks)
+        return self._with_labels_resized(cut, sizes)
 
     def _size(self, size: Size) -> Size:
         """Return the (width, height) that an image of this size is stored at. Nothing is enlarged."""
@@ -80,9 +85,10 @@ class Conversion:
 
     def _with_labels_resized(self, record: Record, sizes: list[Size]) -> Record:
         """Resize a record's masks and instances, given each frame's original (width, height)."""
+        labelled = mask_frames.labelled_frames(record.fields, len(sizes), len(record.masks))
         masks = [
             mask if self._size(size) == size else labels.transform_mask(mask[1], UPRIGHT, self._size(size))
-            for mask, size in zip(record.masks, sizes, strict=False)
+            for mask, size in zip(record.masks, (sizes[frame] for frame in labelled), strict=True)
         ]
         old, new = sizes[0], self._size(sizes[0])
         fields, *annotations = (_resized(part, old, new) for part in (record.fields, *record.annotations))

@@ -8,6 +8,7 @@ from typing import IO
 from zlib_ng.zlib_ng import crc32
 
 from data_tools.errors import BadSample
+from data_tools.media.mask_frames import labelled_frames
 from data_tools.packing.contents import Contents, ContentsBuilder
 from data_tools.shards.index import NO_ANNOTATION
 from data_tools.shards.mapping import MAX_FIELD_BYTES
@@ -58,11 +59,15 @@ class ShardWriter:
         # The members are the fields, then the frames, the photos and the masks.
         first_photo = 1 + len(record.frames)
         first_mask = first_photo + len(record.photos)
+        labelled = (
+            labelled_frames(record.fields, len(record.frames), len(record.masks)) if record.windows else ()
+        )
+        masks = dict(zip(labelled, members[first_mask:], strict=False))
         for (frames, photo, group), same in groupby(record.windows, lambda window: window[1:]):
             chosen = [members[0], *(members[1 + frame] for frame in frames)]
             if photo is not None:
                 chosen.append(members[first_photo + photo])
-            chosen += [members[first_mask + frame] for frame in frames if record.masks]
+            chosen += [masks[frame] for frame in frames if frame in masks]
             samples = [sample(window.annotation) for window in same]
             self._contents.add(group or group_of(len(frames), False), chosen, samples, record.tags)
         if not record.windows:

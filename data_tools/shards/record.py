@@ -55,7 +55,7 @@ class Record:
     samples: Sequence[int] = ()
     # A whole video, which a record has in place of frames.
     video: Encoded | None = None
-    # Either no masks, or one per frame.
+    # One per frame, or one for each frame that the field `mask_frames` lists, or none.
     masks: list[Encoded] = field(default_factory=list)
     # Members that are kept as they are, by name.
     extras: dict[str, bytes] = field(default_factory=dict)

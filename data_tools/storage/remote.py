@@ -37,6 +37,8 @@ _BUFFER_BYTES = 8 << 20
 # Trying again cannot mend these. Those given by name are botocore's, which need not be installed.
 _FINAL = (waiting.GaveUp, FileNotFoundError, PermissionError, ValueError, TypeError, NotImplementedError)
 _FINAL_NAMES = ("NoCredentialsError", "PartialCredentialsError", "ProfileNotFound", "ParamValidationError")
+# The Hugging Face Hub's answers to a bad request, a missing token and a gated repository.
+_REFUSALS = (400, 401, 403)
 
 
 class Outage(UserError):
@@ -250,6 +252,8 @@ class Url:
 def _is_temporary(error: BaseException) -> bool:
     """Return whether a retry may help. Each back end has its own connection errors, so unknown ones count."""
     if not isinstance(error, Exception) or isinstance(error, _FINAL) or type(error).__name__ in _FINAL_NAMES:
+        return False
+    if getattr(getattr(error, "response", None), "status_code", None) in _REFUSALS:
         return False
     return not (isinstance(error, OSError) and error.errno == errno.EINVAL)  # s3fs's "bad request".
 

@@ -133,7 +133,7 @@ def test_seeking_gives_the_frames_that_decoding_everything_does(extension, reque
 
 def test_only_the_packets_from_the_last_keyframe_are_decoded():
     opened = Video(VIDEOS["mp4"])
-    for packet in opened._packets[:20]:
+    for packet in opened._decoder._packets[:20]:
         packet.update(b"\xff" * packet.size)
     assert np.array_equal(opened.frames([22])[0], every_frame(VIDEOS["mp4"])[22])
     with pytest.raises(BadSample):

@@ -11,7 +11,7 @@ from tests.support.helpers import dataset_of, picture
 FIELDS = [
     {"id": "007", "label": 1, "score": "0.5", "tags": [{"name": "cat"}, {"name": "dog"}], "ok": True},
     {"id": "7", "label": 10, "score": "10", "tags": [{"name": "dog"}], "note": "A Red Car"},
-    {"id": "c", "label": 2, "score": "n/a", "tags": [], "ok": False},
+    {"id": "c", "label": 2, "score": "", "tags": [], "ok": False},
 ]
 
 
