@@ -177,7 +177,7 @@ def _with_remote_bytes(
             return dataset.files, []
         sample = sample_of(dataset, pick.row, looked_up)
         frames = None
-        if len(sample.frames) > 1 and hasattr(batcher, "frames_needed"):
+        if len(sample.frames) > 1:
             frames = batcher.frames_needed(sample, job.rng(pick), job.context)
         return dataset.files, sample.spans() if frames is None else sample.spans_for_frames(frames)
 

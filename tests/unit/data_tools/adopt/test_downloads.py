@@ -126,3 +126,14 @@ def test_members_in_rarer_formats_are_frames():
     )
     shard("index", "in")
     assert [sample.pictures([0])[0].shape for sample in Dataset("in")] == [(32, 40, 3)] * 3
+
+
+def test_a_cell_that_cannot_be_compared_is_a_bad_row():
+    download()
+    shard("index", "cc")
+    for path in Path("cc").glob("*.parquet"):
+        scores = pa.array(["0.1", "0.9", "0.9", "high", "0.9", None])
+        pq.write_table(pq.read_table(path).append_column("score", scores), path)
+    with pytest.raises(UserError, match=r"00000.parquet, row 4: its score, 'high', cannot be compared"):
+        chosen("--where=score > 0.5")
+    assert chosen("--where=score > 0.5", "--invert", "--skip-bad=3") == [0, 5]
