@@ -24,11 +24,11 @@ declare -A commands=(
     [others]="$recipes masked-image/tokenizer touch-align/vit-l14-stage1 touch-align/vit-l14 polygon/vit-s8"
     [doctor]="ds-train doctor --ranks 2"
     [usual]="$exact 'usual'"
-    [optimizers]="$tests tests/unit/zero/test_updates.py tests/integration/test_optimizers.py"
+    [kernels]="$tests tests/unit/toolkit/test_attention.py tests/unit/zero/test_updates.py tests/integration/test_optimizers.py"
     [fp16]="$exact 'every_task_keeps and fp16'"
     [formulations]="python -m benchmarks --only step captioning masked-image touch-align video-seg polygon"
 )
-order="tasks resume language generators video others doctor usual optimizers fp16 formulations"
+order="tasks resume language generators video others doctor usual kernels fp16 formulations"
 parts=(${PARTS:-$order})
 for part in "${parts[@]}"; do
     [[ -v commands[$part] ]] || { echo "error: PARTS has $part, which is none of: $order" >&2; exit 2; }
