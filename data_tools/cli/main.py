@@ -1,8 +1,10 @@
-"""Define the `ds-shard` commands. The `pack` commands are built in pack.py."""
+"""Define the `ds-shard` commands. The `pack` commands are built in pack.py.
+
+Each command imports what it needs when it runs, so that none waits for the libraries of the others.
+"""
 
 import json
 import logging
-import random
 import sqlite3
 import warnings
 from pathlib import Path
@@ -10,24 +12,11 @@ from typing import Annotated
 
 import typer
 
-from data_tools.adopt.index_tars import adopt
-from data_tools.adopt.tars import find_tars
-from data_tools.cli.pack import Out, Overwrite, PartOption, SkipBad, Workers, pack_command, report_part
+from data_tools.cli.layouts import LayoutCommands
+from data_tools.cli.options import Out, Overwrite, PartOption, SkipBad, Workers
 from data_tools.errors import UserError, run_command
-from data_tools.generators import GENERATORS, generated
-from data_tools.inspect import info as summary
-from data_tools.inspect.preview import write_list_preview, write_preview
-from data_tools.inspect.unpack import TABLE, unpack_dataset
-from data_tools.inspect.verify import problems
-from data_tools.packing.conditions import Condition
-from data_tools.packing.ids_and_classes import Classes
-from data_tools.packing.subset import write_subset
-from data_tools.packing.writer import PackOptions, write_dataset
-from data_tools.reader import Dataset
-from data_tools.sources import LAYOUTS, options
-from data_tools.storage.location import Location, locate
+from data_tools.util import tar_options
 from data_tools.util.commands import Commands
-from data_tools.util.parallel import available_cores
 from data_tools.util.parts import WHOLE, Part
 
 app = typer.Typer(
@@ -36,23 +25,16 @@ app = typer.Typer(
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
+    rich_markup_mode=None,  # Rich takes longer to load than all the rest.
 )
 pack = typer.Typer(
-    help="Convert a dataset into shards. Run it again to continue after a kill.", no_args_is_help=True
+    cls=LayoutCommands,
+    help="Convert a dataset into shards. Run it again to continue after a kill.",
+    no_args_is_help=True,
 )
 app.add_typer(pack, name="pack")
 
 DatasetArgument = Annotated[str, typer.Argument(help="A dataset's folder or URL.")]
-
-
-def _print_summary(folder: Location) -> None:
-    """Print the counts of a dataset that has just been written."""
-    dataset = Dataset(folder)
-    print("\n".join(summary.lines(dataset, summary.facts(dataset))))
-
-
-for name, layout in LAYOUTS.items():
-    pack.command(name)(pack_command(layout, _print_summary))
 
 
 @app.command()
@@ -64,15 +46,21 @@ def index(
             help="Tars, folders of them, or patterns such as '{000..099}.tar'; then the index's folder.",
         ),
     ],
-    fields: options.MemberFields = None,
-    optional: options.Optional = None,
-    key_ends: options.KeyEnds = None,
+    fields: tar_options.MemberFields = None,
+    optional: tar_options.Optional = None,
+    key_ends: tar_options.KeyEnds = None,
     skip_bad: SkipBad = 0,
     workers: Workers = None,
     overwrite: Overwrite = False,
     part: PartOption = None,
 ) -> None:
     """Adopt existing WebDataset tars, without changing them. A folder that is named alone gets the index."""
+    from data_tools.adopt.index_tars import adopt
+    from data_tools.adopt.tars import KeyEnd, find_tars
+    from data_tools.cli.reports import report_dataset, report_part
+    from data_tools.storage.location import locate
+    from data_tools.util.parallel import available_cores
+
     folder = locate(places[-1])
     tars = find_tars(places[:-1] or places, keep_missing=True)
     if len(places) == 1 and tars[0].parent != folder:
@@ -83,7 +71,7 @@ def index(
         folder,
         fields=fields or [],
         optional=optional or [],
-        key_end=key_ends,
+        key_end=KeyEnd(key_ends) if key_ends else None,
         skip_bad=skip_bad,
         workers=workers or available_cores(),
         overwrite=overwrite,
@@ -92,7 +80,7 @@ def index(
     if share:
         report_part(share)
     else:
-        _print_summary(folder)
+        report_dataset(folder)
 
 
 @app.command()
@@ -114,6 +102,14 @@ def subset(
     overwrite: Overwrite = False,
 ) -> None:
     """Make a dataset of some samples. It has a new index over the same tars, so no data is copied."""
+    from data_tools.cli.reports import report_dataset
+    from data_tools.packing.conditions import Condition
+    from data_tools.packing.ids_and_classes import Classes
+    from data_tools.packing.subset import write_subset
+    from data_tools.reader import Dataset
+    from data_tools.storage.location import locate
+    from data_tools.util.parallel import available_cores
+
     conditions = [Condition.parse(text) for text in where or []]
     opened = Dataset(dataset)
     classes = Classes(opened.manifest.attributes.get("classes") or [])
@@ -128,12 +124,12 @@ def subset(
         workers=workers or available_cores(),
         overwrite=overwrite,
     )
-    _print_summary(folder)
+    report_dataset(folder)
 
 
 @app.command()
 def generate(
-    task: Annotated[str, typer.Argument(help=f"One of: {', '.join(GENERATORS)}.")],
+    task: Annotated[str, typer.Argument(help="A task, such as video-text, masked-image or chat.")],
     out: Out,
     train: Annotated[int, typer.Option(min=1, help="The number of records in OUT/train.")] = 8192,
     val: Annotated[int, typer.Option(min=1, help="The number of records in OUT/val.")] = 512,
@@ -142,11 +138,17 @@ def generate(
     overwrite: Overwrite = False,
 ) -> None:
     """Generate a small dataset for a task, in OUT/train and OUT/val."""
+    from data_tools.cli.reports import report_dataset
+    from data_tools.generators import GENERATORS, generated
+    from data_tools.packing.writer import PackOptions, write_dataset
+    from data_tools.storage.location import locate
+    from data_tools.util.parallel import available_cores
+
     if task not in GENERATORS:
         raise UserError(f"no generator for {task!r}; choose from: {', '.join(GENERATORS)}")
     settings = PackOptions(workers or available_cores(), shard_records=1024, overwrite=overwrite)
     for folder in write_dataset(generated(task, {"train": train, "val": val}, seed), locate(out), settings):
-        _print_summary(folder)
+        report_dataset(folder)
 
 
 @app.command()
@@ -159,6 +161,9 @@ def info(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Show a dataset's counts, sizes, fields and distributions."""
+    from data_tools.inspect import info as summary
+    from data_tools.reader import Dataset
+
     opened = Dataset(dataset)
     if not opened.files.is_remote:
         opened.check_shards()
@@ -180,6 +185,10 @@ def verify(
     ] = None,
 ) -> None:
     """Check the index and every checksum, and name each bad shard and key."""
+    from data_tools.inspect.verify import problems
+    from data_tools.reader import Dataset
+    from data_tools.util.parallel import available_cores
+
     opened = Dataset(dataset)
     share = WHOLE if part is None else Part.parse(part)
     count = 0
@@ -203,6 +212,11 @@ def preview(
     overwrite: Overwrite = False,
 ) -> None:
     """Write one HTML page of frames, captions, conversations, masks and polygons."""
+    import random
+
+    from data_tools.inspect.preview import write_list_preview, write_preview
+    from data_tools.reader import Dataset
+
     if dataset.lower().endswith(".jsonl") and not Path(dataset).is_dir():
         write_list_preview(Path(dataset), out, overwrite=overwrite)
     else:
@@ -220,6 +234,9 @@ def unpack(
     overwrite: Overwrite = False,
 ) -> None:
     """Write the samples back to files, with a table of their fields."""
+    from data_tools.inspect.unpack import TABLE, unpack_dataset
+    from data_tools.reader import Dataset
+
     unpack_dataset(Dataset(dataset), out, skip_bad=skip_bad, overwrite=overwrite)
     print(out / TABLE)
 

@@ -6,6 +6,8 @@ from typing import Annotated, Any
 
 import typer
 
+from data_tools.cli.options import Out, Overwrite, PartOption, SkipBad, Workers
+from data_tools.cli.reports import report_dataset, report_part
 from data_tools.packing.conversion import Conversion
 from data_tools.packing.inputs import named_inputs
 from data_tools.packing.plan import Arrangement
@@ -15,65 +17,52 @@ from data_tools.storage.location import Location, locate
 from data_tools.util.parallel import available_cores
 from data_tools.util.parts import Part
 
-Out = Annotated[str, typer.Argument(help="The folder to create, or an s3:// URL.")]
-Workers = Annotated[
-    int | None, typer.Option(min=1, help="The number of processes to use.", show_default="all cores")
-]
-Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace what an earlier command wrote there.")]
-SkipBad = Annotated[int, typer.Option(min=0, help="Leave out up to this many bad rows, and list them.")]
-PartOption = Annotated[
-    str | None,
-    typer.Option(
-        metavar="K/N",
-        help="Do only share K of N (from 0), as one task of an array. Then run the command without this.",
-    ),
-]
-
 MAX_SHARD_RECORDS = 1_000_000
-
-
-def _option(*names: str, **settings: Any) -> Any:
-    """Declare an option that `--help` lists under "Packing"."""
-    return typer.Option(*names, rich_help_panel="Packing", **settings)
 
 
 def _shared_options(
     out: Out,
     shard_mb: Annotated[
-        float | None, _option(min=0.001, help="The approximate size of a shard, in MiB.", show_default="256")
+        float | None,
+        typer.Option(min=0.001, help="The approximate size of a shard, in MiB.", show_default="256"),
     ] = None,
     shard_records: Annotated[
         int | None,
-        _option(
+        typer.Option(
             min=1,
             max=MAX_SHARD_RECORDS,
             help="The number of records in a shard.",
             show_default="at most 10,000",
         ),
     ] = None,
-    shuffle: Annotated[bool, _option(help="Store records in a seeded random order.")] = True,
-    seed: Annotated[int, _option(help="The seed of the shuffle and the split.")] = 0,
+    shuffle: Annotated[bool, typer.Option(help="Store records in a seeded random order.")] = True,
+    seed: Annotated[int, typer.Option(help="The seed of the shuffle and the split.")] = 0,
     val: Annotated[
         float | None,
-        _option(min=0, help="Write OUT/train and OUT/val, with this share or number of records in val."),
+        typer.Option(min=0, help="Write OUT/train and OUT/val, with this share or number of records in val."),
     ] = None,
     group_by: Annotated[
         str | None,
-        _option(help="Keep records that share this field's value in one split, as with shared pictures."),
+        typer.Option(
+            help="Keep records that share this field's value in one split, as with shared pictures."
+        ),
     ] = None,
     resize: Annotated[
-        int | None, _option(min=1, help="Shrink pictures and their labels to this shorter side, in pixels.")
+        int | None,
+        typer.Option(min=1, help="Shrink pictures and their labels to this shorter side, in pixels."),
     ] = None,
     frames: Annotated[
         int | None,
-        _option(min=1, help="Store this many frames of each video.", show_default="the video, whole"),
+        typer.Option(min=1, help="Store this many frames of each video.", show_default="the video, whole"),
     ] = None,
     quality: Annotated[
-        int, _option(min=1, max=100, help="The quality of the JPEGs that --resize and --frames make.")
+        int, typer.Option(min=1, max=100, help="The quality of the JPEGs that --resize and --frames make.")
     ] = 95,
     decode: Annotated[
         bool,
-        _option("--decode", help="Decode everything, to find corrupt files and not only truncated ones."),
+        typer.Option(
+            "--decode", help="Decode everything, to find corrupt files and not only truncated ones."
+        ),
     ] = False,
     skip_bad: SkipBad = 0,
     workers: Workers = None,
@@ -97,14 +86,7 @@ def _shared_options(
     )
 
 
-def report_part(part: Part) -> None:
-    """Say that one part of a command has finished, and what comes next."""
-    print(f"Part {part} is done. Once all {part.parts} are, run the same command without --part.")
-
-
-def pack_command(
-    layout: Callable[..., Source[Any]], report: Callable[[Location], None]
-) -> Callable[..., None]:
+def pack_command(layout: Callable[..., Source[Any]]) -> Callable[..., None]:
     """Return the `pack` command of one source layout.
 
     Typer reads a command's options from its signature, so the command gets a signature that joins the
@@ -112,7 +94,6 @@ def pack_command(
 
     Args:
         layout: Takes the layout's own options, and returns its source. Its docstring is the command's help.
-        report: Is called with each dataset that the command wrote.
     """
     own = inspect.signature(layout).parameters
     shared = inspect.signature(_shared_options).parameters
@@ -123,7 +104,7 @@ def pack_command(
         source = layout(**values)
         source.inputs = [*source.inputs, *named_inputs(values)]
         for folder in write_dataset(source, out, options):
-            report(folder)
+            report_dataset(folder)
         if options.part:
             report_part(options.part)
 

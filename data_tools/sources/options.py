@@ -5,8 +5,8 @@ from typing import Annotated
 
 import typer
 
-from data_tools.adopt.tars import KeyEnd
 from data_tools.media import labels
+from data_tools.util import tar_options
 
 AllCaptions = Annotated[
     bool, typer.Option("--all-captions", help="Make a sample of every caption, not only the first.")
@@ -21,19 +21,7 @@ DrawnOn = Annotated[
     labels.DrawnOn | None,
     typer.Option(help="How pictures with an EXIF rotation were labelled, where sizes do not tell."),
 ]
-Optional = Annotated[
-    list[str] | None, typer.Option(metavar="FIELD", help="A field that samples may lack, such as caption.")
-]
+Optional = tar_options.Optional
 Shards = Annotated[
     list[str], typer.Argument(help="Tars, folders of them, or patterns such as '{000..099}.tar'.")
-]
-MemberFields = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--field", metavar="NAME=MEMBER", help="Such as caption=txt, caption=json:text or frames=jpg."
-    ),
-]
-KeyEnds = Annotated[
-    KeyEnd | None,
-    typer.Option(help="Where a file's name stops being its sample's key.", show_default="detected"),
 ]

@@ -14,7 +14,7 @@ from typing import IO, Any, NamedTuple
 
 from data_tools.adopt.missing import first_present, gaps, missing_tars
 from data_tools.adopt.samples import TarFormat, TarSample
-from data_tools.adopt.tars import compression_of, find_tars
+from data_tools.adopt.tars import KeyEnd, compression_of, find_tars
 from data_tools.errors import BadSample, UserError
 from data_tools.media.labels import DrawnOn
 from data_tools.packing.media_files import with_media
@@ -23,6 +23,7 @@ from data_tools.shards.record import BAD_ROW, Entry, Record, Resources, Skip, So
 from data_tools.sources import options
 from data_tools.storage.checksums import Checksummed
 from data_tools.storage.location import Location, stamp_of
+from data_tools.util import tar_options
 from data_tools.util.files import naming
 from data_tools.util.parallel import ordered_map
 
@@ -44,12 +45,13 @@ class Ticket(NamedTuple):
 
 def source(
     shards: options.Shards,
-    fields: options.MemberFields = None,
+    fields: tar_options.MemberFields = None,
     optional: options.Optional = None,
-    key_ends: options.KeyEnds = None,
+    key_ends: tar_options.KeyEnds = None,
     drawn_on: options.DrawnOn = None,
 ) -> Source[Ticket]:
     """WebDataset tars, compressed or not. To use plain ones as they are, see `ds-shard index`."""
+    key_end = KeyEnd(key_ends) if key_ends else None
     tars = find_tars(shards, keep_missing=True)
 
     def entries(resources: Resources) -> Iterator[Entry[Ticket] | Skip]:
@@ -59,7 +61,7 @@ def source(
         yield from missing.values()
         yield from gaps(tars)
         with _plain_copy(first, resources.scratch)[0].open("rb") as file:
-            tar_format = TarFormat.detect(Checksummed(file), first, fields or [], optional or [], key_ends)
+            tar_format = TarFormat.detect(Checksummed(file), first, fields or [], optional or [], key_end)
         jobs = [(number, tar) for number, tar in enumerate(tars) if tar not in missing]
         scan = partial(_entries, tar_format, resources.scratch, drawn_on)
         with closing(ordered_map(scan, jobs, min(resources.workers, len(jobs)))) as results:

@@ -10,8 +10,6 @@ from itertools import chain
 from pathlib import Path
 from typing import Any, TextIO
 
-import yaml
-
 from data_tools.errors import UserError
 from data_tools.util.compression import decompressed
 from data_tools.util.work_folder import holding
@@ -81,45 +79,18 @@ def text_lines(path: Path, longest: int = MAX_LINE_LENGTH) -> Iterator[tuple[int
                 yield number, line.rstrip().lstrip(" ")  # A leading tab marks an empty first cell.
 
 
-class _UniqueKeyLoader(yaml.SafeLoader):
-    """YAML's safe loader, except that a key that is set twice is an error."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        """Build a mapping, after checking that its keys differ."""
-        seen = set()
-        for key, _ in node.value:
-            if str(key.value) in seen:
-                raise yaml.MarkedYAMLError(problem=f"{key.value!r} is set twice", problem_mark=key.start_mark)
-            seen.add(str(key.value))
-        return super().construct_mapping(node, deep)
-
-
 def parse_yaml(text: str, origin: object) -> Any:
     """Parse YAML safely, within limits on size and nesting. `origin` names the text in errors."""
+    from data_tools.util import yaml_text
+
     if len(text) > MAX_YAML_BYTES:
         raise too_large(origin, MAX_YAML_BYTES)
     try:
-        value = yaml.load(text, _UniqueKeyLoader)
-    except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise UserError(
-            f"{origin}{line}: invalid YAML: {error.problem}{_whitespace_hint(text, error)}"
-        ) from None
-    except (yaml.YAMLError, ValueError) as error:
-        raise UserError(f"{origin}: invalid YAML: {error}") from None
+        value = yaml_text.load(text, origin)
     except RecursionError:
         raise UserError(f"{origin}: nested more than {MAX_NESTING} levels deep") from None
     check_nesting(value, origin)
     return value
-
-
-def _whitespace_hint(text: str, error: yaml.MarkedYAMLError) -> str:
-    """Return a hint about a tab or a no-break space near a YAML error, or "" if there is neither."""
-    stop = error.problem_mark.line + 1 if error.problem_mark else 0
-    near = "".join(text.split("\n")[max(0, stop - 2) : stop])
-    if "\xa0" in near:
-        return "; there is a no-break space on this line or the one before, where YAML needs a plain one"
-    return "; YAML takes spaces, not tabs" if "\t" in near else ""
 
 
 def parse_json(text: str, origin: object) -> Any:

@@ -5,10 +5,8 @@ import os
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-
-from rich.console import Console
-from rich.progress import MofNCompleteColumn, Progress
+from contextlib import contextmanager, nullcontext
+from functools import partial
 
 # How often progress is shown on a terminal, and in a log file.
 _TERMINAL_SECONDS = 0.1
@@ -35,32 +33,38 @@ def show() -> None:
 @contextmanager
 def progress(label: str, total: int | None = None) -> Iterator[None]:
     """Show the progress that `advance` counts inside the block: a bar on a terminal, or lines in a log."""
-    console = Console(stderr=True)
+    is_terminal = sys.stderr.isatty()
     before = sum(_counts)
-    interval = _TERMINAL_SECONDS if console.is_terminal else _LOG_SECONDS
+    interval = _TERMINAL_SECONDS if is_terminal else _LOG_SECONDS
     due = time.monotonic() + interval
-    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-    # The bar must have no refresh thread, because workers are forked while it is showing.
-    bar = Progress(
-        *columns, console=console, transient=True, auto_refresh=False, disable=not console.is_terminal
-    )
-    task = bar.add_task(label, total=total)
 
     def display() -> None:
         """Show the current count, unless it was shown too recently."""
         nonlocal due
-        if time.monotonic() < due:
-            return
-        due = time.monotonic() + interval
-        done = sum(_counts) - before
-        if console.is_terminal:
-            bar.update(task, completed=done, refresh=True)
-        else:
-            print(f"{label}: {done:,}" + (f" of {total:,}" if total else ""), file=sys.stderr, flush=True)
+        if time.monotonic() >= due:
+            due = time.monotonic() + interval
+            show_count(sum(_counts) - before)
 
-    _displays.append(display)
-    try:
-        with bar:
+    with _bar(label, total) if is_terminal else nullcontext(partial(_log, label, total)) as show_count:
+        _displays.append(display)
+        try:
             yield
-    finally:
-        _displays.remove(display)
+        finally:
+            _displays.remove(display)
+
+
+@contextmanager
+def _bar(label: str, total: int | None) -> Iterator[Callable[[int], None]]:
+    """Show a bar, and yield a function that sets its count."""
+    from rich.console import Console  # Slow to import.
+    from rich.progress import MofNCompleteColumn, Progress
+
+    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+    # The bar must have no refresh thread, because workers are forked while it is showing.
+    with Progress(*columns, console=Console(stderr=True), transient=True, auto_refresh=False) as bar:
+        task = bar.add_task(label, total=total)
+        yield lambda done: bar.update(task, completed=done, refresh=True)
+
+
+def _log(label: str, total: int | None, done: int) -> None:
+    print(f"{label}: {done:,}" + (f" of {total:,}" if total else ""), file=sys.stderr, flush=True)
