@@ -3,6 +3,11 @@ from pathlib import Path
 from setuptools import find_packages, setup
 
 S3 = "s3fs>=2025.3"
+DATA = [
+    line
+    for line in Path(__file__).with_name("requirements-data.txt").read_text().splitlines()
+    if line and not line.startswith("#")
+]
 
 setup(
     name="ds-train",
@@ -17,44 +22,20 @@ setup(
         "data_tools.inspect": ["*.css"],
     },
     install_requires=[
-        "aiohttp>=3.10,<4",
-        "av>=17",
-        "braceexpand>=0.1.7,<1",
+        *DATA,
         "cloudpickle>=3,<4",
         "deepspeed>=0.20.3,<0.21",  # ds_train/zero/internals.py relies on this series
-        "fsspec>=2025.3",
-        "h5py>=3.11,<4",
-        "hjson>=3,<4",
-        "huggingface_hub>=1.0,<3",
-        "ijson>=3.2,<4",
         "jinja2>=3.1,<4",
         "matplotlib>=3.8,<4",
-        "numpy>=2.0,<3",
         "packaging>=23",
         "peft>=0.18,<1",
-        "pillow>=11.3",
-        "psutil>=5.9",
-        "pyarrow>=20",
         "pycocotools>=2.0.8,<3",
-        "pydantic>=2.7,<3",
-        "pyogrio>=0.10,<1",
-        "pyyaml>=6,<7",
-        "rasterio>=1.4,<2",
-        "rich>=13",
-        "safetensors>=0.5,<1",
-        "scipy>=1.13,<2",
         "sentencepiece>=0.2,<1",  # For SigLIP's tokenizer.
-        "shapely>=2.1,<3",
-        "simplejpeg>=1.8,<2",
-        "tenacity>=8.3,<10",
         "tensorboard>=2.18,<3",
         "tokenizers>=0.22,<1",
         "torch>=2.9,<3",
         "transformers>=5.27,<6",
-        "typer>=0.16,<1",
         "wandb>=0.22,<1",
-        "xxhash>=3,<5",
-        "zlib-ng>=0.5,<2",
     ],
     extras_require={
         "s3": [S3],  # Not a requirement, because it pins botocore.

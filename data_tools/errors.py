@@ -1,5 +1,6 @@
 """Define the errors that commands report as one message, without a traceback."""
 
+import importlib.util
 import io
 import sys
 import traceback
@@ -72,3 +73,10 @@ def run_command(command: Callable[[], object]) -> None:
         command()
     except (UserError, OSError) as error:
         sys.exit(describe(error))
+    except ModuleNotFoundError as error:
+        if importlib.util.find_spec("torch"):
+            raise
+        sys.exit(
+            f"error: this command needs {error.name}, and this is the install for data, which has no torch; "
+            "run `pip install torch`, and then install ds-train without --no-deps"
+        )

@@ -1,12 +1,13 @@
 #!/usr/bin/env bash
 # Create .venv and install ds-train into it, unless that is already done. Arguments name extras, such as dev.
+# The argument `data` installs only what ds-shard and ds-ckpt need, with S3 and without torch or DeepSpeed.
 # PRECOMPILE=no leaves each module to be compiled when it is first imported.
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 
 extras=$(IFS=,; echo "$*")
 stamp=".venv/installed-${extras:-base}"
-wanted="$PWD $(cat setup.py constraints.txt | cksum)"
+wanted="$PWD $(cat setup.py requirements-data.txt constraints.txt | cksum)"
 [[ -f $stamp && $(<"$stamp") == "$wanted" ]] && exit 0
 
 if [[ ! -x .venv/bin/pip ]]; then
@@ -20,8 +21,15 @@ fi
 
 echo "Installing into .venv (a few minutes; details in .venv/install.log)" >&2
 install() { .venv/bin/pip install --no-compile --constraint constraints.txt "$@"; }
-# torch goes first, because DeepSpeed's build looks for it.
-if ! { install torch && install --editable ".${extras:+[$extras]}"; } >.venv/install.log 2>&1; then
+install_all() {
+    if [[ $extras == data ]]; then
+        install --requirement requirements-data.txt s3fs && install --no-deps --editable .
+    else
+        # torch goes first, because DeepSpeed's build looks for it.
+        install torch && install --editable ".${extras:+[$extras]}"
+    fi
+}
+if ! install_all >.venv/install.log 2>&1; then
     tail -n 30 .venv/install.log >&2
     exit 1
 fi
