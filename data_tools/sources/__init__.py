@@ -4,7 +4,7 @@ To add a format:
 
 1. Add a module here with a function `source` that returns a `Source` (defined in
    `data_tools/shards/record.py`). Its parameters, annotated for Typer, become the command's arguments, and
-   its docstring becomes the help. `imagefolder.py` is a short example to copy.
+   its docstring becomes the help. `referring/refcoco.py` is a short example.
 2. Give the `Source` two functions. `entries` lists the records cheaply, as an `Entry` for each, or a `Skip`
    for one that is left out. `load` runs in a worker process, and turns an entry's *ticket* (any small
    picklable description) into a `Record`. If the media are ordinary files, `media_files.entry` and

@@ -19,7 +19,7 @@ MAX_DEPTH = 32
 # Where a folder has one of each, they are no classes: the second describes the first, file by file.
 _PICTURE_FOLDER = re.compile(r"(jpeg)?images?|imgs?|pictures|photos|frames|videos", re.IGNORECASE)
 _LABEL_FOLDER = re.compile(
-    r"masks?|annotations?|labels?|captions?|texts?|seg(mentation(s|class)?)?|gt|ground[ _]?truths?",
+    r"masks?|annotations?|labels?|captions?|seg(mentation(s|class)?)?|gt|ground[ _]?truths?",
     re.IGNORECASE,
 )
 _MASK_ENDING = re.compile(r"[_.-](mask|seg|segmentation|gt)$", re.IGNORECASE)

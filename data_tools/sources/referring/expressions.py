@@ -139,7 +139,7 @@ class _Split:
             place,
             {"id": name, "frame_names": frames},
             [f"{folder}/{name}/{frame}.jpg" for frame in frames],
-            masks=list(filter(_exists, masks)) or masks,  # Often only every fifth frame has one.
+            masks=[mask for mask in masks if _exists(mask)] or masks,  # Often only every fifth frame has one.
             annotations=sentences,
         )
 

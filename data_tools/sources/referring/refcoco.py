@@ -53,7 +53,7 @@ def _entries(
             elif not any(instance.get("segmentation") for instance in fields.get("instances", ())):
                 yield Skip(BAD_ROW, f"{entry.place}: no annotation gives it a 'segmentation'")
             else:
-                by_image.add(entry.ticket.media[0], (entry.place, entry.ticket.media[0], fields))
+                by_image.add(entry.files[0], (entry.place, entry.files[0], fields))
     for listed in by_image.drain():
         place, path, first = listed[0]
         name = str(first["file_name"]).strip()

@@ -139,7 +139,7 @@ def _media_column(fields: dict[str, Any], held: list[str], root: Location) -> st
 
 def _exists(cell: Any, root: Location) -> bool:
     """Tell whether a cell names a local file, or looks as if it named a remote one."""
-    name = next(iter(_as_list(cell)), None)
+    name = next(iter(_as_list(cell)), "")
     return names_file(name) and (isinstance(root, Url) or os.path.isfile(os.path.join(root, name)))
 
 

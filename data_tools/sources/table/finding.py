@@ -135,10 +135,16 @@ def _tables_in(folder: Location) -> list[Location]:
     for suffixes in (columnar.SUFFIXES, TEXT_SUFFIXES):
         found = [file for file in files if suffix_of(file.name) in suffixes]
         found = [file for file in found if not _NOT_TABLES.fullmatch(file.name)]
+        if suffixes == TEXT_SUFFIXES:  # In an image folder, the other JSON files are no tables.
+            found = list(filter(_is_metadata, found)) or found
         if found:
             _refuse_several_datasets(folder, found)
             return found
     raise UserError(f"{folder}: holds no Parquet, Arrow, CSV, TSV or JSON file")
+
+
+def _is_metadata(file: Location) -> bool:
+    return file.name.lower().startswith("metadata.")
 
 
 def _refuse_several_datasets(folder: Location, files: list[Location]) -> None:
@@ -146,7 +152,7 @@ def _refuse_several_datasets(folder: Location, files: list[Location]) -> None:
     firsts: dict[str, Location] = {}
     for file, split in zip(files, _splits(files), strict=True):
         first = firsts.setdefault(split, file)
-        is_elsewhere = file.parent != first.parent and not file.name.lower().startswith("metadata.")
+        is_elsewhere = file.parent != first.parent and not _is_metadata(file)
         if is_elsewhere or suffix_of(file.name) != suffix_of(first.name):
             raise UserError(
                 f"{folder}: may hold several datasets, such as {first} and {file}. "
