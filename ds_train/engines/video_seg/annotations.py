@@ -1,12 +1,12 @@
 """Read a sample's sentence, and the masks of the object that the sentence refers to."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from data_tools.errors import BadSample
-from data_tools.media import labels, pictures, rle
+from data_tools.media import labels, mask_frames, pictures, rle
 from data_tools.reader import Dataset, Sample
 from ds_train.engines.video_seg.config import Shape
 from ds_train.toolkit.coco_scores import polygon_mask
@@ -40,11 +40,16 @@ def object_mask(objects: np.ndarray, fields: Mapping[str, Any]) -> np.ndarray:
     return objects == whole_number(fields, "object", 1 << 16) if "object" in fields else objects != 0
 
 
+def labelled_frames(sample: Sample) -> Sequence[int]:
+    """Return the positions of the frames that have a mask, or raise BadSample if none has."""
+    if not sample.masks:
+        raise BadSample(f"it has {sample.frame_count} frames but 0 masks")
+    return mask_frames.labelled_frames(sample.fields, sample.frame_count, len(sample.masks))
+
+
 def mask_files(sample: Sample, positions: range | list[int]) -> list[bytes]:
     """Read the encoded masks of the frames at `positions`."""
-    names = sample.masks
-    if len(names) != sample.frame_count:
-        raise BadSample(f"it has {sample.frame_count} frames but {len(names)} masks")
+    names = dict(zip(labelled_frames(sample), sample.masks, strict=True))
     return sample.read(names[index] for index in positions)
 
 

@@ -75,10 +75,11 @@ def around_key_frame(sample: Sample, frames: int) -> list[int]:
 def load_example(sample: Sample, inputs: Inputs, rng: np.random.Generator, *, training: bool) -> Example:
     """Decode a clip, still or key frame with its masks. Training warps a still into a clip, and flips."""
     sentence = annotations.sentence_of(sample.fields)
-    stored = sample.frame_count
     if sample.group == "clips":
+        labelled = annotations.labelled_frames(sample)
+        stored = len(labelled)
         start = int(rng.integers(max(stored - inputs.frames, 0) + 1))
-        positions = [min(index, stored - 1) for index in range(start, start + inputs.frames)]
+        positions = [labelled[min(index, stored - 1)] for index in range(start, start + inputs.frames)]
     else:
         positions = around_key_frame(sample, inputs.frames) if sample.group == KEYFRAMES else [0]
     frames, shape = resized_frames(sample.pictures(positions), inputs)

@@ -15,7 +15,7 @@ import numpy as np
 from PIL import Image
 
 from data_tools.errors import UserError, placed
-from data_tools.media import pictures
+from data_tools.media import animations, pictures
 from data_tools.media.video_files import VideoReader, VideoWriter
 from data_tools.packing import media_files
 from data_tools.shards.record import DAVIS
@@ -125,6 +125,10 @@ def _write_file(path: Path, content: bytes) -> None:
 
 def _open_frames(path: Path, stack: ExitStack) -> tuple[Iterator[np.ndarray], Fraction]:
     """Return a video's or folder's frames, and its frame rate. `stack` closes the video."""
+    if path.is_file() and media_files.has_extension(path.name, animations.EXTENSIONS):
+        payload = media_files.read(str(path))
+        if animations.extension_of(payload):
+            return animations.Animation(payload).all_frames(), _DEFAULT_FRAME_RATE
     if path.is_dir() or media_files.has_extension(path.name, pictures.EXTENSIONS):
         return _read_images([file for file, _ in media_files.find(str(path))]), _DEFAULT_FRAME_RATE
     video = stack.enter_context(closing(VideoReader(path)))

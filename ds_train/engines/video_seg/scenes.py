@@ -53,6 +53,8 @@ def load_scene(sample: Sample, inputs: Inputs) -> Scene:
     for member in sharing:
         annotations.sentence_of(member.fields)
     positions = around_key_frame(sample, inputs.frames) if is_key_frame else list(range(sample.frame_count))
+    if sample.masks and not is_key_frame:  # Frames without a mask cannot be scored.
+        positions = list(annotations.labelled_frames(sample))
     parts = (
         positions[start : start + _DECODED_AT_ONCE] for start in range(0, len(positions), _DECODED_AT_ONCE)
     )
