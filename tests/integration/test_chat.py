@@ -11,7 +11,7 @@ from ds_train.checkpoint.saved import SavedModel
 from ds_train.commands.show import show
 from ds_train.testing import check_task
 from tests.support.helpers import SMALL_CHAT, curve, rows_of
-from tests.support.many_runs import LAYOUTS, Resuming, TaskRuns, train, train_layouts
+from tests.support.many_runs import LAYOUTS, Resuming, TaskRuns, train_layouts
 
 BATCH = ["train.steps=20", "train.global_batch=5", "train.micro_batch=1", "run.deterministic=true"]
 BATCH += ["optim.lr=5e-3"]
@@ -19,10 +19,8 @@ BATCH += ["optim.lr=5e-3"]
 
 @pytest.fixture(scope="module")
 def runs(data_of, tmp_path_factory):
-    """The reference is one rank at ZeRO-0."""
-    made = TaskRuns("chat/tiny", [*SMALL_CHAT, *BATCH, *data_of("chat")], tmp_path_factory.mktemp("chat"))
-    train(1, [made.recipe(made.reference, "deepspeed=zero0")])
-    return made
+    settings = [*SMALL_CHAT, *BATCH, *data_of("chat")]
+    return TaskRuns("chat/tiny", settings, tmp_path_factory.mktemp("chat")).with_reference()
 
 
 def test_rows_are_packed_and_everything_is_reported(runs):

@@ -18,7 +18,7 @@ from ds_train.testing import check_task
 from tests.support.dual_encoders import assert_same_gradients, step_loss
 from tests.support.engines import engine_of
 from tests.support.helpers import SMALL_DUAL, command, picture, rows_of
-from tests.support.many_runs import LAYOUTS, TWENTY_STEPS, Resuming, TaskRuns, train, train_layouts
+from tests.support.many_runs import LAYOUTS, TWENTY_STEPS, Resuming, TaskRuns, train_layouts
 
 pytestmark = pytest.mark.full
 
@@ -27,11 +27,8 @@ SIGLIP = "google/siglip-base-patch16-224"
 
 @pytest.fixture(scope="module")
 def runs(data_of, tmp_path_factory):
-    """The reference is a SigLIP on one rank at ZeRO-0."""
     settings = [*SMALL_DUAL, *TWENTY_STEPS, *data_of("image-text"), "objective.loss=sigmoid"]
-    made = TaskRuns("image-text/tiny", settings, tmp_path_factory.mktemp("image-text"))
-    train(1, [made.recipe(made.reference, "deepspeed=zero0")])
-    return made
+    return TaskRuns("image-text/tiny", settings, tmp_path_factory.mktemp("image-text")).with_reference()
 
 
 def test_the_export_opens_with_from_pretrained(runs, tmp_path):

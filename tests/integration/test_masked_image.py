@@ -94,7 +94,7 @@ def test_every_phase_resumes_bit_for_bit(runs, tmp_path):
         [runs.recipe(phase, tmp_path / phase, "deepspeed=zero0", stop) for phase in PHASES for stop in stops],
     )
     for phase in PHASES:
-        assert_same_run(tmp_path / phase, runs.folder / phase, tolerance=0)
+        assert_same_run(tmp_path / phase, runs.folder / phase)
 
 
 @pytest.mark.full
@@ -150,7 +150,7 @@ def test_tokens_cached_by_two_ranks_give_the_run_of_their_crops(runs, tmp_path):
         ],
     )
     for phase in phases:
-        assert_same_run(tmp_path / phase, runs.folder / phase, tolerance=0)
+        assert_same_run(tmp_path / phase, runs.folder / phase)
 
 
 def test_phase_two_moves_only_the_masked_branch(runs):

@@ -10,7 +10,6 @@ from tests.support.many_runs import (
     TWENTY_STEPS,
     Resuming,
     TaskRuns,
-    train,
     train_in_16_bits,
     train_layouts,
 )
@@ -33,11 +32,9 @@ class Runs(TaskRuns):
 
 @pytest.fixture(scope="module")
 def runs(tiles, tmp_path_factory):
-    """The reference is one rank at ZeRO-0."""
     made = Runs(tiles, tmp_path_factory.mktemp("polygon-runs"))
     early = made.recipe(made.reference.with_name("early"), "deepspeed=zero2", "run.stop_after=3")
-    train(1, [made.recipe(made.reference, "deepspeed=zero0"), early])
-    return made
+    return made.with_reference(early)
 
 
 def test_scorers_wait_for_their_loss_and_both_bests_are_kept(runs):

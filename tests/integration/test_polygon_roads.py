@@ -5,20 +5,17 @@ import pytest
 from data_tools.generators import roads
 from tests.conftest import generated
 from tests.support.helpers import SMALL_POLYGON, curve
-from tests.support.many_runs import LAYOUTS, TWENTY_STEPS, Resuming, TaskRuns, train, train_layouts
+from tests.support.many_runs import LAYOUTS, TWENTY_STEPS, Resuming, TaskRuns, train_layouts
 
 pytestmark = pytest.mark.full
 
 
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory):
-    """The reference is one rank at ZeRO-0."""
     streets = generated(roads, tmp_path_factory.mktemp("streets"), (60, 10))
     data = [f"data.{name}={streets / name}" for name in ("train", "val")]
     settings = [*SMALL_POLYGON, *TWENTY_STEPS, "inputs.shapes=lines", "optim.lr=2e-4", *data]
-    made = TaskRuns("polygon/tiny-roads", settings, tmp_path_factory.mktemp("road-runs"))
-    train(1, [made.recipe(made.reference, "deepspeed=zero0")])
-    return made
+    return TaskRuns("polygon/tiny-roads", settings, tmp_path_factory.mktemp("road-runs")).with_reference()
 
 
 @pytest.mark.parametrize(("ranks", "layouts"), LAYOUTS)

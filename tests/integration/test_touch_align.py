@@ -70,10 +70,7 @@ class Runs(TaskRuns):
 
 @pytest.fixture(scope="module")
 def runs(touches, tmp_path_factory):
-    """The reference is one rank at ZeRO-0."""
-    made = Runs(touches, tmp_path_factory.mktemp("touch-runs"))
-    train(1, [made.recipe(made.reference, "deepspeed=zero0")])
-    return made
+    return Runs(touches, tmp_path_factory.mktemp("touch-runs")).with_reference()
 
 
 def test_the_run_has_all_four_streams_and_ranks_with_no_photo_or_caption(runs):
@@ -162,7 +159,7 @@ def test_global_negatives_give_the_run_of_one_large_batch(runs, tmp_path, ranks,
         ],
     )
     for preset in presets:
-        assert_same_run(tmp_path / preset, tmp_path / "large")
+        assert_same_run(tmp_path / preset, tmp_path / "large", tolerance=1e-4)  # Another micro-batch.
         assert curve(tmp_path / preset, "grad_norm") == pytest.approx(
             curve(tmp_path / "large", "grad_norm"), rel=1e-3
         )
@@ -178,7 +175,7 @@ def test_a_run_resumes_bit_for_bit_from_a_web_server(runs, tmp_path):
                 for changes in (["run.stop_after=7"], remote)
             ],
         )
-    assert_same_run(tmp_path, runs.reference, tolerance=0)
+    assert_same_run(tmp_path, runs.reference)
 
 
 class TestResuming(Resuming):

@@ -38,10 +38,7 @@ class Runs(TaskRuns):
 
 @pytest.fixture(scope="module")
 def runs(referred, tmp_path_factory):
-    """The reference is one rank at ZeRO-0."""
-    made = Runs(referred, tmp_path_factory.mktemp("seg-runs"))
-    train(1, [made.recipe(made.reference, "deepspeed=zero0")])
-    return made
+    return Runs(referred, tmp_path_factory.mktemp("seg-runs")).with_reference()
 
 
 def test_the_run_has_every_stream_and_keeps_its_best(runs):

@@ -21,7 +21,7 @@ from ds_train.run.branch import training_arguments
 from ds_train.run.folder import Run
 from tests.support.helpers import DEVICE, SMALL, at_most, command, curve, launch, rows_of
 from tests.support.jobs import check_killed_run_resumes
-from tests.support.many_runs import TaskRuns, train, train_all, train_layouts
+from tests.support.many_runs import TaskRuns, assert_same_run, train, train_all, train_layouts
 from tests.support.ranks import on_ranks
 
 TWENTY_STEPS = [
@@ -83,12 +83,6 @@ def test_one_rank_matches_a_plain_pytorch_loop(reference):
         schedule.step()
         losses.append(loss.item())
     assert curve(reference) == pytest.approx(losses, rel=1e-4)
-
-
-def assert_same_run(run, reference):
-    assert [row["step"] for row in rows_of(run)] == list(range(1, 21))
-    for key in ("loss", "loss/mlm", "loss/vtm", "eval/val/loss"):
-        assert curve(run, key) == pytest.approx(curve(reference, key), rel=1e-4), key
 
 
 @pytest.mark.parametrize(

@@ -46,6 +46,11 @@ class TaskRuns:
     def recipe(self, run, *changes):
         return load_recipe(self.name, self.arguments(run, *changes)[1:])
 
+    def with_reference(self, *others):
+        """Train the reference, on one rank at ZeRO-0, and any other recipes after it."""
+        train(1, [self.recipe(self.reference, "deepspeed=zero0"), *others])
+        return self
+
     def check(self, run):
         assert_same_run(run, self.reference)
 
@@ -121,7 +126,8 @@ def assert_same_run(run, reference, tolerance=None):
     assert [row["step"] for row in rows_of(run)] == list(range(1, 21))
     if tolerance is None and rows_of(run, "fingerprint") and rows_of(reference, "fingerprint"):
         assert_same_bits(run, reference)
-    tolerance = tolerance or 1e-4
+    if tolerance is None:
+        tolerance = 1e-4
     for key in ("loss", "eval/val/loss"):
         assert curve(run, key) == pytest.approx(curve(reference, key), rel=tolerance, abs=0), (run.name, key)
 
