@@ -228,6 +228,8 @@ class Watchdog:
         for _ in range(round((10 + 4 * self._tick) / 0.25)):
             with suppress(ValueError):
                 return int((self._board.read(_FAILURE) or "").partition("\n")[0])
+            if self._board.is_gone:  # Rank 0 has left, and taken the report with it.
+                return signals.RANK_LOST
             time.sleep(0.25)
         return signals.FAILED
 

@@ -63,6 +63,7 @@ def test_a_command_without_a_run_folder_names_its_hung_rank(start, tmp_path):
     assert [status_of(process) for process in start("hung")] == [70, 70]
     report = output(tmp_path) + output(tmp_path, 1)
     assert report.count("error: rank") == 1 and "error: rank 1 on" in report and "in hung\n" in report
+    assert report.count("[c10d]") <= 2  # Each of rank 1's two threads may find that the store is gone.
 
 
 def test_a_breakpoint_stops_one_rank_for_as_long_as_it_likes(start, tmp_path):
