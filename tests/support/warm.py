@@ -7,9 +7,12 @@ from importlib import import_module
 # What DeepSpeed and torch import only once a model is built or a step is taken.
 _IMPORTED_LATE = [
     "deepspeed.compile.util",
+    "deepspeed.module_inject.auto_ep_config",
+    "deepspeed.module_inject.auto_ep_layer",
     "deepspeed.runtime.zero.stage3",
     "functorch.compile",
     "torch._dynamo",
+    "torch._subclasses.schema_check_mode",
     "torch.utils.flop_counter",
 ]
 
