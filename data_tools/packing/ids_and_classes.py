@@ -25,8 +25,8 @@ def class_name(value: Any) -> str:
 
 
 def folded(name: str) -> str:
-    """Return what the spellings of one class have in common, whatever their letter case."""
-    return name.casefold()
+    """Return what the spellings of one class have in common, whatever their letter case, width or spaces."""
+    return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
 
 
 class Classes:
@@ -90,6 +90,8 @@ def usual_spellings(counts: Counter[str], origin: object) -> dict[str, str]:
         usual.update(dict.fromkeys(names, max(names, key=counts.__getitem__)))
         if len(names) > 1:
             log.warning("%s are taken to be one class", " and ".join(map(repr, names)))
+        if names[0].endswith(".") and folded(names[0][:-1]) in variants:
+            log.warning("%r and %r are taken to be different classes", names[0], names[0][:-1])
     return usual
 
 

@@ -68,14 +68,14 @@ def read_rows(
         with as_text(raw, path) as file:
             if re.match(rb'\[[]{["]', start):
                 yield from json_tables.list_rows(list_entries(file, path), columns, path)
-            elif start.startswith(b"{") and suffix_of(path.name) == ".json":
+            elif start and suffix_of(path.name) == ".json":
                 yield from _json_rows(file, path, known, columns)
             else:
                 yield from _text_rows(_lines(file, path), path, known, columns, role)
 
 
 def _json_rows(file: TextIO, path: Location, known: Sequence[str], columns: Sequence[str]) -> Iterator[Row]:
-    """Read a `.json` file that starts with an object: either the first of its lines, or the only one."""
+    """Read a `.json` file that is no list of rows: either JSON Lines, or one object."""
     text = file.read(MAX_OBJECT_BYTES + 1)
     if re.match(r"\s*\{[^\n]*\}[ \t]*\n\s*\{", text):
         lines = chain(
@@ -84,7 +84,10 @@ def _json_rows(file: TextIO, path: Location, known: Sequence[str], columns: Sequ
         return ((number, json_row(line)) for number, line in enumerate(lines, 1) if line.strip())
     if len(text) > MAX_OBJECT_BYTES:
         raise too_large(path, MAX_OBJECT_BYTES)
-    return json_tables.object_rows(parse_json(text, path), known, columns, path)
+    whole = parse_json(text, path)
+    if not isinstance(whole, dict):
+        raise UserError(f"{path}: expected a list of rows, or an object")
+    return json_tables.object_rows(whole, known, columns, path)
 
 
 def _text_rows(

@@ -150,6 +150,7 @@ def test_tables_of_several_splits_become_several_datasets():
         ("t.csv.gz", gzip.compress(CSV)[:-12], "not a whole gzip file"),
         ("t.xlsx", zipped(**{"xl/workbook.xml": ""}), "save its sheet as CSV"),
         ("t.json", {"images": [], "annotations": []}, "use `pack coco`"),
+        ("t.json", "// made today\n[]", "t.json: invalid JSON"),
         ("t.json", {"train": ROWS, "val": ROWS}, "expected one list of rows"),
         ("t.json", {"image": list(CAPTIONS), "caption": ["one"]}, "row 2: the column 'caption' is shorter"),
     ],
@@ -169,3 +170,10 @@ def test_a_list_of_classes_settles_their_case():
     }
     one = table(content, "--classes", write("one.txt", "b\nA\n"), out="one")
     assert by_id(one, "label", "class") == {"a.jpg": (1, "A"), "b c.jpg": (1, "A")}
+
+
+def test_other_near_spellings_are_merged_or_pointed_out(caplog):
+    names = ["red fox", "red\xa0fox", "\uff52ed fox", "red fox", "red fox."]
+    dataset = table("id,image,class\n" + "".join(f"{at},a.jpg,{name}\n" for at, name in enumerate(names)))
+    assert dataset.manifest.attributes == {"classes": ["red fox", "red fox."]}
+    assert "'red fox.' and 'red fox' are taken to be different classes" in caplog.text
