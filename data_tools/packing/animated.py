@@ -3,6 +3,7 @@
 A folder of GIFs is a video dataset. A few GIFs among photos from the web are pictures like the rest.
 """
 
+import logging
 from bisect import insort
 from contextlib import suppress
 
@@ -15,6 +16,8 @@ from data_tools.packing.media_files import File, has_extension
 from data_tools.storage.remote import Url
 from data_tools.util.scratch import raw
 
+log = logging.getLogger(__name__)
+
 _FILES_READ = 32
 
 
@@ -23,17 +26,30 @@ class Survey:
 
     def __init__(self) -> None:
         self._chosen: list[tuple[int, File | Url]] = []
+        self._has_video = False
 
     def note(self, name: str, file: File | Url) -> None:
         """Offer a file for the sample. `name` is the id of its record."""
+        self._has_video = self._has_video or has_extension(str(file), videos.EXTENSIONS)
         rank = xxhash.xxh3_64_intdigest(raw(name))
         if len(self._chosen) < _FILES_READ or rank < self._chosen[-1][0]:
             insort(self._chosen, (rank, file), key=lambda pair: pair[0])
             del self._chosen[_FILES_READ:]
 
     def animations_are_clips(self) -> bool:
-        """Tell whether at least half of the sample are videos, animations or folders of frames."""
-        return 2 * sum(_moves(file) for _, file in self._chosen) >= len(self._chosen)
+        """Tell whether the source has a video, or at least half of the sample have several frames."""
+        if self._has_video:
+            return True
+        moving = [file for _, file in self._chosen if _moves(file)]
+        if 2 * len(moving) >= len(self._chosen):
+            return True
+        for file in moving:
+            if has_extension(str(file), animations.EXTENSIONS):
+                log.warning(
+                    "most files are stills, so only the first frame of animations like %s is read", file
+                )
+                break
+        return False
 
 
 def _moves(file: File | Url) -> bool:

@@ -66,6 +66,14 @@ def _splits(names: list[str]) -> list[str]:
     return names if is_all_splits or (has_train and (len(exact) > 1 or len(names) == 1)) else []
 
 
+def _without_used(group: list[Item]) -> list[Item]:
+    """Leave out the files that a table's row has taken."""
+    used = {os.path.abspath(item.path) for item in group if item.kind == Kind.USED}
+    if not used:
+        return group
+    return [item for item in group if item.kind == Kind.ROW or os.path.abspath(item.path) not in used]
+
+
 @dataclass
 class _Folder:
     """List a folder's records. They pass through `Records` if a table or JSON files give them fields."""
@@ -132,12 +140,7 @@ class _Folder:
 
     def _samples(self, group: list[Item]) -> Iterator[tuple[str, str, Listed] | Skip]:
         """Yield the place, split and content of each sample among files that share a name."""
-        used = {os.path.abspath(item.path) for item in group if item.kind == Kind.USED}
-        items = [item for item in group if item.kind != Kind.USED]
-        if used:
-            items = [
-                item for item in items if item.kind == Kind.ROW or os.path.abspath(item.path) not in used
-            ]
+        items = _without_used(group)
         media = [item for item in items if item.kind in (Kind.MEDIA, Kind.ROW)]
         masks = [item for item in items if item.kind in (Kind.MASK, Kind.MASK_OR_MEDIA)]
         others = [item for item in items if item.kind == Kind.OTHER]

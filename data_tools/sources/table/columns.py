@@ -3,6 +3,7 @@
 import base64
 import os
 import re
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -80,6 +81,8 @@ def split_row(cells: dict[str, Any], table: Table, spool: Spool, position: int) 
     for name in list(filter(_FILE_NAME.fullmatch, fields)):
         held.append(_FILE_NAME.sub(r"\1", name))
         fields[held[-1]] = fields.pop(name)
+    is_unpacked = isinstance(fields.get("media"), list) and isinstance(fields.get("extras"), list)
+    unpacked = fields.pop("extras") if is_unpacked else []
     mask_column = _mask_column(fields, held)
     media_column = _media_column(fields, [name for name in held if name != mask_column], table.root)
     if not media_column or fields[media_column] == []:
@@ -101,6 +104,8 @@ def split_row(cells: dict[str, Any], table: Table, spool: Spool, position: int) 
         members = [_member_name(name, at, file) for at, file in enumerate(files[name])]
         listed.extras.update(zip(members, files[name], strict=True))
         listed.fields[name] = members[0] if len(members) == 1 else members
+    for path in unpacked:
+        listed.extras[_unpacked_member(str(path), listed.extras)] = _file(path, "extras", table.root, spool)
     return listed
 
 
@@ -165,6 +170,13 @@ def _member_name(column: str, position: int, file: Named) -> str:
             extension = videos.container_of(payload) or pictures.header(payload).extension
     parts = ("extra", column, str(position or ""), extension or "bin")
     return ".".join(re.sub(r"\W", "_", part[:40]) for part in parts if part)
+
+
+def _unpacked_member(path: str, taken: Collection[str]) -> str:
+    """Name the member for a file in the `extras` that `unpack` lists. Its path ends with its old name."""
+    ending = path.rpartition("extra.")[2] if "extra." in path else path.rpartition(".")[2]
+    name = "extra." + re.sub(r"[^\w.]", "_", ending[-80:])
+    return f"extra.{len(taken)}.{name}" if name in taken else name
 
 
 def _without_bytes(value: Any) -> Any:

@@ -73,6 +73,9 @@ def test_no_column_is_lost():
     (sample,) = dataset
     members = [*sample.frames, *sample.masks, sample.fields["edges"], sample.fields["vector"]]
     assert sample.read(members) == [picture(0), mask, picture(1), b"\1\2"]
+    shard("unpack", "out", "files")
+    (again,) = pack("table", "files/metadata.jsonl", out="again")
+    assert again.fields == sample.fields and again.read(members) == sample.read(members)
     assert sample.fields["instances"] == [{"bbox": [0, 2, 4, 8], "label": 1}]
     assert dataset.manifest.attributes == {
         "classes": ["a", "b"],
