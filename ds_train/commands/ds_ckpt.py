@@ -1,4 +1,7 @@
-"""The `ds-ckpt` command line. It needs no GPU or launcher, and only `import` needs torch or model code."""
+"""The `ds-ckpt` command line. It needs no GPU or launcher, and only `import` needs torch or model code.
+
+Each command imports what it needs when it runs, so that none waits for the libraries of the others.
+"""
 
 import json
 import sys
@@ -10,14 +13,7 @@ import typer
 
 from data_tools.errors import UserError, run_command
 from data_tools.util.commands import Commands
-from ds_train.checkpoint.diff import differences, tensors_of
-from ds_train.checkpoint.export import ExportOptions, export, export_adapter, export_mean
-from ds_train.checkpoint.info import describe
-from ds_train.checkpoint.reshard import reshard
-from ds_train.checkpoint.saved import SavedModel
-from ds_train.checkpoint.verify import problems, require_sound
 from ds_train.util.messages import show_messages
-from ds_train.zero.ds_json import read_deepspeed
 
 app = typer.Typer(
     cls=Commands,
@@ -26,6 +22,7 @@ app = typer.Typer(
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
+    rich_markup_mode=None,  # Rich takes longer to load than all the rest.
 )
 
 Checkpoint = Annotated[Path, typer.Argument(help="A checkpoint, a run, an export or a weights file.")]
@@ -71,6 +68,9 @@ def export_command(
     overwrite: Overwrite = False,
 ) -> None:
     """Write the master weights whole, with the recipe or configuration and the tokenizer."""
+    from ds_train.checkpoint.export import ExportOptions, export, export_adapter
+    from ds_train.checkpoint.saved import SavedModel
+
     options = ExportOptions(
         dtype=dtype,
         format=file_format,
@@ -95,6 +95,9 @@ def average(
     overwrite: Overwrite = False,
 ) -> None:
     """Export the mean of several models' weights, with the last one's recipe and tokenizer."""
+    from ds_train.checkpoint.export import ExportOptions, export_mean
+    from ds_train.checkpoint.saved import SavedModel
+
     models = [SavedModel.find(path) for path in checkpoints]
     export_mean(models, out, ExportOptions(dtype, overwrite=overwrite))
     print(f"exported the mean of {len(models)} models to {out}")
@@ -107,6 +110,9 @@ def info(
     as_json: AsJson = False,
 ) -> None:
     """Show the layout, step, size and optimizer."""
+    from ds_train.checkpoint.info import describe
+    from ds_train.checkpoint.saved import SavedModel
+
     facts = describe(SavedModel.find(checkpoint), with_tensors=tensors)
     if as_json:
         print(json.dumps(facts, indent=2, default=str))
@@ -132,6 +138,9 @@ def _print_facts(facts: dict[str, Any], indent: str = "") -> None:
 @app.command()
 def verify(checkpoint: Checkpoint) -> None:
     """Read every file, and name those that are missing or damaged."""
+    from ds_train.checkpoint.saved import SavedModel
+    from ds_train.checkpoint.verify import problems
+
     saved = SavedModel.find(checkpoint)
     found = problems(saved)
     if found:
@@ -150,6 +159,10 @@ def diff(
     as_json: AsJson = False,
 ) -> None:
     """List the tensors that differ, on any layouts. Exits with 1 if there are any."""
+    from ds_train.checkpoint.diff import differences, tensors_of
+    from ds_train.checkpoint.saved import SavedModel
+    from ds_train.checkpoint.verify import require_sound
+
     models = SavedModel.find(first), SavedModel.find(second)
     for saved in models:
         if optimizer and not saved.is_checkpoint:
@@ -190,6 +203,10 @@ def reshard_command(
     ] = None,
 ) -> None:
     """Rewrite a checkpoint, with its optimizer state, for another world size or stage."""
+    from ds_train.checkpoint.reshard import reshard
+    from ds_train.checkpoint.saved import SavedModel
+    from ds_train.zero.ds_json import read_deepspeed
+
     config = read_deepspeed(deepspeed) if deepspeed else None
     saved = SavedModel.find(checkpoint)
     target = reshard(saved, out, stage, ranks, config)
@@ -210,6 +227,7 @@ def import_command(
     overwrite: Overwrite = False,
 ) -> None:
     """Turn a published checkpoint of one of ds-train's tasks into an export."""
+    from ds_train.checkpoint.export import ExportOptions
     from ds_train.commands.import_weights import import_published
 
     import_published(recipe, file, out, overrides or [], ExportOptions(dtype, overwrite=overwrite))
