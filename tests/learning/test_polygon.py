@@ -91,6 +91,7 @@ def test_the_full_recipe_takes_steps_on_real_coco_tiles(shared, tmp_path):
         f"data.train={tmp_path / 'data'}",
         f"data.val={tmp_path / 'data'}",
         "model.encoder.pretrained=null",
+        "precision=fp32",  # Few CPUs have fast bf16.
         *settings,
     )
     rows = rows_of(tmp_path / "run")

@@ -48,6 +48,7 @@ def test_real_clips_are_fitted(real, tmp_path):
 
 def test_swin_tiny_and_roberta_base_take_steps_at_full_resolution(real, tmp_path):
     settings = ["train.steps=2", "train.global_batch=1", "train.checkpoint_activations=true", "log.every=1"]
+    settings += ["precision=fp32"]  # Few CPUs have fast bf16.
     train(
         "video-seg/joint",
         tmp_path,
