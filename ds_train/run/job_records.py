@@ -26,7 +26,10 @@ _PACKAGES = (
 
 def describe_job(run_id: str, step: int, source: Mapping[str, str], device: str = "") -> dict[str, Any]:
     """Make the record of a job that starts now on this kind of `device`, after `step` steps."""
-    packages = {name: metadata.version(name) for name in _PACKAGES}
+    # A cluster's image may lack one that the task never imports, such as the video decoder.
+    packages = {
+        name: found.version for name in _PACKAGES for found in list(metadata.distributions(name=name))[:1]
+    }
     return {
         "run": run_id,
         "started": datetime.now(UTC).isoformat(timespec="seconds"),
