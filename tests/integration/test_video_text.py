@@ -206,6 +206,7 @@ def test_a_multi_task_run_is_the_same_on_any_layout_and_resumes(settings, clips,
     mixture = [
         "model.variant=task-specific",
         "model.text.layers=2",
+        "inputs.text_tokens=32",
         "train.global_batch=8",
         "objective.kind=[retrieval,caption,open-qa,choice,choice-by-matching]",
         "objective.datasets=[{name: few, kind: caption, text_tokens: 8, micro_batch: 2}]",

@@ -61,6 +61,8 @@ class VideoModel(Section):
     """The keys under `model.video`: the Video Swin backbone."""
 
     size: SwinName = "base"
+    # Each stage after the first halves the rows and columns of cells.
+    stages: int = Field(default=4, ge=1, le=4)
     weights: LocalPath | None = None
     drop_path: Probability = 0.2
     lr_scale: NonNegativeFloat = 1.0
@@ -92,6 +94,7 @@ class Model(Section):
     weights: LocalPath | None = None
     # The standard deviation of new weight matrices. 0.02 suits wide layers; null follows each layer's width.
     init_std: PositiveFloat | None = 0.02
+    quick_init: bool = False
 
 
 class Inputs(Section):
@@ -122,6 +125,7 @@ class Objective(Section):
     mask_probability: float = Field(default=0.15, ge=0, le=1)
     mlm_weight: NonNegativeFloat = 1.0
     vtm_weight: NonNegativeFloat = 1.0
+    caption_weight: PositiveFloat = 1.0
     candidates: int = Field(default=4, ge=2)
     temperature: PositiveFloat = 0.05
     hard_negatives: bool = False
@@ -165,6 +169,15 @@ class VideoTextRecipe(Recipe):
     objective: Objective = Objective()
 
     @model_validator(mode="after")
+    def _check_cells(self) -> Self:
+        """Refuse frames with more cells than have an embedding."""
+        stages = self.model.video.stages
+        largest = 2 ** (stages + 1) * math.isqrt(MAX_CELLS)
+        if self.inputs.size > largest:
+            raise ValueError(f"with model.video.stages={stages}, inputs.size must be at most {largest}")
+        return self
+
+    @model_validator(mode="after")
     def _check_negatives(self) -> Self:
         """Refuse micro-batches that are too small to hold a negative."""
         objective = self.objective
@@ -198,7 +211,7 @@ class VideoTextRecipe(Recipe):
         if "retrieval" not in self.objective.kind:
             yield IgnoredKeys(("objective.hard_negatives",), "objective.kind", "objective.kind=retrieval")
         if "caption" not in self.objective.kind:
-            keys = ("objective.every_token", "inputs.caption_tokens")
+            keys = ("objective.caption_weight", "objective.every_token", "inputs.caption_tokens")
             yield IgnoredKeys(keys, "objective.kind", "objective.kind=caption")
 
     def kinds_in(self, dataset: Dataset) -> Mapping[str, Sequence[int]]:

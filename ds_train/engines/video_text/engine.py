@@ -13,7 +13,7 @@ from transformers.models.bert.configuration_bert import BertConfig
 
 from data_tools.errors import UserError
 from data_tools.reader import Dataset, Sample
-from ds_train.engines.video_text import assets, convert_weights, data, metrics, previews
+from ds_train.engines.video_text import assets, convert_weights, data, metrics, previews, quick_init
 from ds_train.engines.video_text.config import TEXT_FIELDS, PredictOptions, VideoTextRecipe
 from ds_train.engines.video_text.model import VideoText
 from ds_train.engines.video_text.objectives import OBJECTIVES
@@ -87,6 +87,8 @@ class VideoTextEngine(Engine[VideoTextRecipe]):
             tensor.normal_(0.0, self.recipe.model.init_std or tensor[0].numel() ** -0.5, generator=generator)
         else:
             usual_values(name, tensor, generator)
+        if self.recipe.model.quick_init:
+            quick_init.adjust(name, tensor, generator)
 
     def pretrained(self) -> list[WeightFile]:
         """Name the published whole model, or else Video Swin's and BERT's own weights."""

@@ -20,7 +20,9 @@ class VideoEncoder(nn.Module):
 
     def __init__(self, config: VideoModel, width: int) -> None:
         super().__init__()
-        self.swin = VideoSwin(SWIN_SIZES[config.size], config.drop_path)
+        size = SWIN_SIZES[config.size]
+        size = size._replace(blocks=size.blocks[: config.stages], heads=size.heads[: config.stages])
+        self.swin = VideoSwin(size, config.drop_path)
         self.projection = (
             nn.Identity() if self.swin.channels == width else nn.Linear(self.swin.channels, width)
         )

@@ -13,9 +13,10 @@ class SwinSize(NamedTuple):
     heads: tuple[int, ...]
 
 
-SwinName = Literal["nano", "tiny", "small", "base"]
+SwinName = Literal["nano", "micro", "tiny", "small", "base"]
 SWIN_SIZES: dict[SwinName, SwinSize] = {
     "nano": SwinSize(16, (2, 2, 2, 2), (1, 1, 2, 4)),  # For CPUs; it has no published weights.
+    "micro": SwinSize(32, (1, 1, 2, 2), (1, 2, 4, 8)),  # Likewise.
     "tiny": SwinSize(96, (2, 2, 6, 2), (3, 6, 12, 24)),
     "small": SwinSize(96, (2, 2, 18, 2), (3, 6, 12, 24)),
     "base": SwinSize(128, (2, 2, 18, 2), (4, 8, 16, 32)),

@@ -46,6 +46,9 @@ class Captioning(Objective):
         batch["text_mask"] = sees.repeat(len(tokens), 1, 1)
         return batch | mlm_targets(labels, 1, len(positions))
 
+    def weights(self) -> dict[str, float]:
+        return {self.term: self.recipe.objective.caption_weight}
+
     def losses(self, outputs: dict[str, Tensor], batch: Batch) -> Outcome:
         labels = batch["mlm_labels"]
         return Outcome(

@@ -7,6 +7,7 @@ from ds_train.engines.video_text.assets import _tokenizer_from_vocabulary
 from ds_train.modeling.first_weights import whole_model
 from ds_train.modeling.weight_sources import starting_weights
 from ds_train.toolkit.models.swin_sizes import SWIN_SIZES, SwinSize
+from ds_train.toolkit.models.swin_windows import windows_of
 from ds_train.toolkit.models.video_swin import VideoSwin
 from tests.support.other_writers import ds_ckpt
 
@@ -118,3 +119,21 @@ def test_a_published_file_of_another_model_is_not_imported(bert_folder, tmp_path
 def test_a_vocabulary_with_capitals_keeps_the_case_of_text(tmp_path, word, expected):
     (tmp_path / "vocab.txt").write_text("\n".join(["[UNK]", "[CLS]", "[SEP]", "paris", word]))
     assert _tokenizer_from_vocabulary(tmp_path / "vocab.txt").encode("Paris").tokens[1] == expected
+
+
+@torch.no_grad()
+def test_quick_init_gives_local_attention_loud_positions_and_edge_filters(make_engine):
+    usual, quick = (
+        load(make_engine("model.video.stages=3", f"model.quick_init={flag}")).video for flag in (False, True)
+    )
+    assert quick(torch.zeros(1, 2, 56, 56, 3)).shape == (1, 2 * (1 + 4 * 4), 32)
+    assert quick.cell_embedding.std() == pytest.approx(50 * usual.cell_embedding.std().item(), rel=0.1)
+    blocks = [video.swin.layers[0].blocks[0] for video in (usual, quick)]
+    torch.testing.assert_close(blocks[1].mlp.fc2.weight, 0.2 * blocks[0].mlp.fc2.weight)
+    bias = blocks[1].attn.bias(windows_of(torch.zeros(1, 2, 7, 7, 1), shifted=False))[0, 0]
+    assert bias[0, [0, 1, 7, 2, 49]].tolist() == [0, -1.5, -1.5, -3, -3]
+    filters = quick.swin.patch_embed.proj.weight
+    edges = filters - filters.mean((3, 4), keepdim=True)
+    assert torch.cosine_similarity(edges[:, 0].flatten(), edges[:, 2].flatten(), dim=0) > 0.9
+    with pytest.raises(UserError, match="must be at most 224"):
+        make_engine("model.video.stages=3", "inputs.size=256")
