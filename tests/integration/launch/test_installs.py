@@ -72,7 +72,8 @@ def test_the_install_for_data_works_without_torch(tmp_path):
     run("ds-shard", "verify", "tiles/train", "--decode")
     checkpoint = next((ROOT / "tests/released/files").rglob("*_model_states.pt")).parent
     run("ds-ckpt", "export", checkpoint, "weights.pt")
-    refused = run("ds-train", "train", "video-text/tiny", check=False)
+    keys = ("data.train=tiles/train", "data.val=tiles/val", "train.global_batch=2", "train.micro_batch=2")
+    refused = run("ds-train", "train", "polygon/tiny", *keys, check=False)
     assert "pip install torch" in refused.stderr and "Traceback" not in refused.stderr
 
 
