@@ -76,7 +76,7 @@ def accept_fp32_inputs(model: nn.Module, dtype: torch.dtype, custom_modules: boo
         elif is_stock and isinstance(module, _LAYERS_WITH_WEIGHTS) and _has_parameters(module):
             if "forward" not in vars(module):
                 # One function for all layers, or torch.compile would compile each block anew.
-                module.forward = MethodType(_CASTING_FORWARDS[dtype], module)
+                module.forward = MethodType(_CASTING_FORWARDS[dtype], module)  # type: ignore[method-assign]
                 continue
             wrapper = partial(_with_cast_inputs, module.forward, dtype)
         elif custom_modules and not is_stock:

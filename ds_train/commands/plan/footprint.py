@@ -112,7 +112,7 @@ def footprint(config: dict[str, Any], sizes: ModelSizes, recipe: Recipe, gpus: i
 
     # A ring sends all but a rank's own share: once to gather or to scatter, and twice to all-reduce.
     accumulation = recipe.train.accumulation(gpus)
-    sent_by_stage = {
+    sent_by_stage: dict[int, float] = {
         0: 8 * trained,
         1: 8 * trained + width * trained,
         2: 8 * trained * accumulation + width * trained,
