@@ -45,7 +45,7 @@ def table(folder: Path) -> Iterator[str]:
     orders = {}
     for name, shuffle in (("Packed", True), ("Packed with `--no-shuffle`, or adopted as it is", False)):
         options = PackOptions(2, overwrite=True, arrangement=Arrangement(shuffle))
-        (packed,) = write_dataset(table_layout.source(source), folder / "packed", options)
+        (packed,) = write_dataset(table_layout.source([str(source)]), folder / "packed", options)
         orders[name] = epoch_labels(Dataset(packed), _BATCH, _LANES)
     orders["A full shuffle"] = np.random.default_rng(0).permutation(orders["Packed"])
     orders["No shuffle at all"] = np.sort(orders["Packed"])
