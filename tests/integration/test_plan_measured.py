@@ -2,6 +2,7 @@
 
 import gc
 import json
+import time
 import warnings
 
 import pytest
@@ -59,6 +60,12 @@ def tensor_bytes():
     return sum(size for size, width in sizes if size != BUCKET * width)
 
 
+def settled_bytes():
+    """Gloo's thread lets go of what it has reduced only when it next runs, later on a busy machine."""
+    time.sleep(0.1)
+    return tensor_bytes()
+
+
 def measure(recipe, ranks):
     """The most that is held after a micro-batch, in a step of any stream: each has its own gradients."""
     run, kind, held = Run(recipe), engine_type(recipe), []
@@ -84,7 +91,9 @@ def measure(recipe, ranks):
         trainer.take_steps(steps[:1])
         for name in ("next_micro_batch", "step"):
             method = getattr(trainer.zero, name)
-            setattr(trainer.zero, name, lambda *given, own=method: held.append(tensor_bytes()) or own(*given))
+            setattr(
+                trainer.zero, name, lambda *given, own=method: held.append(settled_bytes()) or own(*given)
+            )
         trainer.take_steps(steps[1:])
         trainer.saver.save(trainer.state)
     (saved,) = (recipe.run.dir / "checkpoints").glob("step-*")

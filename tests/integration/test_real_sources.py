@@ -40,7 +40,7 @@ def check(folder, samples):
         ("pack imagefolder", "touch/digit", "", 14),
         ("pack imagefolder", "touch/gelsight", "", 7),
         ("pack imagefolder", "touch/gelsight-mini-markers", "", 1),
-        ("pack imagefolder", "buildings/spacenet", "", 2),
+        ("pack imagefolder", "buildings/spacenet", "--no-metadata", 2),
         ("pack coco", "coco", "--split=train2017 --all-captions", 185),
         ("pack coco", "coco/annotations/captions_val2017.json", "--resize=128", 16),
         ("pack coco", "buildings/crowdai", "", 2),

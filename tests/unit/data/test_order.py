@@ -100,7 +100,7 @@ def test_sorted_classes_mix_as_well_at_the_end_of_an_epoch(lane_rows):
 
 def test_a_source_sorted_by_class_mixes_as_under_a_full_shuffle(tmp_path, tmp_path_factory):
     packed = tmp_path_factory.mktemp("order") / "packed"
-    source = table.source(sorted_table(tmp_path, 4000, 20))
+    source = table.source([str(sorted_table(tmp_path, 4000, 20))])
     write_dataset(source, packed, PackOptions())
     labels = epoch_labels(Dataset(packed), batch=64, lanes=2)
     assert [clumping(labels, size) for size in (32, 64, 640)] == pytest.approx([1, 1, 1], abs=0.05)
