@@ -12,7 +12,7 @@ from ds_train.checkpoint.saved import SavedModel
 from ds_train.recipe.loading import load_recipe
 from tests.support.helpers import DEVICE, SMALL_IMAGES, at_most, curve, rows_of, tensors
 from tests.support.jobs import check_killed_run_resumes
-from tests.support.many_runs import TWENTY_STEPS, assert_same_run, train
+from tests.support.many_runs import assert_same_run, exact_steps, train
 from tests.support.precision import LIMITS, assert_follows_fp32, with_fp16
 from tests.support.ranks import on_ranks
 
@@ -23,8 +23,8 @@ OPTIONS = ["model.drop_path=0.2", "optim.warmup=2", "optim.final_weight_decay=0.
 class Runs:
     """Each phase starts from the reference run of the one before."""
 
-    def __init__(self, shapes, folder):
-        self.shapes, self.folder = shapes, folder
+    def __init__(self, shapes, folder, steps):
+        self.shapes, self.folder, self.steps = shapes, folder, steps
 
     def arguments(self, phase, run, *changes):
         parent = {
@@ -32,7 +32,7 @@ class Runs:
             "masked": [f"init.weights={self.folder / 'next-scale'}"],
         }
         data = [f"data.train={self.shapes / 'train'}", f"data.val={self.shapes / 'val'}", f"run.dir={run}"]
-        settings = [*SMALL_IMAGES, *TWENTY_STEPS, *OPTIONS, *data, *parent.get(phase, []), *changes]
+        settings = [*SMALL_IMAGES, *self.steps, *OPTIONS, *data, *parent.get(phase, []), *changes]
         return [f"masked-image/{PHASES[phase]}", *settings]
 
     def recipe(self, phase, run, *changes):
@@ -41,9 +41,9 @@ class Runs:
 
 
 @pytest.fixture(scope="module")
-def runs(shapes, tmp_path_factory):
+def runs(shapes, tmp_path_factory, pytestconfig):
     """The references: one rank at ZeRO-0."""
-    made = Runs(shapes, tmp_path_factory.mktemp("reference"))
+    made = Runs(shapes, tmp_path_factory.mktemp("reference"), exact_steps(pytestconfig))
     train(
         1,
         [
@@ -138,16 +138,12 @@ def test_16_bit_runs_with_offload_follow_the_fp32_run(runs, tmp_path):
 def test_tokens_cached_by_two_ranks_give_the_run_of_their_crops(runs, tmp_path):
     name, *settings = runs.arguments("next-scale", tmp_path / "unused")
     options = ["--crops", 3, "--shard-samples", 80]
-    on_ranks(
-        at_most(2), "ds_train", "cache", name, runs.shapes / "train", tmp_path / "tokens", *settings, *options
-    )
+    tokens = tmp_path / "train"  # The log names a dataset after its folder.
+    on_ranks(at_most(2), "ds_train", "cache", name, runs.shapes / "train", tokens, *settings, *options)
     phases = ("next-scale", "masked")
     train(
         1,
-        [
-            runs.recipe(one, tmp_path / one, "deepspeed=zero0", f"data.train={tmp_path / 'tokens'}")
-            for one in phases
-        ],
+        [runs.recipe(one, tmp_path / one, "deepspeed=zero0", f"data.train={tokens}") for one in phases],
     )
     for phase in phases:
         assert_same_run(tmp_path / phase, runs.folder / phase)
@@ -168,10 +164,10 @@ def test_metrics_and_previews_reach_the_folder_and_the_trackers(runs):
     assert {"accuracy", "accuracy/last", "cross_entropy/scale_02", "mask_ratio"} <= last.keys()
     assert last["weight_decay"] == 0.5 and curve(runs.folder / "masked", "eval/val/mask_ratio") == [15 / 29]
     for phase, rows in (("tokenizer", 2), ("next-scale", 4), ("masked", 6)):
-        preview = runs.folder / phase / "previews" / "step-00000020-val.png"
+        preview = runs.folder / phase / "previews" / f"step-{last['step']:08d}-val.png"
         assert Image.open(preview).height == 100 * rows + 4
         (event,) = EventAccumulator(str(runs.folder / phase / "tensorboard")).Reload().Images("preview/val")
-        assert (event.step, event.encoded_image_string) == (20, preview.read_bytes())
+        assert (event.step, event.encoded_image_string) == (last["step"], preview.read_bytes())
 
 
 def test_two_ranks_evaluate_and_sample_like_one(runs, tmp_path):
@@ -180,9 +176,8 @@ def test_two_ranks_evaluate_and_sample_like_one(runs, tmp_path):
     logged = {
         key.removeprefix("eval/val/"): value for key, value in rows_of(run, "eval/val/loss")[-1].items()
     }
-    assert {"step": 20, **json.loads((tmp_path / "metrics.json").read_text())["val"]} == pytest.approx(
-        logged, rel=1e-5
-    )
+    found = json.loads((tmp_path / "metrics.json").read_text())["val"]
+    assert {"step": len(rows_of(run)), **found} == pytest.approx(logged, rel=1e-5)
 
     settings = [f"{key}={value}" for key, value in asked.items()]
     on_ranks(at_most(2), "ds_train", "predict", run, f"out={tmp_path / 'two.npz'}", *settings)

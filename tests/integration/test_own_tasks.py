@@ -11,6 +11,7 @@ from transformers import AutoModel, Dinov2Config, Dinov2Model
 
 import ds_train
 from data_tools.errors import UserError
+from ds_train import testing
 from ds_train.commands.doctor.checkup import examine
 from ds_train.commands.plan.layouts import Planner
 from ds_train.commands.plan.workload import open_workload
@@ -52,7 +53,17 @@ def run(keys, tmp_path_factory):
     return folder
 
 
-def test_the_example_keeps_the_promise(keys):
+def test_the_example_keeps_the_promise(keys, monkeypatch, pytestconfig):
+    start_afresh = testing._train
+
+    def start_once(folder, ranks, runs, plainly=None):
+        """Only the first of the helper's three starts imports torch anew. The others fork their ranks."""
+        if plainly:
+            return start_afresh(folder, ranks, runs, plainly)
+        return train(ranks, [load_recipe(source, changes) for source, *changes in runs])
+
+    if not pytestconfig.getoption("--full"):
+        monkeypatch.setattr(testing, "_train", start_once)
     gaps = check_task(EXAMPLE, *keys, steps=8)
     assert gaps["resumed"] == 0 and max(gaps.values()) < 1e-4
 

@@ -7,18 +7,18 @@ from ds_train.checkpoint.saved import SavedModel
 from tests.support.helpers import SMALL_POLYGON, curve, tensors
 from tests.support.many_runs import (
     LAYOUTS,
-    TWENTY_STEPS,
     Resuming,
     TaskRuns,
+    exact_steps,
     train_in_16_bits,
     train_layouts,
 )
 
 
 class Runs(TaskRuns):
-    def __init__(self, tiles, folder):
+    def __init__(self, tiles, folder, steps):
         data = [f"data.{name}={tiles / name}" for name in ("train", "val")]
-        settings = [*SMALL_POLYGON, *TWENTY_STEPS, "optim.lr=2e-4", "objective.matching_from_epoch=1"]
+        settings = [*SMALL_POLYGON, *steps, "optim.lr=2e-4", "objective.matching_from_epoch=1"]
         super().__init__("polygon/tiny", [*settings, *data], folder)
 
     def check(self, run):
@@ -31,8 +31,8 @@ class Runs(TaskRuns):
 
 
 @pytest.fixture(scope="module")
-def runs(tiles, tmp_path_factory):
-    made = Runs(tiles, tmp_path_factory.mktemp("polygon-runs"))
+def runs(tiles, tmp_path_factory, pytestconfig):
+    made = Runs(tiles, tmp_path_factory.mktemp("polygon-runs"), exact_steps(pytestconfig))
     early = made.recipe(made.reference.with_name("early"), "deepspeed=zero2", "run.stop_after=3")
     return made.with_reference(early)
 

@@ -18,6 +18,7 @@ from tests.support.many_runs import (
     Resuming,
     TaskRuns,
     assert_same_run,
+    exact_steps,
     train,
     train_in_16_bits,
     train_layouts,
@@ -145,8 +146,8 @@ def test_every_layout_gives_the_same_curve_and_rests_unused_heads(runs, tmp_path
         pytest.param(3, ["zero3"], marks=pytest.mark.full),
     ],
 )
-def test_global_negatives_give_the_run_of_one_large_batch(runs, tmp_path, ranks, presets):
-    same = ("data.mix=pooled", "data.lanes=3", "eval.micro_batch=12")
+def test_global_negatives_give_the_run_of_one_large_batch(runs, tmp_path, ranks, presets, pytestconfig):
+    same = (*exact_steps(pytestconfig), "data.mix=pooled", "data.lanes=3", "eval.micro_batch=12")
     large = runs.recipe(tmp_path / "large", *same, "train.micro_batch=12", "deepspeed=zero0")
     train(
         ranks,
@@ -158,6 +159,7 @@ def test_global_negatives_give_the_run_of_one_large_batch(runs, tmp_path, ranks,
             ),
         ],
     )
+    assert {"loss/touch_vision", "loss/touch_text"} <= set().union(*rows_of(tmp_path / "large"))
     for preset in presets:
         assert_same_run(tmp_path / preset, tmp_path / "large", tolerance=1e-4)  # Another micro-batch.
         assert curve(tmp_path / preset, "grad_norm") == pytest.approx(

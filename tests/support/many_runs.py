@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 
 from data_tools.errors import UserError
+from ds_train.checkpoint.saved import SavedModel
 from ds_train.recipe import registry
 from ds_train.recipe.loading import load_recipe
 from ds_train.run.folder import Run
@@ -32,6 +33,11 @@ LAYOUTS = [
     pytest.param(1, ["zero3 0 false"], marks=pytest.mark.full),
     pytest.param(3, ["zero2 0 false", "zero3 0 false"], marks=pytest.mark.full),
 ]
+
+
+def exact_steps(config):
+    """Eight steps are enough to compare two runs. The tests behind --full need all twenty."""
+    return TWENTY_STEPS if config.getoption("--full") else [*TWENTY_STEPS[1:], "train.steps=8"]
 
 
 class TaskRuns:
@@ -123,7 +129,8 @@ def train_in_16_bits(recipe, folder):
 
 def assert_same_run(run, reference, tolerance=None):
     """Two exact runs agree to the bit, unless they differ in some way that calls for a `tolerance`."""
-    assert [row["step"] for row in rows_of(run)] == list(range(1, 21))
+    steps = SavedModel.find(reference).header["total_steps"]
+    assert [row["step"] for row in rows_of(run)] == list(range(1, steps + 1))
     if tolerance is None and rows_of(run, "fingerprint") and rows_of(reference, "fingerprint"):
         assert_same_bits(run, reference)
     if tolerance is None:
