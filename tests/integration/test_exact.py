@@ -1,5 +1,6 @@
 """With run.deterministic, a run has the same bits on any layout. Each task's own tests check that too."""
 
+import json
 from functools import partial
 from itertools import pairwise
 
@@ -8,12 +9,12 @@ import pytest
 import torch
 
 from ds_train.recipe.loading import load_recipe
+from ds_train.zero.ds_config import PRESETS
 from tests.support.exact import assert_same_bits
 from tests.support.helpers import BIN, DEVICE, SMALL_OF, command, curve, rows_of, tensors, wait_until
 from tests.support.jobs import Started
 from tests.support.many_runs import train, train_all
 from tests.support.ordinary_models import OrdinaryRecipe
-from tests.support.precision import with_fp16
 from tests.support.toy_config import toy_recipe
 
 # Five micro-batches, so that two, three and four ranks all need fillers.
@@ -36,11 +37,15 @@ def train_still_and_moved(recipes, moves, steps_each, folder):
 
     def on(name, run, preset, recomputes, stop_after):
         recipe = recipes[name]
-        if recipe.precision == "fp16":  # The scale starts just high enough to overflow.
-            preset = with_fp16(preset, folder / f"{preset}.json", initial_scale_power=16, hysteresis=1)
+        config = json.loads(PRESETS[preset].read_text())
+        if run == "moved":  # Many buckets, as a large model has.
+            config["zero_optimization"]["reduce_bucket_size"] = 100 if "support" in recipe.task else 5000
+        config["fp16"] = {"initial_scale_power": 16, "hysteresis": 1}  # High enough to overflow.
+        file = folder / f"{name}-{run}-{preset}.json"
+        file.write_text(json.dumps(config))
         return changed(
             recipe,
-            deepspeed=preset,
+            deepspeed=str(file),
             train={"steps": steps_each * len(moves), "checkpoint_activations": recomputes, **BATCH},
             eval={"every": steps_each, "previews": 0},
             run={"dir": folder / name / run, "stop_after": stop_after, "deterministic": True},
@@ -51,14 +56,15 @@ def train_still_and_moved(recipes, moves, steps_each, folder):
         train(ranks, [on(name, "moved", preset, recomputes, index * steps_each) for name in recipes])
 
 
+def ordinary_recipe(clips, folder, net, **changes):
+    values = toy_recipe(clips, folder).model_dump(include={"data", "train", "optim", "run", "log"})
+    return OrdinaryRecipe(task="tests.support.ordinary_models", net=net, **values, **changes)
+
+
 def small_recipes(clips, folder):
     """Models with odd sizes, tied and idle weights, running statistics and step-wide negatives."""
     toy = partial(toy_recipe, clips, folder)
-
-    def ordinary(net, **changes):
-        values = toy().model_dump(include={"data", "train", "optim", "run", "log"})
-        return OrdinaryRecipe(task="tests.support.ordinary_models", net=net, **values, **changes)
-
+    ordinary = partial(ordinary_recipe, clips, folder)
     return {
         "fp32": toy(nan_gradient=list(range(0, 200, 50))),
         "fp16": toy(precision="fp16"),
@@ -148,9 +154,18 @@ def test_every_task_keeps_its_bits_through_every_layout(precision, data_of, tmp_
 @pytest.mark.full
 def test_small_models_keep_their_bits_through_every_layout(clips, tmp_path):
     recipes = small_recipes(clips, tmp_path)
+    for net in ("Spectral", "Parametrised", "ByStep"):
+        recipes[net] = ordinary_recipe(clips, tmp_path, net)
     train_still_and_moved(recipes, ALL_MOVES + OFFLOADING, 3, tmp_path)
     for name in recipes:
         assert_same_bits(tmp_path / name / "moved", tmp_path / name / "still")
+
+
+@pytest.mark.full
+def test_small_models_whose_micro_batches_use_different_weights_keep_their_bits(clips, tmp_path):
+    recipes = {"experts": ordinary_recipe(clips, tmp_path, "Experts")}
+    train_still_and_moved(recipes, [(3, "zero1", False), (2, "zero0", False)], 4, tmp_path)
+    assert_same_bits(tmp_path / "experts" / "moved", tmp_path / "experts" / "still")
 
 
 @pytest.mark.full
