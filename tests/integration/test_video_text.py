@@ -21,22 +21,16 @@ from ds_train.run.branch import training_arguments
 from ds_train.run.folder import Run
 from tests.support.helpers import DEVICE, SMALL, at_most, command, curve, launch, rows_of
 from tests.support.jobs import check_killed_run_resumes
-from tests.support.many_runs import TaskRuns, assert_same_run, train, train_all, train_layouts
+from tests.support.many_runs import TaskRuns, assert_same_run, exact_steps, train, train_all, train_layouts
 from tests.support.ranks import on_ranks
 
-TWENTY_STEPS = [
-    "train.steps=20",
-    "train.global_batch=16",
-    "train.micro_batch=4",
-    "inputs.crop=frame",
-    "run.deterministic=true",
-]
+BATCH = ["train.global_batch=16", "inputs.crop=frame"]
 DROPOUT = ["model.text.dropout=0.1", "model.video.drop_path=0.2", "optim.warmup=2"]
 
 
 @pytest.fixture(scope="module")
-def settings(clips):
-    return [*SMALL, *TWENTY_STEPS, *DROPOUT, f"data.train={clips / 'train'}", f"data.val={clips / 'val'}"]
+def settings(data_of, pytestconfig):
+    return [*SMALL, *exact_steps(pytestconfig), *BATCH, *DROPOUT, *data_of("video-text")]
 
 
 @pytest.fixture(scope="module")
@@ -60,13 +54,13 @@ def test_one_rank_matches_a_plain_pytorch_loop(reference):
         for flag, decay in ((True, 0.0), (False, optim.weight_decay))
     ]
     adamw = torch.optim.AdamW(groups, optim.lr, optim.betas)
-    warmup = optim.warmup
+    warmup, steps = optim.warmup, recipe.train.steps
     schedule = torch.optim.lr_scheduler.LambdaLR(
-        adamw, lambda at: min(at / warmup, (20 - at) / (20 - warmup))
+        adamw, lambda at: min(at / warmup, (steps - at) / (steps - warmup))
     )
 
     losses = []
-    for parts in training_batches(engine, Mixture(recipe, Run(recipe).train), range(1, 21), Ranks()):
+    for parts in training_batches(engine, Mixture(recipe, Run(recipe).train), range(1, steps + 1), Ranks()):
         outputs = []
         for part in parts:
             torch.manual_seed(part.job.seed)
@@ -119,9 +113,8 @@ def test_an_export_evaluates_and_predicts_like_its_run(reference, clips, tmp_pat
     logged = {
         key.removeprefix("eval/val/"): value for key, value in rows_of(reference, "eval/val/loss")[-1].items()
     }
-    assert {"step": 20, **json.loads((tmp_path / "metrics.json").read_text())["val"]} == pytest.approx(
-        logged, rel=1e-5
-    )
+    found = json.loads((tmp_path / "metrics.json").read_text())["val"]
+    assert {"step": len(rows_of(reference)), **found} == pytest.approx(logged, rel=1e-5)
 
     printed = command(
         "ds-train", "predict", tmp_path / "export", "text=[a] red star", f"data={clips / 'val'}", "top=5"
