@@ -138,14 +138,18 @@ def _print_facts(facts: dict[str, Any], indent: str = "") -> None:
 @app.command()
 def verify(checkpoint: Checkpoint) -> None:
     """Read every file, and name those that are missing or damaged."""
-    from ds_train.checkpoint.saved import SavedModel
+    from data_tools.storage.remote import Url
+    from ds_train.checkpoint.remote.downloads import fresh_copy
+    from ds_train.checkpoint.saved import SavedModel, as_location
     from ds_train.checkpoint.verify import problems
 
-    saved = SavedModel.find(checkpoint)
-    found = problems(saved)
+    place = as_location(checkpoint)
+    with fresh_copy(place) as path:
+        saved = SavedModel.find(path)
+        found = problems(saved)
     if found:
         raise UserError("\nerror: ".join(found))
-    print(f"{saved.path}: no damage found")
+    print(f"{place if isinstance(place, Url) else saved.path}: no damage found")
 
 
 @app.command()

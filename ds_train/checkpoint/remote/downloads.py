@@ -6,13 +6,14 @@ import logging
 import os
 import re
 import shutil
+import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from data_tools.errors import UserError
-from data_tools.storage.location import read_whole
+from data_tools.storage.location import Location, read_whole
 from data_tools.storage.remote import WEB, Url
 from ds_train.checkpoint.header import HEADER
 from ds_train.checkpoint.holds import excluding_readers
@@ -52,6 +53,20 @@ def download_model(url: Url, cache: Path, on_progress: Callable[[], None] = lamb
         return _download(place, cache, on_progress)
     except FileNotFoundError as error:
         raise UserError(f"{error.filename}: missing") from None
+
+
+@contextmanager
+def fresh_copy(place: Location) -> Iterator[Path]:
+    """Download a model for the length of a block, even if it is cached. A local path is given as it is.
+
+    Damage in a store need not change a file's size or time, so a cached copy says nothing of it.
+    """
+    if not isinstance(place, Url):
+        yield place
+        return
+    usual_cache().mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix="verify-", dir=usual_cache()) as scratch:
+        yield download_model(place, Path(scratch))
 
 
 def _download(url: RemotePath, cache: Path, on_progress: Callable[[], None]) -> Path:

@@ -16,6 +16,7 @@ from data_tools.secrets import hide
 from data_tools.storage.location import locate
 from data_tools.storage.remote import Outage, Url
 from ds_train.checkpoint import header
+from ds_train.checkpoint.remote import downloads
 from ds_train.checkpoint.remote.checkpoint import RemoteCheckpoint
 from ds_train.checkpoint.remote.files import RemotePath
 from ds_train.checkpoint.remote.run_copy import step_folders, whole_checkpoints
@@ -378,7 +379,11 @@ def test_commands_read_a_url_and_download_it_once(folder, url, tmp_path, capsys,
     ds_ckpt("info", url, "--json")
     assert json.loads(capsys.readouterr().out)["step"] == 5
     assert [path.name for path in (tmp_path / "cache").rglob("step-*")] == ["step-00000005"]
+    assert ds_ckpt("verify", url) == 0 and capsys.readouterr().out == f"{hide(url)}: no damage found\n"
 
+    # Damage need not change a file's size or time.
+    monkeypatch.setattr(downloads, "_stamp", lambda _: {})
+    ds_ckpt("info", url)
     recipe = run.copy.checkpoints / "step-00000005/recipe.yaml"
     recipe.write_bytes(recipe.read_bytes().swapcase())
     with pytest.raises(
