@@ -201,4 +201,4 @@ def test_stochastic_depth_skips_each_residual_branch_of_some_samples():
     for gate in (gate1, gate2):
         assert gate.unique().tolist() == pytest.approx([0, 4 / 3]) and abs(gate.mean() - 1) < 0.03
     assert not torch.equal(gate1, gate2) and all((other == 1).all() for other in others)
-    assert block.eval().with_drop_path(modulation) is modulation
+    assert torch.equal(block.eval().with_drop_path(modulation), torch.ones_like(modulation))
