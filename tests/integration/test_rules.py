@@ -34,6 +34,9 @@ QUICK = [
 # What the other 16-bit runs are compared with.
 HALF_REFERENCE = {"bf16": "zero2", "fp16": "zero2-offload"}
 MOVES = [("zero0", "zero3"), ("zero3", "zero1"), ("zero2", "zero0"), ("zero3-offload", "zero2-offload")]
+# Without --full, test_resume.py moves and resumes runs in fp32 without offload.
+QUICK_MOVES = MOVES[-1:]
+QUICK_RESUMED = [("zero0", "fp32"), *QUICK[4:]]
 # ZeRO options that change how parameters are laid out in the optimizer.
 OWN_JSON = {
     "round-robin": {
@@ -49,8 +52,8 @@ OWN_JSON = {
 ACCUMULATION = {"steps": 1, "global_batch": 32, "micro_batch": 1}
 
 
-def each_layout(layouts):
-    cases = [pytest.param(one, marks=() if one in QUICK else pytest.mark.full) for one in layouts]
+def each_layout(layouts, quick=QUICK):
+    cases = [pytest.param(one, marks=() if one in quick else pytest.mark.full) for one in layouts]
     return pytest.mark.parametrize("layout", cases, ids="-".join)
 
 
@@ -72,14 +75,16 @@ def runs(request, clips, tmp_path_factory):
     def scaled(preset, **fp16):
         return with_fp16(preset, root / f"{preset}-{len(plan)}.json", **fp16)
 
-    layouts = LAYOUTS if request.config.getoption("--full") else QUICK
+    is_full = request.config.getoption("--full")
+    layouts = LAYOUTS if is_full else QUICK
     base = toy_recipe(clips, root)
     rows = {step: step_rows(base, step) for step in range(1, 9)}
     for preset, precision in layouts:
         layout = {"deepspeed": preset, "precision": precision}
         add("whole", preset, precision, **layout)
-        add("resumed", preset, precision, **layout, run={"stop_after": 7})
-        add("resumed", preset, precision, **layout)
+        if is_full or (preset, precision) in QUICK_RESUMED:
+            add("resumed", preset, precision, **layout, run={"stop_after": 7})
+            add("resumed", preset, precision, **layout)
         # Micro-batch 1 runs on the second rank, and the first must hear of it.
         add(
             *("poisoned", preset, precision),
@@ -102,7 +107,7 @@ def runs(request, clips, tmp_path_factory):
             train=ACCUMULATION,
             heavy_row=heavy,
         )
-    for before, after in MOVES:
+    for before, after in MOVES if is_full else QUICK_MOVES:
         add("moved", before, after, deepspeed=before, run={"stop_after": 7})
         add("moved", before, after, deepspeed=after)
     for preset in ("zero0", "zero3"):
@@ -192,7 +197,10 @@ def plain_loop(recipe):
     [
         *(("whole", preset, "fp32") for preset in PRESETS[:4]),
         *(pytest.param(("whole", preset, "fp32"), marks=pytest.mark.full) for preset in PRESETS[4:]),
-        *(("moved", *move) for move in MOVES),
+        *(
+            pytest.param(("moved", *one), marks=() if one in QUICK_MOVES else pytest.mark.full)
+            for one in MOVES
+        ),
         *((scenario, preset) for scenario in ("world", "bad") for preset in ("zero0", "zero3")),
         *(("own", name) for name in OWN_JSON),
         ("in-step",),
@@ -218,7 +226,7 @@ def test_an_idle_head_is_held_still(runs, layout):
     assert tensors(run)["main.weight:step"] == len(applied)
 
 
-@each_layout(LAYOUTS)
+@each_layout(LAYOUTS, QUICK_RESUMED)
 def test_resuming_on_the_same_layout_is_bit_identical(runs, layout):
     whole, resumed = folder(runs, "whole", *layout), folder(runs, "resumed", *layout)
     scale = ["loss_scale"] if layout[1] == "fp16" else []
@@ -332,7 +340,7 @@ def test_what_deepspeed_refuses_is_one_message(runs):
 
 
 def test_only_the_latest_checkpoints_are_kept(runs):
-    checkpoints = folder(runs, "resumed", "zero2", "fp32") / "checkpoints"
+    checkpoints = folder(runs, "resumed", "zero0", "fp32") / "checkpoints"
     assert sorted(path.name for path in checkpoints.iterdir() if path.is_dir()) == [
         "step-00000007",
         "step-00000020",
