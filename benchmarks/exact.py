@@ -1,6 +1,7 @@
 """What `run.deterministic` costs on two ranks of one thread, for a Llama of 104M parameters in bf16."""
 
 import gc
+import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing
@@ -97,6 +98,7 @@ def _sizes(folder: Path, preset: str, ranks: Ranks, *, exact: bool) -> str:
 def measure(folder: Path) -> Iterator[str]:
     """Time both modes in one process, and then size each in a process of its own."""
     generate_data(folder)
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # For every side, as `ds-train` sets it on a CPU.
     launch(__name__, folder, 2, "times")
     yield f"\n{SECONDS_HEADER}\n{(folder / 'result').read_text()}"
     yield "\n| | Sent per step, MB | Usual | Ratio | Peak memory, MB | Usual | Ratio |\n" + "|---" * 7 + "|"

@@ -42,6 +42,7 @@ class ExactGradients:
             parameter: name for name, parameter in engine.module.named_parameters() if parameter.requires_grad
         }
         self._pieces = GradientPieces(engine, optimizer, list(self._names), bucket_size, ranks)
+        self._buffers = torch.empty(0)
         # From stage 2 on, all ranks get their gradients in one order, and send them as they come.
         self._sends_at_once = engine.zero_optimization_stage() >= 2
         self._set_norm = internals.divert_gradients(engine, self._take if self._sends_at_once else None)
@@ -94,15 +95,22 @@ class ExactGradients:
         self._waiting_values = 0
         world = self._ranks.world
         if parameters and world > 1:
-            outgoing = torch.cat([_cut(gradient, world) for gradient in gradients], dim=1)
-            del gradients
+            pieces = [_cut(gradient, world) for gradient in gradients]
+            outgoing, received = self._buffers_for(pieces)
+            torch.cat(pieces, dim=1, out=outgoing)
             if not self._is_counted:
                 outgoing.zero_()
-            received = torch.empty_like(outgoing)
             handle = distributed.all_to_all_single(received, outgoing, async_op=True)
             self._exchange = (handle, parameters, received)
         elif parameters and self._is_counted:
             torch._foreach_add_([self._pieces.sums[parameter] for parameter in parameters], gradients)
+
+    def _buffers_for(self, pieces: list[Tensor]) -> Tensor:
+        """Return memory to send these pieces from and to receive into, as [2, world, their joined length]."""
+        size = 2 * sum(piece.numel() for piece in pieces)
+        if len(self._buffers) < size:
+            self._buffers = pieces[0].new_empty(size)
+        return self._buffers[:size].view(2, self._ranks.world, -1)
 
     def _add_received(self) -> None:
         """Wait for the all-to-all that is under way, and add each rank's pieces in turn."""
@@ -111,11 +119,17 @@ class ExactGradients:
         handle, parameters, received = self._exchange
         self._exchange = None
         sums = [self._pieces.sums[parameter] for parameter in parameters]
-        joined = torch.cat(sums)  # So that each rank's pieces take one kernel.
+        lengths = [len(piece) for piece in sums]
         handle.wait()
+        if received.is_cpu:  # A parameter at a time stays in the cache.
+            for total, pieces in zip(sums, received.split(lengths, dim=1), strict=True):
+                for piece in pieces:
+                    total += piece
+            return
+        joined = torch.cat(sums)  # On a GPU, each rank's pieces then take one kernel.
         for pieces in received:
             joined += pieces
-        torch._foreach_copy_(sums, list(joined.split([len(piece) for piece in sums])))
+        torch._foreach_copy_(sums, list(joined.split(lengths)))
 
     def norm(self) -> Tensor:
         """Return the norm of the summed gradient, in fp64 on the device. It includes fp16's loss scale."""
