@@ -27,7 +27,7 @@ command=$2
 arguments=("${@:3}")
 
 FORWARDED='^(DS_|HF_|HUGGING|TRANSFORMERS_|TOKENIZERS_|WANDB_|MLFLOW|AWS_|AZURE_|GOOGLE_|FSSPEC_|NCCL|GLOO_|UCX|MV2|FI_'
-FORWARDED+='|TORCH|PYTORCH_|PYTHON|OMP_|CUBLAS_|CUDA_HOME$|XDG_CACHE_HOME$|PATH$|LD_LIBRARY_PATH$|(https?|no)_proxy$)'
+FORWARDED+='|TORCH|PYTORCH_|PYTHON|OMP_|MKL_|CUBLAS_|CUDA_HOME$|XDG_CACHE_HOME$|PATH$|LD_LIBRARY_PATH$|(https?|no)_proxy$)'
 
 # Print the settings that every host gets, as shell commands.
 settings() {

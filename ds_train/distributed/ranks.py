@@ -173,6 +173,8 @@ class Ranks:
 def _use_repeatable_kernels() -> None:
     """Make each operation give the same bits whenever it gets the same values."""
     os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
+    # Otherwise a CPU's matrix products depend on where in memory their operands lie.
+    os.environ.setdefault("MKL_CBWR", "AUTO")
     torch.use_deterministic_algorithms(True)
     # Otherwise every empty tensor, of up to gigabytes, is first filled with NaN.
     torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]

@@ -13,7 +13,7 @@ from ds_train.zero.ds_config import PRESETS
 from tests.support.exact import assert_same_bits
 from tests.support.helpers import BIN, DEVICE, SMALL_OF, command, curve, rows_of, tensors, wait_until
 from tests.support.jobs import Started
-from tests.support.many_runs import train, train_all
+from tests.support.many_runs import on_each, train, train_all
 from tests.support.ordinary_models import OrdinaryRecipe
 from tests.support.toy_config import toy_recipe
 
@@ -92,6 +92,20 @@ def test_those_runs_skip_steps_and_keep_their_fingerprint_there(small_runs):
         assert cause in [row.get("skipped") for row in rows]
         for before, row in pairwise(rows):
             assert (row["fingerprint"] == before["fingerprint"]) == ("skipped" in row)
+
+
+def products_by_address(_, ranks):
+    """The distinct results of some products, when one operand starts at each float of a cache line."""
+    torch.manual_seed(0)
+    vector = torch.randn(1000)
+    matrix = torch.randn(37, 1000)
+    copies = [torch.empty(1016)[start : start + 1000].copy_(vector) for start in range(16)]
+    return {(*(matrix @ copy).tolist(), *(copy[None] @ matrix.T)[0].tolist()) for copy in copies}
+
+
+def test_a_product_does_not_depend_on_where_its_operands_lie():
+    (results,) = on_each(1, products_by_address, [None])
+    assert len(results) == 1
 
 
 def check_against_the_usual_mode(recipes, folder, tolerance):
