@@ -1,4 +1,4 @@
-"""What `run.deterministic` costs on two ranks of one thread, for a Llama of 104M parameters in bf16."""
+"""What `run.deterministic` costs on two ranks of one thread, for a Llama of 104M parameters."""
 
 import gc
 import os
@@ -27,12 +27,13 @@ from ds_train.training.resume import begin
 _ROUNDS = 5
 _SETTINGS = [
     "size={width: 768, layers: 11, heads: 12}",
-    "precision=bf16",
     "train.micro_batch=1",
     "optim.lr=1e-4",
     "checkpoint.every=0",
 ]
-# Each preset's micro-batches per rank. A micro-batch has 512 tokens.
+# Bytes do not depend on a row's length, and with short rows no activations dilute the memory's ratio.
+_SIZED = ["precision=bf16", "max_length=32"]
+# Each preset's micro-batches per rank. A timed micro-batch has 512 tokens.
 _ACCUMULATION = {"zero1": 4, "zero2": 1, "zero3": 1}
 
 
@@ -40,11 +41,16 @@ def generate_data(folder: Path) -> None:
     write_dataset(conversations.source("train", 1024, 0), folder / "chats", PackOptions())
 
 
-def _open(stack: ExitStack, folder: Path, preset: str, ranks: Ranks, *, exact: bool) -> Trainer:
+def _timed_precision() -> str:
+    """Return bf16, or fp32 on a CPU that only emulates it. Its slow products would hide every other cost."""
+    return "bf16" if torch.cuda.device_count() or torch.cpu._is_avx512_bf16_supported() else "fp32"
+
+
+def _open(stack: ExitStack, folder: Path, preset: str, ranks: Ranks, *keys: str, exact: bool) -> Trainer:
     """Build a trainer, which the stack closes."""
     own = [f"data.train={folder / 'chats'}", f"run.dir={folder / f'{preset}-{exact}'}", f"deepspeed={preset}"]
     own += [f"train.global_batch={_ACCUMULATION[preset] * ranks.world}", f"run.deterministic={exact}"]
-    run = Run(load_recipe("chat/tiny", [*_SETTINGS, *own]))
+    run = Run(load_recipe("chat/tiny", [*_SETTINGS, *own, *keys]))
     return stack.enter_context(closing(Trainer(run, begin(run, ChatEngine, ranks), ChatEngine, ranks)))
 
 
@@ -64,19 +70,20 @@ def _stepper(trainer: Trainer, *, bare: bool = False) -> Callable[[], None]:
 
 def _times(folder: Path, ranks: Ranks) -> Iterator[str]:
     """Yield a row for each stage's step time, and one for the usual step against bare DeepSpeed."""
+    precision = f"precision={_timed_precision()}"
     for preset, accumulation in _ACCUMULATION.items():
         with ExitStack() as stack:
-            usual = _open(stack, folder, preset, ranks, exact=False)
+            usual = _open(stack, folder, preset, ranks, precision, exact=False)
             rivals = {
                 "usual": _stepper(usual),
-                "exact": _stepper(_open(stack, folder, preset, ranks, exact=True)),
+                "exact": _stepper(_open(stack, folder, preset, ranks, precision, exact=True)),
             }
             if preset == "zero2":
                 rivals["bare"] = _stepper(usual, bare=True)
             times = race(rivals, _ROUNDS)
         del usual, rivals
         gc.collect()
-        name = f"Exact step, {preset}, {accumulation} per rank"
+        name = f"Exact step, {preset}, {accumulation} per rank, {precision}"
         yield Comparison(name, times["exact"], "usual", times["usual"], None, is_cost=True).row()
         if "bare" in times:
             name = f"Usual step, {preset}"
@@ -86,7 +93,7 @@ def _times(folder: Path, ranks: Ranks) -> Iterator[str]:
 def _sizes(folder: Path, preset: str, ranks: Ranks, *, exact: bool) -> str:
     """Return the bytes that a rank sends in its second step, and the most memory that any rank has had."""
     with ExitStack() as stack:
-        step = _stepper(_open(stack, folder, preset, ranks, exact=exact))
+        step = _stepper(_open(stack, folder, preset, ranks, *_SIZED, exact=exact))
         step()
         before = psutil.Process().io_counters().write_chars  # It counts what is written to sockets.
         step()
