@@ -13,8 +13,9 @@ import torch
 from benchmarks.launcher import launch
 from benchmarks.overhead import bare_loop, wait_for_all
 from benchmarks.timing import SECONDS_HEADER, Comparison, race
-from data_tools.generators import conversations
+from data_tools.generators import conversations, drawing
 from data_tools.packing.writer import PackOptions, write_dataset
+from data_tools.shards.record import Record
 from ds_train.data.loader import training_batches
 from ds_train.distributed.ranks import Ranks
 from ds_train.engines.chat.engine import ChatEngine
@@ -38,7 +39,15 @@ _ACCUMULATION = {"zero1": 4, "zero2": 1, "zero3": 1}
 
 
 def generate_data(folder: Path) -> None:
+    """Write conversations to time steps on, and very short ones to size them on."""
     write_dataset(conversations.source("train", 1024, 0), folder / "chats", PackOptions())
+    greetings = drawing.numbered_source(_greeting, "train", 64, 0, record_bytes=1024)
+    write_dataset(greetings, folder / "greetings", PackOptions())
+
+
+def _greeting(name: str) -> Record:
+    messages = [{"role": role, "content": "Hi"} for role in ("user", "assistant")]
+    return Record({"id": name, "messages": messages}, [])
 
 
 def _timed_precision() -> str:
@@ -70,13 +79,14 @@ def _stepper(trainer: Trainer, *, bare: bool = False) -> Callable[[], None]:
 
 def _times(folder: Path, ranks: Ranks) -> Iterator[str]:
     """Yield a row for each stage's step time, and one for the usual step against bare DeepSpeed."""
-    precision = f"precision={_timed_precision()}"
+    precision = _timed_precision()
+    key = f"precision={precision}"
     for preset, accumulation in _ACCUMULATION.items():
         with ExitStack() as stack:
-            usual = _open(stack, folder, preset, ranks, precision, exact=False)
+            usual = _open(stack, folder, preset, ranks, key, exact=False)
             rivals = {
                 "usual": _stepper(usual),
-                "exact": _stepper(_open(stack, folder, preset, ranks, precision, exact=True)),
+                "exact": _stepper(_open(stack, folder, preset, ranks, key, exact=True)),
             }
             if preset == "zero2":
                 rivals["bare"] = _stepper(usual, bare=True)
@@ -93,7 +103,8 @@ def _times(folder: Path, ranks: Ranks) -> Iterator[str]:
 def _sizes(folder: Path, preset: str, ranks: Ranks, *, exact: bool) -> str:
     """Return the bytes that a rank sends in its second step, and the most memory that any rank has had."""
     with ExitStack() as stack:
-        step = _stepper(_open(stack, folder, preset, ranks, *_SIZED, exact=exact))
+        keys = [*_SIZED, f"data.train={folder / 'greetings'}"]
+        step = _stepper(_open(stack, folder, preset, ranks, *keys, exact=exact))
         step()
         before = psutil.Process().io_counters().write_chars  # It counts what is written to sockets.
         step()

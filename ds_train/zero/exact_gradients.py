@@ -144,6 +144,7 @@ class ExactGradients:
             clip: The largest norm, or 0 for any.
         """
         self._set_norm(norm)
+        self._buffers = torch.empty(0)  # Memory is at its peak from here on.
         divisor = loss_scale * (max((norm + 1e-6) / clip, 1) if clip else 1)
         if math.isfinite(norm) and divisor != 1:
             torch._foreach_mul_(self._pieces.storage, 1 / divisor)
