@@ -178,6 +178,8 @@ def _use_repeatable_kernels() -> None:
     torch.use_deterministic_algorithms(True)
     # Otherwise every empty tensor, of up to gigabytes, is first filled with NaN.
     torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+    # Attention's inference kernel is skipped while a call is being watched, as a rank's first one is.
+    torch.backends.mha.set_fastpath_enabled(False)
     torch.set_num_threads(1)  # Threads split a sum among them, and their number would follow the layout.
 
 

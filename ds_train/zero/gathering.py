@@ -60,7 +60,8 @@ def gathered_copy(engine: Engine[Any], model: Any) -> nn.Module:
     whole = {}
     for parameter in model.module.parameters():
         with deepspeed.zero.GatheredParameters(parameter):
-            whole[parameter] = nn.Parameter(parameter.detach().clone(), requires_grad=False)
+            # Even under no_grad, torch chooses a product's kernel by whether its weight trains.
+            whole[parameter] = nn.Parameter(parameter.detach().clone(), parameter.requires_grad)
     for module, copied_module in zip(model.module.modules(), copy.modules(), strict=True):
         for key, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
             setattr(copied_module, key, whole[parameter])

@@ -71,6 +71,8 @@ def small_recipes(clips, folder):
         "muon": toy(precision="bf16", optim={"name": "muon", "ema": 0.9}),
         "norms": ordinary("Norms", contrastive=True),
         "assorted": ordinary("Assorted", precision="bf16"),
+        "fast-paths": ordinary("FastPaths"),
+        "fast-paths-bf16": ordinary("FastPaths", precision="bf16"),
     }
 
 
@@ -81,7 +83,9 @@ def small_runs(clips, tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("name", ["fp32", "fp16", "muon", "norms", "assorted"])
+@pytest.mark.parametrize(
+    "name", ["fp32", "fp16", "muon", "norms", "assorted", "fast-paths", "fast-paths-bf16"]
+)
 def test_a_run_that_moves_keeps_its_bits(name, small_runs):
     assert_same_bits(small_runs / name / "moved", small_runs / name / "still")
 

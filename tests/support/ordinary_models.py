@@ -159,6 +159,26 @@ class Assorted(Net):
         return model(x).values[0]
 
 
+class SelfAttention(nn.Module):
+    """In evaluation, torch picks these layers' kernels by more than their inputs' values and shapes."""
+
+    def __init__(self):
+        super().__init__()
+        self.widen = nn.Linear(7, 64)
+        self.attention = nn.MultiheadAttention(64, 2, batch_first=True)
+        self.narrow = nn.Linear(64, 7, bias=False)
+
+    def forward(self, x):
+        x = self.widen(x)
+        x = x + self.attention(x, x, x, need_weights=False)[0]
+        return self.narrow(x.contiguous().transpose(0, 1)).transpose(0, 1)
+
+
+class FastPaths(Net):
+    def build(self):
+        self.inner = stack(SelfAttention)
+
+
 class CalledTwice(Net):
     @staticmethod
     def predict(model, x):
