@@ -89,12 +89,12 @@ class Passes:
         self._buffers.begin_step()
         self._used: set[Tensor] = set()
         buffers = self._buffers.saved()
-        watched = self._weights.parameters | buffers.keys()
+        writes = writes_through_data(self._weights.names, buffers)
         if self._exact:
             self._exact.begin_step()
         graph = same_graph(self._engine.module, self._stage) if self._exact else nullcontext()
         try:
-            with writes_through_data(watched) as self._written, caches_off(self._caches), graph:
+            with writes as self._written, caches_off(self._caches), graph:
                 yield
         except Exception:
             self.undo()
@@ -195,7 +195,7 @@ class Passes:
         self._has_absorbed = True
         self._weights.begin_step()
         with ExitStack() as stack:
-            written = stack.enter_context(writes_through_data(self._weights.parameters))
+            written = stack.enter_context(writes_through_data(self._weights.names))
             if self._stage == 3:
                 stack.enter_context(RefuseEmptyParameters(self._engine.module))
             yield

@@ -4,12 +4,14 @@ ZeRO keeps master weights apart from those that the model sees, and would silent
 """
 
 import sys
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+from data_tools.errors import UserError
 
 _DATA: Any = torch._C.TensorBase.__dict__["data"]
 
@@ -23,7 +25,7 @@ class WeightWatch:
             for prefix, module in model.named_modules()
             for key, parameter in module.named_parameters(recurse=False)
         ]
-        self.parameters = {parameter for *_, parameter in self._places}
+        self.names: dict[Tensor, str] = {parameter: name for name, *_, parameter in self._places}
         self._frozen = [
             (name, parameter) for name, *_, parameter in self._places if not parameter.requires_grad
         ]
@@ -67,11 +69,15 @@ class WeightWatch:
 
 
 @contextmanager
-def writes_through_data(watched: Collection[Tensor]) -> Iterator[set[Tensor]]:
-    """Yield a set that, once the block has ended, has the watched tensors that were changed through `.data`.
+def writes_through_data(
+    parameters: Mapping[Tensor, str], buffers: Collection[Tensor] = ()
+) -> Iterator[set[Tensor]]:
+    """Yield a set that, once the block has ended, has the given tensors that were changed through `.data`.
 
-    Unlike any other write, that leaves a tensor's version counter alone.
+    Unlike any other write, that leaves a tensor's version counter alone. A change of a parameter's type is
+    refused at once, as the backward pass would fail on it.
     """
+    watched = {*parameters, *buffers}
     written: set[Tensor] = set()
     aliases: list[tuple[Tensor, Tensor]] = []
 
@@ -90,6 +96,11 @@ def writes_through_data(watched: Collection[Tensor]) -> Iterator[set[Tensor]]:
 
     def set_data(tensor: Tensor, value: Tensor) -> None:
         if is_models_own(tensor) and value.data_ptr() != tensor.data_ptr():
+            if tensor in parameters and value.dtype != tensor.dtype:
+                raise UserError(
+                    f"the model converts its parameter {parameters[tensor]} to {value.dtype} as it runs, "
+                    f"but the run keeps it in {tensor.dtype}. Convert a copy, or set `precision` to match."
+                )
             written.add(tensor)
         with torch._C.DisableTorchFunction():
             _DATA.__set__(tensor, value)

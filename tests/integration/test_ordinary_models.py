@@ -59,6 +59,7 @@ QUICK = [
     case("Experts", "zero2", refusal=r"experts\.\d.*deepspeed=zero1"),
     case("OwnAverage", "zero1", refusal=r"inner\.0\.1\.mean.*--ranks=1"),
     case("Clamped", "zero1", refusal=r"rewrites last\.bias.*zero0"),
+    case("Converted", "zero1 zero3", precision="bf16", refusal=r"converts its parameter last\.weight"),
 ]
 FULL = [
     *(case(net, preset) for net in ("Norms", "Assorted", "ByStep", "CalledTwice") for preset in PRESETS),

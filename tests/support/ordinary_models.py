@@ -247,6 +247,11 @@ class Clamped(Net):
         return x
 
 
+class Converted(Net):
+    def middle(self, x):
+        return self.last.float()(x.float())
+
+
 class SparseGradient(Net):
     def build(self):
         self.table = nn.Parameter(torch.ones(4, 7))
