@@ -2,7 +2,8 @@
 
 Only parameters are rounded beforehand. Inputs, buffers and plain tensors stay in fp32 until they meet a
 16-bit tensor in an operation that cannot mix the two. So pixels are cast at the first convolution, while
-coordinates, timesteps and targets that a model keeps in fp32 lose nothing.
+coordinates, timesteps and targets that a model keeps in fp32 lose nothing. An operation that has no 16-bit
+kernel, such as `cdist` or an FFT, runs in fp32.
 """
 
 from collections.abc import Callable, Iterator
@@ -150,7 +151,7 @@ class _NormalizeInFp32(TorchFunctionMode):
 
 
 class _CastOnMismatch(TorchFunctionMode):
-    """Repeat an operation that refuses a mix of fp32 and 16-bit tensors, with all of them in one type."""
+    """Repeat an operation that refuses its tensors' types, with all of them in one type."""
 
     def __init__(self, dtype: torch.dtype) -> None:
         super().__init__()
@@ -161,16 +162,29 @@ class _CastOnMismatch(TorchFunctionMode):
         kwargs = kwargs or {}
         try:
             return func(*args, **kwargs)
-        except RuntimeError as error:
-            dtypes = {leaf.dtype for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)}
-            is_mixed = {torch.float32, self._dtype} <= dtypes
-            if not is_mixed or "out" in kwargs or isinstance(error, torch.OutOfMemoryError):
-                raise
-        self.has_cast = True
-        name = func.__name__
-        writes_first = name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
-        dtype = args[0].dtype if writes_first else self._dtype
-        return func(*_cast(args, dtype), **_cast(kwargs, dtype))
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError:
+            for dtype in self._types_to_try(func.__name__, args, kwargs):
+                try:
+                    result = func(*_cast(args, dtype), **_cast(kwargs, dtype))
+                except torch.OutOfMemoryError:
+                    raise
+                except RuntimeError:
+                    continue
+                self.has_cast = True
+                return result
+            raise
+
+    def _types_to_try(self, name: str, args: Any, kwargs: dict[str, Any]) -> list[torch.dtype]:
+        """Prefer 16 bits for a mix of types, and then fp32, for an operation that has no 16-bit kernel."""
+        dtypes = {leaf.dtype for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)}
+        if self._dtype not in dtypes or "out" in kwargs:
+            return []
+        is_mixed = torch.float32 in dtypes
+        if name == "__setitem__" or (name.endswith("_") and not name.endswith("__")):
+            return [args[0].dtype] if is_mixed else []  # The tensor that is written to keeps its type.
+        return [self._dtype, torch.float32] if is_mixed else [torch.float32]
 
 
 @contextmanager

@@ -86,6 +86,24 @@ def test_norm_layers_compile_in_16_bits():
     torch.testing.assert_close(torch.compile(model, backend="aot_eager")(inputs), model(inputs))
 
 
+@pytest.mark.parametrize(
+    "operation",
+    [lambda x: torch.cdist(x, torch.eye(3), p=1), lambda x: torch.fft.rfft(x).abs(), torch.linalg.inv],
+    ids=["mixed", "fft", "inverse"],
+)
+def test_an_operation_with_no_16_bit_kernel_runs_in_fp32(operation):
+    class Using(nn.Linear):
+        def forward(self, x):
+            return operation(self.weight + x.to(self.weight.dtype))
+
+    torch.manual_seed(0)
+    model = place_model(Using(3, 3), torch.device("cpu"), torch.bfloat16)
+    for _ in range(2):  # The first call is watched more closely than later ones.
+        assert torch.equal(model(torch.zeros(3)), operation(model.weight.float()))
+    with pytest.raises(RuntimeError, match="must match the size"):
+        model(torch.zeros(2))
+
+
 def test_fp32_values_that_meet_no_weight_are_not_rounded():
     class Timed(nn.Linear):
         def forward(self, x, time):
