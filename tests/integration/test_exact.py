@@ -10,7 +10,7 @@ import torch
 
 from ds_train.recipe.loading import load_recipe
 from ds_train.zero.ds_config import PRESETS
-from tests.support.exact import assert_same_bits
+from tests.support.exact import assert_same_bits, changed
 from tests.support.helpers import BIN, DEVICE, SMALL_OF, command, curve, rows_of, tensors, wait_until
 from tests.support.jobs import Started
 from tests.support.many_runs import on_each, train, train_all
@@ -23,13 +23,6 @@ BATCH = {"global_batch": 10, "micro_batch": 2}
 QUICK_MOVES = [(2, "zero3", True), (3, "zero2", False)]
 ALL_MOVES = [*QUICK_MOVES, (4, "zero3", False), (2, "zero0", False), (3, "zero1", True)]
 OFFLOADING = [(2, "zero2-offload", False), (3, "zero3-offload", False)] * (DEVICE.type == "cpu")
-
-
-def changed(recipe, **sections):
-    values = recipe.model_dump()
-    for key, value in sections.items():
-        values[key] = values[key] | value if isinstance(value, dict) else value
-    return type(recipe).model_validate(values)
 
 
 def train_still_and_moved(recipes, moves, steps_each, folder):

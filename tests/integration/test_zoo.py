@@ -14,6 +14,7 @@ from ds_train.data.mixture import Mixture
 from ds_train.modeling.first_weights import first_model
 from ds_train.run.folder import Run
 from ds_train.training.plain_loop import train_plainly
+from tests.support.exact import assert_same_bits, changed
 from tests.support.helpers import DEVICE, ROOT, curve
 from tests.support.many_runs import train, train_all
 from tests.support.zoo_models import ZOO
@@ -25,6 +26,8 @@ TOLERANCE = 1e-5
 LORA = "llama with peft's LoRA"
 CHOSEN = os.environ.get("ZOO", "").split() or [*ZOO, LORA]
 LAYOUTS = {"zero1": 1, "zero3": 2}
+# Their micro-batches use different layers, which stages 2 and 3 refuse.
+BRANCHING = ["switch_transformers", "m2m_100", "wav2vec2"]
 PAGE = ROOT / "docs" / "models.md"
 
 
@@ -67,20 +70,28 @@ def gap(found, expected):
 
 
 @pytest.fixture(scope="module")
-def results(shapes, tmp_path_factory):
-    """For each model and layout, the largest relative gap in the losses, or the refusal."""
-    folder = tmp_path_factory.mktemp("zoo")
+def saved_models(tmp_path_factory):
+    """A folder with a tiny model of each architecture."""
+    folder = tmp_path_factory.mktemp("models")
     transformers.logging.disable_progress_bar()
-    recipes = {}
     for name in CHOSEN:
         architecture = name.split()[0]
         torch.manual_seed(0)
         config = transformers.AutoConfig.for_model(architecture, **ZOO[architecture].sizes)
         ZOO[architecture].kind.from_config(config).save_pretrained(folder / name)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def results(saved_models, shapes, tmp_path_factory):
+    """For each model and layout, the largest relative gap in the losses, or the refusal."""
+    folder = tmp_path_factory.mktemp("zoo")
+    recipes = {}
+    for name in CHOSEN:
         for preset in LAYOUTS:
             run = folder / preset / name
             recipes[name, preset] = recipe_of(
-                architecture, folder / name, shapes, run, preset, lora=name == LORA
+                name.split()[0], saved_models / name, shapes, run, preset, lora=name == LORA
             )
 
     errors = {}
@@ -132,6 +143,40 @@ def test_nine_in_ten_work_and_the_docs_show_which(results):
     if os.environ.get("WRITE_DOCS"):
         PAGE.write_text(re.sub(r"\| Model \| Field .*\n(\|.*\n)*", table, PAGE.read_text()))
     assert table in PAGE.read_text()
+
+
+@pytest.fixture(scope="module", params=["fp32", "bf16"])
+def exact_runs(request, saved_models, shapes, tmp_path_factory):
+    """The precision, the folder and the refusals of exact runs: one on one rank, and one that moves."""
+    folder = tmp_path_factory.mktemp("exact-zoo")
+
+    def exact(name, run, preset, stop_after=None):
+        keys = {"lora": name == LORA, "precision": request.param}
+        recipe = recipe_of(name.split()[0], saved_models / name, shapes, folder / name / run, preset, **keys)
+        return changed(
+            recipe,
+            data={"val": shapes / "val"},
+            train={"steps": 4, "global_batch": 12},
+            eval={"every": 2},
+            run={"deterministic": True, "stop_after": stop_after},
+        )
+
+    reports = train_all(1, [exact(name, "still", "zero1") for name in CHOSEN])
+    refusals = {name: report["error"] for name, report in zip(CHOSEN, reports, strict=True)}
+    names = [name for name in CHOSEN if not refusals[name]]
+    train(2, [exact(name, "moved", "zero1" if name in BRANCHING else "zero3", 2) for name in names])
+    train(3, [exact(name, "moved", "zero0" if name in BRANCHING else "zero2") for name in names])
+    return request.param, folder, refusals
+
+
+@pytest.mark.parametrize("name", CHOSEN)
+def test_an_exact_run_keeps_its_bits(exact_runs, name):
+    precision, folder, refusals = exact_runs
+    if (name, precision) == ("switch_transformers", "bf16"):
+        assert re.search(r"converts its parameter \S+router\.classifier", refusals[name])
+        return
+    assert refusals[name] is None
+    assert_same_bits(folder / name / "moved", folder / name / "still")
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,14 @@ from tests.support.helpers import rows_of, tensors
 _TIMINGS = ("seconds", "per_second", "tflops", "utilization", "memory", "slowest_rank")
 
 
+def changed(recipe, **sections):
+    """A copy of a recipe with some keys of its sections changed."""
+    values = recipe.model_dump()
+    for key, value in sections.items():
+        values[key] = values[key] | value if isinstance(value, dict) else value
+    return type(recipe).model_validate(values)
+
+
 def results_of(run):
     """Every logged row, without its timings."""
     return [
