@@ -10,9 +10,11 @@ from data_tools.reader import Dataset
 from ds_train.modeling.blocks import compile_blocks, find_blocks
 from ds_train.modeling.first_weights import whole_model
 from ds_train.modeling.precision import accept_fp32_inputs
+from ds_train.recipe.loading import load_recipe
 from ds_train.tracking.dry_run import backpropagate
 from tests.support.engines import batch_of, engine_of
-from tests.support.helpers import GENERATED, SMALL_OF
+from tests.support.helpers import GENERATED, SMALL_OF, curve
+from tests.support.many_runs import train
 
 QUICK = ["chat/tiny", "masked-image/tiny"]
 EVERY = [*(f"{task}/tiny" for task in SMALL_OF), "masked-image/tiny-tokenizer", "touch-align/tiny-stage1"]
@@ -49,3 +51,23 @@ def test_blocks_compile_with_no_break_and_not_again(recipe, request, tmp_path, m
     assert [graphs_after(size, seed=size) for size in (6, 3, 5)] == [graphs] * 3
     if recipe in QUICK:
         assert graphs == 1 < len(blocks)  # Equal blocks share their code.
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("recipe", EVERY)
+def test_compiled_kernels_train_and_evaluate_as_plain_ones_do(recipe, data_of, tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "kernels"))
+    task = recipe.partition("/")[0]
+    keys = [*SMALL_OF[task], *data_of(task), "precision=bf16", "eval.every=2"]
+    keys += ["train.steps=2", "train.global_batch=4", "train.micro_batch=4"]
+    runs = {compiles: tmp_path / compiles for compiles in ("true", "false")}
+    train(
+        1,
+        [
+            load_recipe(recipe, [*keys, f"train.compile={compiles}", f"run.dir={run}"])
+            for compiles, run in runs.items()
+        ],
+    )
+    assert list((tmp_path / "kernels").rglob("*.py"))
+    for key in ("loss", "grad_norm", "eval/val/loss"):
+        assert curve(runs["true"], key) == pytest.approx(curve(runs["false"], key), rel=0.05), key
