@@ -54,11 +54,13 @@ def test_blocks_compile_with_no_break_and_not_again(recipe, request, tmp_path, m
 
 
 @pytest.mark.full
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
 @pytest.mark.parametrize("recipe", EVERY)
-def test_compiled_kernels_train_and_evaluate_as_plain_ones_do(recipe, data_of, tmp_path, monkeypatch):
+def test_compiled_kernels_give_the_plain_results(recipe, precision, data_of, tmp_path, monkeypatch):
+    """Fused kernels round less often, which in bf16 moves these tiny models' gradients by several percent."""
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "kernels"))
     task = recipe.partition("/")[0]
-    keys = [*SMALL_OF[task], *data_of(task), "precision=bf16", "eval.every=2"]
+    keys = [*SMALL_OF[task], *data_of(task), f"precision={precision}", "run.tf32=false", "eval.every=2"]
     keys += ["train.steps=2", "train.global_batch=4", "train.micro_batch=4"]
     keys += ["optim.lr=1e-9"]  # Both keep their first weights, as AdamW would amplify any rounding.
     runs = {compiles: tmp_path / compiles for compiles in ("true", "false")}
@@ -70,5 +72,6 @@ def test_compiled_kernels_train_and_evaluate_as_plain_ones_do(recipe, data_of, t
         ],
     )
     assert list((tmp_path / "kernels").rglob("*.py"))
-    for key in ("loss", "grad_norm", "eval/val/loss"):
-        assert curve(runs["true"], key) == pytest.approx(curve(runs["false"], key), rel=0.05), key
+    tolerances = {"loss": 1e-4, "grad_norm": 1e-3} if precision == "fp32" else {"loss": 0.05}
+    for key, tolerance in (tolerances | {"eval/val/loss": 1e-4}).items():
+        assert curve(runs["true"], key) == pytest.approx(curve(runs["false"], key), rel=tolerance), key
