@@ -25,10 +25,11 @@ declare -A commands=(
     [doctor]="ds-train doctor --ranks 2"
     [usual]="$exact 'usual'"
     [kernels]="$tests tests/unit/toolkit/test_attention.py tests/unit/zero/test_updates.py tests/integration/test_optimizers.py"
+    [compiling]="$tests tests/integration/test_compiling.py -k 'plain_results and fp32'"
     [fp16]="$exact 'every_task_keeps and fp16'"
     [formulations]="python -m benchmarks --only step captioning masked-image touch-align video-seg polygon"
 )
-order="tasks resume language generators video others doctor usual kernels fp16 formulations"
+order="tasks resume language generators video others doctor usual kernels compiling fp16 formulations"
 parts=(${PARTS:-$order})
 for part in "${parts[@]}"; do
     [[ -v commands[$part] ]] || { echo "error: PARTS has $part, which is none of: $order" >&2; exit 2; }

@@ -1,7 +1,8 @@
-"""Every built-in block compiles whole, and once for batches of any shape."""
+"""Every built-in block compiles whole, once for batches of any shape, and to the same results."""
 
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 from torch._dynamo.utils import counters
@@ -57,7 +58,7 @@ def test_blocks_compile_with_no_break_and_not_again(recipe, request, tmp_path, m
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 @pytest.mark.parametrize("recipe", EVERY)
 def test_compiled_kernels_give_the_plain_results(recipe, precision, data_of, tmp_path, monkeypatch):
-    """Fused kernels round less often, which in bf16 moves these tiny models' gradients by several percent."""
+    """Fused kernels round less often. In bf16 that moves gradients and flips codes, so fp32 is the check."""
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "kernels"))
     task = recipe.partition("/")[0]
     keys = [*SMALL_OF[task], *data_of(task), f"precision={precision}", "run.tf32=false", "eval.every=2"]
@@ -72,6 +73,10 @@ def test_compiled_kernels_give_the_plain_results(recipe, precision, data_of, tmp
         ],
     )
     assert list((tmp_path / "kernels").rglob("*.py"))
-    tolerances = {"loss": 1e-4, "grad_norm": 1e-3} if precision == "fp32" else {"loss": 0.05}
-    for key, tolerance in (tolerances | {"eval/val/loss": 1e-4}).items():
-        assert curve(runs["true"], key) == pytest.approx(curve(runs["false"], key), rel=tolerance), key
+    compiled, plain = runs.values()
+    if precision == "bf16":
+        assert curve(compiled)[0] == pytest.approx(curve(plain)[0], rel=0.05)
+        assert np.isfinite([*curve(compiled, "grad_norm"), *curve(compiled, "eval/val/loss")]).all()
+        return
+    for key, tolerance in {"loss": 1e-4, "grad_norm": 1e-3, "eval/val/loss": 1e-4}.items():
+        assert curve(compiled, key) == pytest.approx(curve(plain, key), rel=tolerance), key
