@@ -5,6 +5,7 @@ import pickle
 from collections import defaultdict
 from collections.abc import Generator, Sequence
 from contextlib import closing, suppress
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -50,7 +51,11 @@ def read_tables(listing: Listing, records: Records) -> Generator[Skip, None, set
                 f"use `pack table` with the one that you want, or {_WAY_OUT}"
             )
         listing.add(chosen[0]._replace(kind=Kind.USED))
-        for row in records.read(Table(Path(chosen[0].path), Path(folder))):
+        rows = iter(records.read(Table(Path(chosen[0].path), Path(folder))))
+        first = next(rows, None)
+        if first is None:
+            raise UserError(f"{chosen[0].path}: has no rows; fill it, or {_WAY_OUT}")
+        for row in chain([first], rows):
             if isinstance(row, Skip):
                 yield row
             else:

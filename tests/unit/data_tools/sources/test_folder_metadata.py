@@ -134,6 +134,8 @@ def test_a_class_has_one_label_in_any_letter_case():
         (["images/0.jpg"], {"masks/1.png": MASK}, "1.png: is a mask, and no picture has its name"),
         (["0.jpg"], {"metadata.csv": CSV}, r"metadata.csv, row 3.*1.jpg: No such file"),
         (["0.jpg"], {"metadata.csv": "name,text\n0.jpg,x\n"}, "--field media=COLUMN"),
+        (["0.jpg"], {"metadata.csv": "file_name,text\n"}, "metadata.csv: has no rows"),
+        (["0.jpg"], {"metadata.jsonl": ""}, "metadata.jsonl: has no rows"),
         (["0.jpg"], {"a.csv": CSV, "b.csv": CSV}, "both describe these pictures"),
         (["0.jpg"], {"c.json": '{"images": [{"file_name": "0.jpg"}], "annotations": []}'}, "use `pack coco`"),
     ],
