@@ -11,6 +11,7 @@ from ds_train.checkpoint.saved import SavedModel
 from ds_train.data.mixture import Mixture
 from ds_train.distributed.ranks import Ranks
 from ds_train.modeling.first_weights import first_model
+from ds_train.modeling.precision import DTYPES
 from ds_train.run.folder import Run
 from ds_train.training.evaluation import DatasetPass
 from ds_train.training.plain_loop import train_plainly
@@ -111,6 +112,8 @@ def test_a_run_that_moves_to_another_layout_matches_torchs_optimizers_and_a_plai
     assert bool(plain.averages) == ("ema" in OPTIMIZERS[optimizer])
     for name, expected in (weights | {f"{name}:ema": one for name, one in plain.averages.items()}).items():
         moved = np.linalg.norm(expected - first[name.removesuffix(":ema")])
+        if name.startswith("frozen."):  # It has no master weight, so it is kept in the run's precision.
+            expected = torch.from_numpy(expected).to(DTYPES[precision]).float().numpy()
         assert np.linalg.norm(found[name] - expected) <= tolerance * moved, name
 
 
