@@ -51,7 +51,7 @@ def read_tables(listing: Listing, records: Records) -> Generator[Skip, None, set
                 f"use `pack table` with the one that you want, or {_WAY_OUT}"
             )
         listing.add(chosen[0]._replace(kind=Kind.USED))
-        rows = iter(records.read(Table(Path(chosen[0].path), Path(folder))))
+        rows = records.read(Table(Path(chosen[0].path), Path(folder)))
         first = next(rows, None)
         if first is None:
             raise UserError(f"{chosen[0].path}: has no rows; fill it, or {_WAY_OUT}")
